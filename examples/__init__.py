@@ -1,0 +1,1 @@
+"""The training scripts, importable as `steadytrain.examples`."""

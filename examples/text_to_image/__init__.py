@@ -1,0 +1,1 @@
+"""Trainers for Stable Diffusion 1.x, 2.x and XL."""

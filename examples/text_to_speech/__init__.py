@@ -1,0 +1,1 @@
+"""Trainers for speech models."""

@@ -1,0 +1,1 @@
+"""What every trainer shares: options, precision, randomness, checkpoints, guards and tracking."""

@@ -1,0 +1,39 @@
+"""What a run tells the person at the terminal."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from tqdm.auto import tqdm
+
+Shown = TypeVar("Shown")
+
+
+def is_first_rank() -> bool:
+    """Read the launcher's environment, which works before the Accelerator exists and in loader workers."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    """Print once for the whole job, above any progress bar."""
+    if is_first_rank():
+        tqdm.write(message, file=sys.stdout)
+        sys.stdout.flush()
+
+
+def warn(message: str) -> None:
+    """Print a warning from whichever rank met the problem."""
+    rank = "" if is_first_rank() else f" (rank {os.environ['RANK']})"
+    tqdm.write(f"warning{rank}: {message}", file=sys.stderr)
+
+
+def with_progress(items: Iterable[Shown], title: str, total: int | None = None) -> Iterable[Shown]:
+    """Show a bar for preparatory work, but only if that work turns out to take a while."""
+    return tqdm(items, desc=title, total=total, delay=2, leave=False, disable=not is_first_rank())
+
+
+def first_few(names: Sequence[str], shown: int = 5) -> str:
+    """Join names for a message: 'a, b, c and 12 more'."""
+    rest = len(names) - shown
+    return ", ".join(names[:shown]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -1,0 +1,30 @@
+"""The ways in which a run ends early on purpose, each with its exit code."""
+
+import signal
+
+
+class RunError(Exception):
+    """A failure whose message tells the whole story, so that no traceback is shown."""
+
+    exit_code = 1
+
+
+class InputError(RunError):
+    """A flag, a file or the machine is at fault. The message names the cause and the remedy."""
+
+    exit_code = 2
+
+
+class NumericalError(RunError):
+    """A value became NaN or infinite. The message says where that first happened."""
+
+    exit_code = 3
+
+
+class Stopped(BaseException):
+    """A signal ended the run. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_name = signal.Signals(signal_number).name
+        self.exit_code = 128 + signal_number

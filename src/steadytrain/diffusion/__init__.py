@@ -1,0 +1,1 @@
+"""What the image trainers share: data, encoders, objectives, samples and export."""
