@@ -1,0 +1,135 @@
+"""The files in a data folder, the split that each belongs to, and the file that a table's row means."""
+
+import os
+import posixpath
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from pathlib import Path
+
+from steadytrain.core.console import first_few
+from steadytrain.core.errors import InputError
+
+_SYSTEM_FOLDERS = {"@eadir", "@recycle", "#recycle", "$recycle.bin", "system volume information", "lost+found"}
+_THUMBNAIL_FOLDERS = {"thumbs", "thumbnails", "_thumbs", "_thumbnails"}
+# The words by which the `datasets` library recognises a split's folder.
+_SPLIT_WORDS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
+}
+
+
+def file_suffix(name: str) -> str:
+    """Like `Path.suffix` in lower case, at a speed that suits millions of names."""
+    dot = name.rfind(".")
+    return name[dot:].lower() if dot > name.rfind("/") else ""
+
+
+def fold_name(name: str) -> str:
+    """Ignore letter case and the form of accents, as Windows and macOS do."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
+
+
+def walk_folder(root: Path, suffixes: Collection[str]) -> Iterator[tuple[str, list[str]]]:
+    """Give each folder's prefix ('' or 'a/b/') and its visible files, without touching the files themselves.
+
+    Thumbnail folders beside files with these suffixes are passed over. Links are followed, but not in a circle.
+    """
+    pending: list[tuple[str, frozenset[Path]]] = [("", frozenset())]
+    while pending:
+        prefix, ancestors = pending.pop()
+        if (real := (root / prefix).resolve()) in ancestors:
+            continue
+        files, folders = [], []
+        try:
+            with os.scandir(real) as entries:
+                for entry in entries:
+                    if entry.name.startswith((".", "~$")) or entry.name.lower() in _SYSTEM_FOLDERS:
+                        continue
+                    # A dangling link counts as a file, so that it is reported.
+                    if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
+                        folders.append(entry.name)
+                    elif entry.is_symlink() or entry.is_file():
+                        files.append(entry.name)
+        except OSError as error:
+            raise InputError(f"The folder {root / prefix} cannot be listed: {error.strerror}.") from error
+        yield prefix, files
+        for folder in sorted(folders, reverse=True):
+            thumbnails = folder.lower() in _THUMBNAIL_FOLDERS and any(file_suffix(name) in suffixes for name in files)
+            if not thumbnails and not folder.startswith("__"):
+                pending.append((f"{prefix}{folder}/", ancestors | {real}))
+
+
+def folders_in_split(prefixes: Collection[str], split: str, root: Path) -> set[str]:
+    """Choose the folders that make up a split. Without split folders, everything is for training."""
+
+    def splits_named(prefix: str, separators: str) -> set[str]:
+        return {_SPLIT_WORDS[word] for word in re.split(separators, prefix.lower()) if word in _SPLIT_WORDS}
+
+    # `train2017` is a split when `val2017` exists; `10_train station` among other subjects is not.
+    named = {prefix: splits_named(prefix, r"[-._ 0-9/]") for prefix in prefixes}
+    found = set().union(*named.values())
+    if "train" not in found or len(found) < 2:
+        named = {prefix: splits_named(prefix, "/") for prefix in prefixes}
+
+    wanted = _SPLIT_WORDS.get(split.lower())
+    chosen = {prefix for prefix in prefixes if wanted in named[prefix] or (not wanted and split in prefix.split("/"))}
+    if not chosen and wanted == "train":
+        chosen = {prefix for prefix in prefixes if not named[prefix]} or set(prefixes)
+    if not chosen and prefixes:
+        raise InputError(f"{root} has no folder for the split '{split}'. Make one, or ask for the split 'train'.")
+    return chosen
+
+
+class FileFinder:
+    """Finds the file that a table names, though the table was written on another system or in another place."""
+
+    def __init__(self, root: Path, names: Collection[str], prefixes: Collection[str]) -> None:
+        self._root = root
+        self._names = names
+        self._prefixes = prefixes  # of the folders that hold files
+
+    def find(self, written: str, prefix: str) -> tuple[str, bool]:
+        """Give the name, relative to the root, for a row of the table in folder `prefix`, and whether it exists.
+
+        Raises LookupError if several files fit.
+        """
+        if (name := prefix + written) in self._names:
+            return name, True
+        written = posixpath.normpath(written.replace("\\", "/"))
+        name = posixpath.normpath(posixpath.join(prefix, written))
+        if name in self._names or os.path.isfile(self._root / name):  # noqa: PTH113 - Path raises on a long name
+            return name, True
+
+        alike = self._by_last_part.get(fold_name(posixpath.basename(written)), [])
+        matches = [file for file in alike if fold_name(name) in self._spellings(file)]
+        if not matches:
+            matches = [file for file in alike if file.startswith(prefix) and self._is_moved(written, file, prefix)]
+        if len(matches) > 1:
+            raise LookupError(f"'{written}' could mean {first_few(sorted(matches))}. Write the exact path.")
+        return (matches[0], True) if matches else (name, False)
+
+    def _is_moved(self, written: str, file: str, prefix: str) -> bool:
+        written, spellings = "/" + fold_name(written), self._spellings(file.removeprefix(prefix))
+        if re.match(r"//|/[a-z]:/", written) or written.startswith(
+            f"/{fold_name((self._root / prefix).resolve().name)}/"
+        ):
+            return any(written.endswith("/" + spelling) for spelling in spellings)
+        # LJSpeech leaves out `wavs/`. A table with files beside it means those, and never a namesake further down.
+        return prefix not in self._prefixes and any(("/" + spelling).endswith(written) for spelling in spellings)
+
+    @staticmethod
+    def _spellings(file: str) -> tuple[str, str]:
+        folded = fold_name(file)
+        return folded, folded.rpartition(".")[0]
+
+    @cached_property
+    def _by_last_part(self) -> dict[str, list[str]]:
+        files = defaultdict(list)
+        for name in self._names:
+            for spelling in self._spellings(posixpath.basename(name)):
+                files[spelling].append(name)
+        return files

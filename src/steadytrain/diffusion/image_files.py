@@ -1,0 +1,161 @@
+"""From the bytes of an image file to the RGB pixels that a viewer would show."""
+
+import importlib
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import BinaryIO
+
+import numpy
+from PIL import ExifTags, Image, ImageCms
+
+from steadytrain.core.errors import InputError
+
+MAX_IMAGE_PIXELS = 300_000_000  # phones reach 200 million, which Pillow refuses by default
+MAX_IMAGE_BYTES = 2**30
+
+# Only these decoders are tried, whatever a file is called. Pillow has others that start outside programs.
+_SUFFIXES_BY_FORMAT = {
+    "JPEG": ".jpg .jpeg .jpe .jfif .mpo",
+    "PNG": ".png .apng",
+    "WEBP": ".webp",
+    "AVIF": ".avif",
+    "HEIF": ".heic .heif .hif",
+    "TIFF": ".tif .tiff",
+    "BMP": ".bmp",
+    "GIF": ".gif",
+    "JPEG2000": ".jp2 .j2k",
+    "PPM": ".ppm .pgm .pbm .pnm",
+    "PSD": ".psd",
+    "QOI": ".qoi",
+    "TGA": ".tga",
+}
+IMAGE_SUFFIXES = frozenset(" ".join(_SUFFIXES_BY_FORMAT.values()).split())
+
+_TURN_BY_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class BadImageError(InputError):
+    """One sample cannot be used. The message begins with its name."""
+
+
+def image_size(data: bytes, name: str) -> tuple[int, int]:
+    """Give the width and height that `decode_image` will give, from the header alone."""
+    return image_size_in_file(io.BytesIO(data), name)
+
+
+def image_size_in_file(file: BinaryIO, name: str) -> tuple[int, int]:
+    """Like `image_size`, reading no more of an open file than its format needs."""
+    with _opened_image(file, name) as image:
+        width, height = image.size
+        return (height, width) if _exif_orientation(image) >= 5 else (width, height)
+
+
+def decode_image(data: bytes, name: str, background: tuple[int, int, int] = (255, 255, 255)) -> Image.Image:
+    """Give the image upright and in RGB, laid on the background. Of an animation, this is the first frame."""
+    with _opened_image(io.BytesIO(data), name) as image:
+        turn = _TURN_BY_ORIENTATION.get(_exif_orientation(image))
+        pixels = _as_rgb(image, background)
+    pixels.info.clear()  # or whatever saves or shows the result would turn it a second time
+    return pixels if turn is None else pixels.transpose(turn)
+
+
+def verify_image(data: bytes, name: str) -> None:
+    """Raise what `decode_image` would. A JPEG is read to its end at an eighth of its size, which is faster."""
+    with _opened_image(io.BytesIO(data), name) as image:
+        if image.format in ("JPEG", "MPO"):
+            image.draft(None, (1, 1))
+        _as_rgb(image, (0, 0, 0))
+
+
+@cache
+def _prepare_pillow() -> list[str]:
+    """Run once in each process, loader workers included, and give the formats that it can read."""
+    if Image.MAX_IMAGE_PIXELS is not None:
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_IMAGE_PIXELS)
+    Image.init()
+    for plugin in ("pi_heif", "pillow_heif"):
+        with suppress(ImportError):
+            importlib.import_module(plugin).register_heif_opener()
+            break
+    return [name for name in _SUFFIXES_BY_FORMAT if name in Image.OPEN]
+
+
+@contextmanager
+def _opened_image(file: BinaryIO, name: str) -> Iterator[Image.Image]:
+    formats = _prepare_pillow()
+    try:
+        with Image.open(file, formats=formats) as image:
+            if image.width * image.height > MAX_IMAGE_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError as error:
+        raise BadImageError(f"{name}: more than the limit of {MAX_IMAGE_PIXELS:,} pixels; scale it down") from error
+    except Image.UnidentifiedImageError as error:
+        file.seek(0)
+        raise BadImageError(f"{name}: {_what_it_is_instead(file.read(64))}") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # on damaged files, decoders raise anything from SyntaxError to struct.error
+        raise BadImageError(f"{name}: cannot be decoded ({str(error).strip() or type(error).__name__})") from error
+
+
+def _what_it_is_instead(start: bytes) -> str:
+    if not start:
+        return "the file is empty"
+    if start.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer, not the image; run `git lfs pull`"
+    if start.lstrip().startswith(b"<"):
+        return "a web page or other markup, not an image; download it again"
+    if start[4:8] == b"ftyp" and start[8:11] in (b"hei", b"hev", b"mif") and "HEIF" not in _prepare_pillow():
+        return "a HEIC photo, which needs a decoder; run `pip install pillow-heif`"
+    return "damaged, or not an image in a known format"
+
+
+def _exif_orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":  # Pillow turns these itself
+        return 1
+    try:
+        # PNG's own getexif decodes the whole image to look for a tag behind the pixels, where viewers ignore it.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except Exception:  # a garbled tag block does not make the pixels unusable
+        return 1
+    return orientation if orientation in _TURN_BY_ORIENTATION else 1
+
+
+def _as_rgb(image: Image.Image, background: tuple[int, int, int]) -> Image.Image:
+    image.load()
+    if image.mode.startswith(("I", "F")):
+        image = _deep_grey_in_8_bits(image)
+    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        # Inks are far from the ideal ones that a plain conversion assumes.
+        with suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    layer = image.convert("RGBA")
+    canvas = Image.new("RGB", image.size, background)
+    canvas.paste(layer, mask=layer)
+    return canvas
+
+
+def _deep_grey_in_8_bits(image: Image.Image) -> Image.Image:
+    """Scale by the type's range. Pillow's own conversion clips at 255, which turns nearly everything white."""
+    values = numpy.asarray(image)
+    white = 1 if image.mode == "F" else 65535
+    if not (values.min() >= -0.01 * white and values.max() <= 1.01 * white):
+        raise ValueError(f"its grey values lie outside 0 to {white}; save it with 8 or 16 bits")
+    grey = Image.fromarray((values.astype(numpy.float32) * (255 / white)).round().clip(0, 255).astype(numpy.uint8))
+    if (transparent := image.info.get("transparency")) is not None:
+        grey.putalpha(Image.fromarray(values != transparent))
+    return grey
