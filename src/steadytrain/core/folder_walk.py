@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+import sys
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -99,6 +100,10 @@ class FileFinder:
         """
         if (name := prefix + written) in self._names:
             return name, True
+        if (
+            sys.getfilesystemencoding() == "ascii"
+        ):  # a bare container's locale; the names on disk are UTF-8 all the same
+            written = os.fsdecode(written.encode())
         written = posixpath.normpath(written.replace("\\", "/"))
         name = posixpath.normpath(posixpath.join(prefix, written))
         if name in self._names or os.path.isfile(self._root / name):  # noqa: PTH113 - Path raises on a long name

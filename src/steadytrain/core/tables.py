@@ -21,6 +21,7 @@ from steadytrain.core.text_files import MAX_TEXT_CHARACTERS, read_lines, tidy_te
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
+_REMARK_OPENINGS = ("# ", "// ", "```")  # comments, and the fence around a table copied from a chat
 
 _RawRows = Iterator[tuple[int, list[Any]]]
 
@@ -131,7 +132,7 @@ def _json_rows(path: Path, columns: Sequence[Column]) -> _RawRows:
     positions: list[int | None] = [None] * len(columns)
     for number, line in enumerate(read_lines(path), 1):
         # Brackets and trailing commas are left over from a JSON list that was written one object a line.
-        if (line := line.strip().removesuffix(",")) in ("", "[", "]"):
+        if (line := line.strip().removesuffix(",")) in ("", "[", "]") or line.startswith(_REMARK_OPENINGS):
             continue
         try:
             row = decoder.decode(line)
@@ -148,7 +149,7 @@ def _json_rows(path: Path, columns: Sequence[Column]) -> _RawRows:
             all_keys.update(dict.fromkeys(keys))
             positions = [column.find(keys, f"{path}, line {number},") for column in columns]
         values = [None if at is None else row[keys[at]] for at in positions]
-        if values[0] is None and positions[0] is None and columns[0].required and row:
+        if row and positions[0] is None:
             raise columns[0].absent(keys, f"{path}, line {number},")
         yield number, values
     # Writers may leave out a key whose value is empty, so only the whole file can tell that a column is absent.
@@ -199,7 +200,7 @@ def _rows_under_header(
     quoted = delimiter in ",;" or _has_sound_quotes(path, header_line, delimiter)
     for number, cells in _split_records(path, header_line, delimiter, quoted):
         cells = [cell.strip() for cell in cells]
-        if cells == header or (cells and cells[0].startswith("# ") and not any(cells[1:])):
+        if cells == header or (cells and cells[0].startswith(_REMARK_OPENINGS) and not any(cells[1:])):
             continue
         if any(cells[width:]):
             raise InputError(
@@ -211,10 +212,7 @@ def _rows_under_header(
 
 def _split_records(path: Path, header_line: int, delimiter: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(
-        (
-            line if line.count('"') % 2 else line.rstrip(" \n") + "\n"
-            for line in islice(read_lines(path), header_line, None)
-        ),
+        (line.rstrip(" \n") + "\n" for line in islice(read_lines(path), header_line, None)),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=True,
@@ -249,11 +247,24 @@ def _ljspeech_rows(path: Path, columns: Sequence[Column], opening: Sequence[str]
     # The third cell is the text with numbers spelled out, except in sets that put a speaker's name there.
     triples = [cells for line in opening if len(cells := line.strip().split("|")) == 3 and cells[2]]
     third_is_speaker = 2 * len({cells[2] for cells in triples}) <= len({cells[1] for cells in triples})
+    in_title = True
     for number, line in enumerate(read_lines(path), 1):
-        name, *texts = (cell.strip() for cell in line.split("|"))
-        if not name and not any(texts):
+        name, *texts = _ljspeech_cells(line)
+        in_title = in_title and not any(texts) and (not texts or name in ("", "sep=") or " " in name)
+        if in_title or (not any(texts) and (not name or name.startswith(_REMARK_OPENINGS))):
             continue
         if not texts or any(texts[2:]):
             raise InputError(f"{path}, line {number}: expected `name|text` or `name|text|normalized text`.")
         text = texts[1] if len(texts) > 1 and texts[1] and not (triples and third_is_speaker) else texts[0]
         yield number, [name, text, *[None] * len(columns)][: len(columns)]
+
+
+def _ljspeech_cells(line: str) -> list[str]:
+    """Quotes are part of the text, unless they are plainly a CSV writer's: around the name, or doubled inside."""
+    cells = [cell.strip() for cell in line.split("|")]
+    return [
+        cell[1:-1].replace('""', '"')
+        if re.fullmatch(r'"(?:[^"]|"")*"', cell) and ('""' in cell or line.startswith('"'))
+        else cell
+        for cell in cells
+    ]

@@ -66,11 +66,14 @@ def read_text_file(path: Path) -> str:
 
 
 def tidy_text(text: str) -> str:
-    """Remove the differences that come from how a text was saved: outer space, line ends, the form of accents."""
+    """Remove the differences that come from how a text was saved: spacing, line ends, the form of accents."""
     if not text.isascii():
         # Scraped captions are often cut in the middle of an emoji, and tokenizers crash on the half that is left.
-        text = unicodedata.normalize("NFC", re.sub("[\ud800-\udfff]", "\ufffd", text)).strip("\ufeff\u200b")
-    return text.replace("\r\n", "\n").replace("\r", "\n").strip()
+        text = unicodedata.normalize("NFC", re.sub("[\ud800-\udfff]", "\ufffd", text))
+        text = text.replace("\xa0", " ").strip("\ufeff\u200b")
+    if not text.isprintable():
+        text = "\n".join(line.rstrip() for line in text.replace("\0", "").splitlines())
+    return text.strip()
 
 
 def _guess_encoding(file: BinaryIO, path: Path) -> str:

@@ -1,6 +1,7 @@
 """The one report on the training images, made before any model loads."""
 
 import os
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -47,7 +48,8 @@ def check_images(images: ImageSet, *, skip_bad: bool) -> ImageSet:
             lines.append(f"  left out, {reason} ({len(names):,}): {first_few(names, _NAMES_IN_REPORT)}")
     if not checked:
         lines.append(f"  with more than {MAX_IMAGES_CHECKED_AT_START:,} images, each file is checked when it is read")
-    say("\n".join(lines).encode(errors="backslashreplace").decode())  # a file's name need not be valid Unicode
+    encoding = sys.stdout.encoding or "utf-8"  # which may be unable to spell a file's name
+    say("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
 
     if not bad:
         return images

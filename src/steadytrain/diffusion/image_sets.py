@@ -243,11 +243,11 @@ def open_image_folder(
         return _FolderImages(folder, path, caption_column is not None, default_caption)
     if folder.without_text:
         tables = [name for name in folder.other_files if file_suffix(name) in (*TABLE_SUFFIXES, ".json", ".xlsx")]
+        unread = f" Tables under other names are not read: {first_few(tables)}." if tables else ""
         raise InputError(
             f"{flag}: no image in {path} has a caption ({first_few(folder.without_text, 3)}). Put a .txt file of the "
-            f"same name beside each, or list them in a metadata.csv or metadata.jsonl with the columns "
-            f"'{names[0]}' and '{caption_column}'."
-            + (f" Not read under this name: {first_few(tables)}." * bool(tables))
+            f"same name beside each, or give each a row in a metadata.csv or metadata.jsonl with the columns "
+            f"'{names[0]}' and '{caption_column}'.{unread}"
         )
     found = f" It holds {first_few(folder.other_files)}." if folder.other_files else ""
     raise InputError(

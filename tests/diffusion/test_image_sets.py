@@ -1,0 +1,227 @@
+import io
+import pickle
+import subprocess
+import sys
+import zipfile
+
+import datasets
+import pytest
+from PIL import Image
+
+from steadytrain.core.errors import InputError
+from steadytrain.diffusion import image_report, image_sets
+from steadytrain.diffusion.image_files import BadImageError
+from steadytrain.diffusion.image_report import check_images
+from steadytrain.diffusion.image_sets import open_image_dataset, open_image_folder
+
+
+def png(width=4):
+    file = io.BytesIO()
+    Image.new("RGB", (width, 2)).save(file, "PNG")
+    return file.getvalue()
+
+
+def fill(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return root
+
+
+def from_folder(root, **options):
+    return open_image_folder(str(root), flag="--train_data_dir", **options)
+
+
+@pytest.fixture
+def from_dataset(tmp_path_factory):
+    defaults = {"config_name": None, "data_dir": None, "image_column": "image", "caption_column": "text", "token": None}
+    cache = str(tmp_path_factory.mktemp("datasets"))
+    return lambda name, **options: open_image_dataset(str(name), cache_dir=cache, **defaults | options)
+
+
+def contents(images):
+    return [(images.name(index), images.size(index)[0], *images.captions(index)) for index in range(len(images))]
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return fill(
+        tmp_path / "pics [v2]", {"a.png": png(1), "a.txt": "one", "b.PNG": png(2), "b.txt": "", "c.png": png(3)}
+    )
+
+
+@pytest.fixture
+def flawed(tmp_path):
+    rows = "file_name,text\na.png,fine\nblank.png,\ncut.png,x\ngone.png,x\nz.png,fine\n"
+    images = dict.fromkeys(["a.png", "blank.png", "unlisted.png", "z.png", "raw.DNG"], png())
+    return fill(tmp_path, {**images, "cut.png": png()[:45], "metadata.csv": rows})
+
+
+def test_a_folder_with_brackets_in_its_name_has_data(photos):
+    assert contents(from_folder(photos)) == [("a.png", 1, "one"), ("b.PNG", 2, "")]
+
+
+def test_the_default_caption_stands_in_for_empty_and_absent_ones(photos):
+    images = from_folder(photos, default_caption="sks")
+    assert contents(images) == [("a.png", 1, "one"), ("b.PNG", 2, "sks"), ("c.png", 3, "sks")]
+
+
+def test_without_a_caption_column_other_files_do_not_matter(photos):
+    fill(photos, {"metadata.csv": '"broken', "notes.pdf": "", ".DS_Store": "", "Thumbs.db": ""})
+    images = from_folder(photos, caption_column=None, default_caption="sks")
+    assert contents(images) == [("a.png", 1, "sks"), ("b.PNG", 2, "sks"), ("c.png", 3, "sks")]
+
+
+def test_columns_are_named_as_for_imagefolder(photos):
+    fill(photos, {"metadata.csv": "before_file_name,after_file_name,prompt\na.png,c.png,x"})
+    assert contents(from_folder(photos, image_column="after", caption_column="prompt")) == [("c.png", 3, "x")]
+    with pytest.raises(InputError, match=r"'before_file_name', 'after_file_name', 'prompt'.*--image_column"):
+        from_folder(photos, image_column="during")
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"photos.zip": ""}, r"no images .*photos\.zip.*Unpack"),
+        ({"a.png": png(), "captions.csv": ""}, r"has a caption \(a\.png\).*not read: captions\.csv"),
+    ],
+)
+def test_a_folder_without_samples_says_what_it_holds(tmp_path, files, message):
+    with pytest.raises(InputError, match=f"--train_data_dir: .*{message}"):
+        from_folder(fill(tmp_path, files))
+
+
+def test_selections_nest(photos):
+    images = from_folder(photos, default_caption="").select([2, 0, 1]).select([1, 0])
+    assert contents(images) == [("a.png", 1, "one"), ("c.png", 3, "")]
+    assert images.read(1) == png(3)
+
+
+def test_a_file_that_vanishes_or_is_too_large_is_named(photos, monkeypatch):
+    images = from_folder(photos)
+    (photos / "a.png").unlink()
+    monkeypatch.setattr(image_sets, "MAX_IMAGE_BYTES", 10)
+    for read in (images.read, images.size):
+        with pytest.raises(BadImageError, match=r"a\.png: No such file"):
+            read(0)
+        with pytest.raises(BadImageError, match=r"b\.PNG: larger than the limit"):
+            read(1)
+
+
+def test_a_spawned_worker_reads_a_set_without_torch_or_datasets(photos, monkeypatch):
+    monkeypatch.chdir(photos)
+    worker = (
+        "import pickle, sys; images = pickle.load(sys.stdin.buffer);"
+        "print(images.size(0), images.captions(0), {'torch', 'datasets'} & set(sys.modules))"
+    )
+    sent = pickle.dumps(from_folder(".").select([0]))
+    answer = subprocess.run([sys.executable, "-c", worker], input=sent, capture_output=True, check=True, cwd="/")
+    assert answer.stdout.strip() == b"(1, 2) ('one',) set()"
+
+
+def test_one_report_names_every_fault_before_training(flawed, capsys):
+    with pytest.raises(InputError, match=r"2 of 5 images .*cut\.png, gone\.png.*--skip_bad_samples"):
+        check_images(from_folder(flawed), skip_bad=False)
+    report = capsys.readouterr().out
+    assert "broken (1):\n    cut.png: cannot be decoded" in report
+    assert "the metadata lists them (1): gone.png" in report
+    assert "empty captions, trained on as they are (1): blank.png" in report
+    assert "without a metadata row or caption file (1): unlisted.png" in report
+    assert "PNG or JPEG) (1): raw.DNG" in report
+
+
+def test_skipping_leaves_the_usable_images(flawed):
+    usable = check_images(from_folder(flawed), skip_bad=True)
+    assert contents(usable) == [("a.png", 4, "fine"), ("blank.png", 4, ""), ("z.png", 4, "fine")]
+
+
+def test_only_the_selected_images_are_checked(flawed):
+    images = from_folder(flawed)
+    assert len(check_images(images.select([4, 0]), skip_bad=False)) == 2
+    with pytest.raises(InputError, match=r"1 of 2 images .*: gone\.png"):
+        check_images(images.select([3, 0]), skip_bad=False)
+    with pytest.raises(InputError, match="nothing to train on"):
+        check_images(images.select([2, 3]), skip_bad=True)
+
+
+def test_an_unreadable_caption_file_is_a_bad_sample(photos, capsys):
+    fill(photos, {"b.txt": "кошка".encode("cp1251")})
+    assert len(check_images(from_folder(photos), skip_bad=True)) == 1
+    assert "b.txt, line 1" in capsys.readouterr().out
+
+
+def test_a_large_set_is_reported_without_opening_an_image(flawed, monkeypatch, capsys):
+    monkeypatch.setattr(image_report, "MAX_IMAGES_CHECKED_AT_START", 4)
+    usable = check_images(from_folder(flawed), skip_bad=True)
+    assert [usable.name(index) for index in range(len(usable))] == ["a.png", "blank.png", "cut.png", "z.png"]
+    report = capsys.readouterr().out
+    assert all(part in report for part in ["gone.png", "blank.png", "unlisted.png", "checked when it is read"])
+
+
+def test_a_long_list_of_faults_is_cut_short(tmp_path, capsys):
+    rows = "".join(f"{number}.png,x\n" for number in range(51))
+    files = {f"{number}.png": b"" for number in range(1, 26)}
+    check_images(
+        from_folder(fill(tmp_path, {**files, "0.png": png(), "metadata.csv": f"file_name,text\n{rows}"})), skip_bad=True
+    )
+    assert capsys.readouterr().out.count("and 5 more") == 2
+
+
+@pytest.fixture
+def packed(tmp_path):
+    rows = {
+        "Image": [{"bytes": png(1), "path": "a.png"}, {"bytes": png(2), "path": None}, None],
+        "text": [["007", "NA"], [], ["x"]],
+        "label": [1, 0, 0],
+    }
+    dataset = datasets.Dataset.from_dict(rows).cast_column("Image", datasets.Image())
+    dataset = dataset.cast_column("label", datasets.ClassLabel(names=["cat", "dog"]))
+    dataset.to_parquet(tmp_path / "parquet/train.parquet")
+    dataset.to_parquet(tmp_path / "held-out/test.parquet")
+    dataset.save_to_disk(tmp_path / "saved")
+    fill(tmp_path, {"parquet/cover.png": png()})
+    return tmp_path
+
+
+@pytest.mark.parametrize("form", ["parquet", "saved"])
+def test_a_packed_data_set(packed, from_dataset, form, capsys):
+    images = pickle.loads(pickle.dumps(check_images(from_dataset(packed / form), skip_bad=True)))
+    assert contents(images) == [("row 0 (a.png)", 1, "007", "NA"), ("row 1", 2, "")]
+    assert images.read(1) == png(2)
+    assert "row 2: the row has no image" in capsys.readouterr().out
+
+
+def test_class_labels_are_captions_by_name(packed, from_dataset):
+    assert from_dataset(packed / "saved", caption_column="label").captions(0) == ("dog",)
+    assert from_dataset(packed / "saved", caption_column=None, default_caption="sks").captions(0) == ("sks",)
+
+
+@pytest.mark.parametrize(
+    ("form", "options", "message"),
+    [
+        ("saved", {"caption_column": "prompt"}, "'Image', 'text', 'label'.*--caption_column"),
+        ("saved", {"caption_column": "image"}, "--caption_column.*not text"),
+        ("saved", {"image_column": "text"}, "--image_column.*Columns with images: 'Image'"),
+        ("held-out", {}, "no split 'train', only: test"),
+        ("parquet", {"config_name": "large"}, "cannot be loaded.*large"),
+        ("absent", {}, "--dataset_name: the folder .* does not exist"),
+    ],
+)
+def test_a_wrong_data_set_option_is_refused(packed, from_dataset, form, options, message):
+    with pytest.raises(InputError, match=message):
+        from_dataset(packed / form, **options)
+
+
+def test_images_in_an_archive(tmp_path, from_dataset):
+    with zipfile.ZipFile(tmp_path / "train.zip", "w") as archive:
+        archive.writestr("a.png", png(7))
+        archive.writestr("b.png", png(8))
+        archive.writestr("metadata.csv", "file_name,text\na.png,x\nb.png,y\n")
+    assert contents(from_dataset(tmp_path)) == [("row 0 (a.png)", 7, "x"), ("row 1 (b.png)", 8, "y")]
+
+
+def test_a_plain_folder_given_as_a_data_set_goes_through_the_folder_reader(photos, from_dataset):
+    expected = contents(from_folder(photos))
+    assert contents(from_dataset(photos)) == expected
+    assert contents(from_dataset(photos.parent, data_dir=photos.name)) == expected
+    assert contents(from_dataset("imagefolder", data_dir=str(photos))) == expected
