@@ -7,6 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import soundfile
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from transformers import PreTrainedTokenizerFast
 
 GOLDEN = Path(__file__).parents[1] / "data" / "parler"
 TEXT_INPUTS = ["input_ids", "attention_mask", "prompt_input_ids", "prompt_attention_mask"]
@@ -20,6 +23,20 @@ def tiny_parler(folder: Path, layout: str = "v1", dropout: float = 0.0, **decode
     config["decoder"] |= {"dropout": dropout, **decoder_settings}
     config["text_encoder"]["dropout_rate"] = dropout
     (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def edit_json(path: Path, change) -> None:
+    document = json.loads(path.read_text())
+    change(document)
+    path.write_text(json.dumps(document))
+
+
+def letter_tokenizer(folder: Path) -> Path:
+    """A tokenizer unlike the reference models' own."""
+    vocabulary = {token: index for index, token in enumerate(["<pad>", "<unk>", *"abcdefghijklmnopqrstuvwxyz "])}
+    tokenizer = Tokenizer(BPE(vocabulary, [], unk_token="<unk>"))
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(folder)
     return folder
 
 

@@ -1,6 +1,7 @@
 """A Parler-TTS model as it lies on disk, in the layout that parler-tts reads and writes."""
 
 import json
+import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -93,6 +94,7 @@ class ParlerAssets:
             documents["generation_config.json"] = self.generation_config
         for name, document in documents.items():
             (folder / name).write_text(json.dumps(document, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors makes its files private
         self.tokenizers.save(folder)
 
     def feature_extractor(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import numpy as np
+import numpy
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -219,7 +219,7 @@ class ParlerTTS(nn.Module):
         speech = GeneratedSpeech(pad_sequence(waveforms, batch_first=True), list(map(len, waveforms)), codes, delayed)
         return speech if return_dict_in_generate else speech.sequences
 
-    def speak(self, text: str, description: str, **sampling: Any) -> np.ndarray:
+    def speak(self, text: str, description: str, **sampling: Any) -> numpy.ndarray:
         """Return `text` in the described voice, as a waveform at `sampling_rate`."""
         description_tokenizer, prompt_tokenizer = self.assets.tokenizers.both()
         input_ids = torch.tensor([description_tokenizer.encode(description)], device=self.device)

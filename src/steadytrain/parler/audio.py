@@ -1,0 +1,56 @@
+"""Sound in whatever format, rate and channel count it was stored, as mono float32."""
+
+import io
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy
+import soundfile
+import soxr
+import xxhash
+
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
+
+
+class Recording(NamedTuple):
+    samples: numpy.ndarray
+    rate: int
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / self.rate
+
+    def at_rate(self, rate: int) -> numpy.ndarray:
+        return self.samples if rate == self.rate else soxr.resample(self.samples, self.rate, rate)
+
+    def digest(self) -> str:
+        """Names the sound itself, whatever its file is called and wherever it lies."""
+        return f"{xxhash.xxh3_128_hexdigest(self.samples.tobytes())}@{self.rate}"
+
+
+def read_recording(stored: Any, max_seconds: float) -> Recording:
+    """Decode a cell of an audio column, stopping just past `max_seconds`. Raises ValueError with the cause."""
+    if not isinstance(stored, dict):
+        stored = {"bytes": stored} if isinstance(stored, bytes) else {"path": stored}
+    if stored.get("array") is not None:
+        channels = numpy.atleast_2d(numpy.asarray(stored["array"], dtype=numpy.float32))
+        recording = Recording(channels.mean(axis=int(numpy.argmin(channels.shape))), stored["sampling_rate"])
+    elif stored.get("bytes") is None and not stored.get("path"):
+        raise ValueError("the row has no audio")
+    else:
+        try:
+            in_row = stored.get("bytes") is not None
+            with (
+                io.BytesIO(stored["bytes"]) if in_row else Path(os.fsdecode(stored["path"])).open("rb") as file,
+                soundfile.SoundFile(file) as sound,
+            ):
+                wanted = int(min(sound.frames, max_seconds * sound.samplerate + 1))
+                recording = Recording(sound.read(wanted, "float32", always_2d=True).mean(axis=1), sound.samplerate)
+        except soundfile.LibsndfileError as error:
+            raise ValueError(error.error_string.rstrip(".") or "it cannot be decoded") from error
+        except OSError as error:
+            raise ValueError(error.strerror) from error
+    if not numpy.isfinite(recording.samples).all():
+        raise ValueError("it holds NaN or infinite samples")
+    return recording
