@@ -212,6 +212,19 @@ def test_a_wrong_data_set_option_is_refused(packed, from_dataset, form, options,
         from_dataset(packed / form, **options)
 
 
+def test_a_hub_data_set_that_cannot_be_fetched_is_bad_input(from_dataset, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=r"(?s)--dataset_name: someone/photos cannot be loaded.*hf auth login"):
+        from_dataset("someone/photos")
+
+
+def test_a_data_set_card_chooses_the_files(photos, from_dataset):
+    card = "---\nconfigs:\n- config_name: default\n  data_files:\n  - split: train\n    path: c.png\n---\n"
+    folder = fill(photos, {"README.md": card}).rename(photos.with_name("carded"))
+    assert contents(from_dataset(folder, caption_column=None)) == [("row 0 (c.png)", 3, "")]
+
+
 def test_images_in_an_archive(tmp_path, from_dataset):
     with zipfile.ZipFile(tmp_path / "train.zip", "w") as archive:
         archive.writestr("a.png", png(7))

@@ -14,7 +14,7 @@ from steadytrain.core.tables import Column
 def declares_data_files(folder: Path) -> bool:
     """Tell whether a data set card says which files make up the splits, which only `datasets` can follow."""
     card = folder / "README.md"
-    return card.is_file() and bool(re.match(rb"---\s(?:(?!\n---).)*\nconfigs:", card.read_bytes(), re.DOTALL))
+    return card.is_file() and bool(re.match(rb"---(?:(?!\n---).)*\nconfigs:", card.read_bytes(), re.DOTALL))
 
 
 def load_image_dataset(
