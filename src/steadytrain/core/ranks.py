@@ -1,0 +1,54 @@
+"""Keep the processes of a job in agreement, so that trouble on one ends all and none is left waiting."""
+
+import contextlib
+import datetime
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch.distributed
+from accelerate import Accelerator
+
+from steadytrain.core.errors import RunError, Stopped
+
+Gathered = TypeVar("Gathered")
+
+
+class Ranks:
+    """This process among the others.
+
+    They talk over a gloo group of their own. It has no practical time limit, so that waiting for a long validation
+    does not trip NCCL's watchdog, and it fails at once when a peer dies.
+    """
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.index: int = accelerator.process_index
+        self.count: int = accelerator.num_processes
+        self.is_main = self.index == 0
+        self._group: Any = None
+        if self.count > 1:
+            self._group = torch.distributed.new_group(backend="gloo", timeout=datetime.timedelta(days=7))
+
+    def gather(self, value: Gathered) -> list[Gathered]:
+        """Return every rank's value, in rank order, on every rank."""
+        values = [value] * self.count
+        if self.count > 1:
+            torch.distributed.all_gather_object(values, value, group=self._group)
+        return values
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Leave the block when all ranks have. If it failed on any, it fails on all, with the same cause."""
+        try:
+            yield
+        except (RunError, Stopped) as error:
+            self.gather(error)
+            raise
+        for failure in self.gather(None):
+            if failure is not None:
+                raise failure
+
+    def on_main(self, work: Callable[[], Gathered]) -> Gathered:
+        """Do the work on the first rank alone, and give its result or its failure to all."""
+        with self.together():
+            result: Any = work() if self.is_main else None
+        return self.gather(result)[0]

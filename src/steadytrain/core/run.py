@@ -1,0 +1,334 @@
+"""`Run` does a training script's bookkeeping, and leaves the loop and the loss to the script."""
+
+import contextlib
+import itertools
+import math
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import diffusers
+import torch
+import transformers
+
+from steadytrain.core.checkpointing import Checkpointer
+from steadytrain.core.compiling import compile_in_place
+from steadytrain.core.console import first_few, say, warn
+from steadytrain.core.deepspeed_engine import reconcile_with_deepspeed
+from steadytrain.core.devices import create_accelerator, describe_devices, describe_precision, uses_deepspeed
+from steadytrain.core.errors import InputError, NumericalError, Stopped
+from steadytrain.core.guards import first_nonfinite_tensor
+from steadytrain.core.hub import check_hub_access, upload_result
+from steadytrain.core.loading import load_steps
+from steadytrain.core.optimizers import import_extra
+from steadytrain.core.output_folder import OutputFolder
+from steadytrain.core.precision import COMPUTE_DTYPES, autocast_to
+from steadytrain.core.randomness import Draw, derive_seed
+from steadytrain.core.ranks import Ranks
+from steadytrain.core.reporting import Reporter, describe_steps, print_table
+from steadytrain.core.run_options import RunOptions
+from steadytrain.core.sampling import Samples, StepPlan, deal_to_rank, split_step
+from steadytrain.core.signals import StopSignals
+from steadytrain.core.stages import stage
+from steadytrain.core.step import LossFunction, Step, named_losses, weighted_sums
+from steadytrain.core.training_state import Progress, TrainingState, announce_changes
+from steadytrain.core.weights import Weights
+
+# A dynamic loss scale reaches 1 sooner than this; a fixed one never would.
+MOST_OVERFLOWS_IN_A_ROW = 50
+
+
+class Run:
+    """One training run. A script uses it in this order:
+
+    with Run(options) as run:
+        run.plan(samples)
+        run.prepare(weights, optimizer)
+        for step in run.steps():
+            for batch in step:
+                run.backward(loss_of, batch)
+            run.update()
+        run.save_result()
+    """
+
+    progress: Progress  # from `plan` on
+    state: TrainingState  # from `prepare` on
+
+    def __init__(self, options: RunOptions) -> None:
+        self.options = options
+        self.frozen: dict[str, torch.nn.Module] = {}  # frozen models by role, searched too when a loss is not finite
+        self._signals = StopSignals()
+        self._started = time.monotonic()
+        self._overflows_in_a_row = 0
+        self._out_of_time = False
+        self._is_whole = False  # whether the state in memory is that of a completed step
+
+    def __enter__(self) -> Self:
+        options = self.options
+        with contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(self._signals.installed())
+            diffusers.utils.logging.disable_progress_bar()
+            transformers.utils.logging.disable_progress_bar()
+            self._reporter = Reporter(options)
+            self.trackers = self._reporter.trackers
+            if options.use_8bit_adam:
+                import_extra("bitsandbytes", "--use_8bit_adam")
+
+            self.accelerator = create_accelerator(options)
+            self.device: torch.device = self.accelerator.device
+            self.dtype = COMPUTE_DTYPES[self.accelerator.mixed_precision]  # of frozen weights and of the forward pass
+            self._precision = describe_precision(self.accelerator, options)
+            options.mixed_precision = self.accelerator.mixed_precision
+            if uses_deepspeed(self.accelerator):
+                reconcile_with_deepspeed(self.accelerator, options)
+            self.ranks = Ranks(self.accelerator)
+
+            self._folder = OutputFolder(Path(options.output_dir))
+            self.ranks.on_main(lambda: cleanup.enter_context(self._folder.locked()))
+            self.checkpoints = Checkpointer(options, self.ranks, self._folder)
+            self.resumed = self.checkpoints.resumed
+            if options.seed is None:
+                manifest = self.resumed and self.resumed.manifest
+                options.seed = manifest.seed if manifest else self.ranks.on_main(lambda: secrets.randbelow(2**31))
+            self.seed: int = options.seed
+            if options.push_to_hub:
+                self.ranks.on_main(lambda: check_hub_access(options))
+            cleanup.callback(self._reporter.finish)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._cleanup:
+            # Saving takes all ranks, and only a stop is sure to have reached them all.
+            unanimous = isinstance(error, Stopped) or (error is not None and self.ranks.count == 1)
+            if unanimous and self._is_whole and self.checkpoints.result is None:
+                self._save_for_later()
+        if error is None:
+            self.accelerator.end_training()
+
+    def plan(self, samples: Samples[Any]) -> None:
+        """Lay out the steps over the training data, and print the run's summary."""
+        options = self.options
+        step_size = options.train_batch_size * options.gradient_accumulation_steps * self.ranks.count
+        if self.resumed:
+            say(f"Resuming from {self.resumed.path}, at step {self.resumed.step}.")
+        self.progress = Progress(options, StepPlan(samples, self.seed, step_size), self.resumed)
+        print_table(
+            {
+                "Device": describe_devices(self.accelerator),
+                "Precision": self._precision,
+                "Data": samples.description,
+                "Steps": describe_steps(self.progress, self.ranks.count),
+                "Seed": str(self.seed),
+            }
+        )
+
+    def upcoming_draws(self) -> Iterator[Draw]:
+        """Foresee every draw that the run has left, on all ranks."""
+        steps = itertools.islice(self.progress.plan.steps_from(self.progress.position), self.progress.steps_left)
+        return (draw for draws, _ in steps for draw in draws)
+
+    def prepare(self, weights: Weights, optimizer: torch.optim.Optimizer) -> None:
+        """Restore the checkpoint, if any, and get the models ready to train. They must be on `device` by now."""
+        for model in weights.models.values():
+            model.train()
+        compile_in_place(weights.models.values(), self.accelerator, by_block=self.options.compile)
+        state = TrainingState(self.accelerator, weights, optimizer, self.progress, self.resumed)
+        self._signals.immediate = False
+        self.state = state
+
+        count = sum(parameter.numel() for parameter in state.parameters.values())
+        print_table({"Trainable": f"{count:,} parameters in {first_few(list(weights.models))}"})
+        if self.resumed and self.resumed.manifest:
+            announce_changes(self.resumed.manifest, self.options)
+        if self.resumed and self.finished:
+            say(f"The run has already reached step {self.step}; there is nothing left to train.")
+        self.ranks.on_main(self._claim_folder)
+        self._is_whole = True
+
+    @property
+    def step(self) -> int:
+        """The number of steps done."""
+        return self.progress.step
+
+    @property
+    def finished(self) -> bool:
+        return self.progress.steps_left == 0
+
+    @property
+    def ended_epoch(self) -> int | None:
+        """The epoch, counted from 0, that the last step completed, if it completed one."""
+        position = self.progress.position
+        return position.epoch - 1 if position.epoch and not position.offset else None
+
+    def due(self, every: int | None) -> bool:
+        """Tell whether periodic work falls on this step: step 0, each multiple of `every`, and the last."""
+        return bool(every and (self.step % every == 0 or self.finished))
+
+    def steps(self) -> Iterator[Step[Any]]:
+        """Yield the steps that are left, until the run is finished or out of time."""
+        options, ranks, plan = self.options, self.ranks, self.progress.plan
+        mine = (
+            (deal_to_rank(split_step(plan.samples, draws, options.train_batch_size), ranks.index, ranks.count), end)
+            for draws, end in itertools.islice(plan.steps_from(self.progress.position), self.progress.steps_left)
+        )
+        pin_memory = options.dataloader_pin_memory and self.device.type == "cuda"
+        loader = load_steps(plan.samples, mine, options.dataloader_num_workers, pin_memory)
+        self._cleanup.callback(loader.close)
+        while not self.finished and not self._out_of_time:
+            started = time.perf_counter()
+            with self._signals.interruptible(ranks.count == 1):
+                loaded = next(loader)
+            if problem := next(filter(None, ranks.gather(loaded.problem)), None):
+                self._save_for_later()
+                raise InputError(problem)
+            self._step: Step[Any] = Step(self.step + 1, loaded, derive_seed(self.seed, self.step, ranks.index), started)
+            yield self._step
+        loader.close()
+        self._reporter.close_bar()
+
+    def backward(self, loss_of: LossFunction, batch: Any) -> None:
+        """Compute `loss_of(batch)` in the run's precision, and add its share to the step's gradient."""
+        # Until the update, the state is still that of the last step, so a lone process can drop this one and save.
+        with self._signals.interruptible(self.ranks.count == 1):
+            self._step.backward(self.state.engine, loss_of, batch)
+
+    def track(self, values: Mapping[str, float]) -> None:
+        """Send further values of the step under way to the trackers, from any rank."""
+        self._step.details.update(values)
+
+    @stage("the optimizer step")
+    def update(self) -> None:
+        """End the step: check, clip, update the weights, log, and write a checkpoint if one is due."""
+        step, state, progress = self._step, self.state, self.progress
+        self._is_whole = False
+        limit = 60 * (self.options.max_train_minutes or math.inf)
+        out_of_time = time.monotonic() - self._started + 2 * step.seconds > limit
+        reports = self.ranks.gather((step.losses(), step.details, self._signals.received, out_of_time))
+        losses = _added_up([report[0] for report in reports])
+        if not math.isfinite(losses["loss"]):
+            causes = self.ranks.gather(step.explain_nonfinite_loss(progress.plan.samples, state.models, self.frozen))
+            self._fail(next(filter(None, causes), f"The loss overflows at step {step.number}."))
+
+        rates = state.schedule.rates(self.step)
+        norm = state.engine.step(rates)
+        if math.isfinite(norm):
+            self._overflows_in_a_row = 0
+            state.weights.after_update()
+            self.checkpoints.prune()
+        else:
+            self._tolerate_overflow(step)
+        state.engine.clear_gradients()
+        progress.step, progress.position = step.number, step.loaded.end
+
+        row = losses | {"lr": rates[0], "grad_norm": norm, "seconds": step.seconds}
+        row["epoch"] = progress.position.epoch + progress.position.offset / len(progress.plan.samples)
+        if self.dtype == torch.float16:
+            row["skipped_steps"] = progress.skipped_steps
+        self._reporter.step_done(
+            self.step, row, {name: value for report in reports for name, value in report[1].items()}
+        )
+        if self.step % self.options.checkpointing_steps == 0:
+            self.checkpoints.save(state)
+        self._is_whole = True
+        if not self.finished and (signal_number := next(filter(None, (report[2] for report in reports)), None)):
+            raise Stopped(signal_number)
+        if not self.finished and any(report[3] for report in reports):
+            self._out_of_time = True
+            say(f"The time of {self.options.flag('max_train_minutes')} is nearly up.")
+            self._save_for_later()
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Look at the models without changing the run: no dropout, no gradients, no compiling. All ranks must enter."""
+        modes = [(module, module.training) for module in self.state.models.modules()]
+        self.state.models.eval()
+        try:
+            with (
+                self.ranks.together(),
+                torch.no_grad(),
+                torch.compiler.set_stance("force_eager"),
+                autocast_to(self.dtype, self.device),
+                self._signals.interruptible(),
+            ):
+                yield
+        finally:
+            for module, training in modes:
+                module.training = training
+
+    @stage("evaluation")
+    def evaluate(self, loss_of: LossFunction, samples: Samples[Any], batch_size: int) -> dict[str, float]:
+        """Return the mean losses over `samples`, as `eval_loss` and so on. Every call draws the same numbers."""
+        draws = [Draw(index, derive_seed("evaluation", index)) for index in range(len(samples))]
+        mine = split_step(samples, draws, batch_size)[self.ranks.index :: self.ranks.count]
+        with self.evaluating():
+            sums = weighted_sums([(named_losses(loss_of(samples.batch(part.draws))), part.share) for part in mine])
+        return {f"eval_{name}": value for name, value in _added_up(self.ranks.gather(sums)).items()}
+
+    def log(self, values: Mapping[str, float]) -> None:
+        """Add a row for the present step to metrics.jsonl and the trackers."""
+        self._reporter.evaluated(self.step, values)
+
+    def save_result(self) -> None:
+        """Write the trained weights to the output folder. Do this before anything else that could fail."""
+        self.checkpoints.save_result(self.state)
+        self.checkpoints.prune()
+        skipped = self.progress.skipped_steps
+        overflows = f" {skipped} steps were skipped while the fp16 loss scale adapted." if skipped else ""
+        say(f"Saved the result of step {self.step} in {self._folder.path}.{overflows}")
+
+    def publish(self, card: Callable[[], str], extra_files: Sequence[str] = ()) -> None:
+        """With `--push_to_hub`, upload a finished run's result, its card and any further files of the output folder."""
+        if self.options.push_to_hub and self.finished and (result := self.checkpoints.result):
+            with self._signals.interruptible(self.ranks.count == 1):
+                self.ranks.on_main(lambda: upload_result(self.options, [*result.files, *extra_files], card()))
+
+    def _claim_folder(self) -> None:
+        ours = self.checkpoints.continues_this_folder
+        if self.progress.steps_left:
+            self._folder.set_aside_after(self.step if ours else -1, history=self._reporter.metrics.path)
+        self._reporter.start(self.progress, keep_history=ours)
+
+    def _save_for_later(self) -> None:
+        self._is_whole = False  # once is enough, also if it fails
+        self._reporter.close_bar()
+        self.checkpoints.save(self.state)
+        self.checkpoints.prune()
+        if self.step:
+            say(f"Step {self.step} is saved. To continue, add --resume_from_checkpoint latest.")
+
+    def _tolerate_overflow(self, step: Step[Any]) -> None:
+        """Skip a step whose gradient overflowed fp16, as long as a smaller loss scale could still cure that."""
+        self._overflows_in_a_row += 1
+        curable = self.state.engine.loss_scale() > 1 and self._overflows_in_a_row < MOST_OVERFLOWS_IN_A_ROW
+        if self.dtype != torch.float16 or not curable:
+            gradients = {name: parameter.grad for name, parameter in self.state.parameters.items()}
+            where = first_nonfinite_tensor(dict(reversed(gradients.items())))
+            names = [name for part in self.ranks.gather(step.sample_names(self.progress.plan.samples)) for name in part]
+            repeats = f", after {self._overflows_in_a_row} overflows in a row" if self.dtype == torch.float16 else ""
+            self._fail(
+                f"At step {step.number} the loss is finite but its gradient is not{repeats}, on {first_few(names, 16)}."
+                f"\nThe first non-finite value is in the backward pass{f', at or after {where}' if where else ''}."
+            )
+        if not self.progress.skipped_steps and self.ranks.is_main:
+            warn(f"Step {step.number} overflowed fp16 and was skipped. A few such steps are normal.")
+        self.progress.skipped_steps += 1
+
+    def _fail(self, cause: str) -> NoReturn:
+        flag = self.options.flag
+        remedy = f"Try a lower {flag('learning_rate')}, and check the base model."
+        if self.dtype == torch.float16:
+            remedy = f"Try bf16 ({flag('mixed_precision')}), which has the range of float32, or a lower learning rate."
+        saved = self.checkpoints.saved_step
+        kept = f"The checkpoint of step {saved} is kept." if saved else "No checkpoint had been written."
+        raise NumericalError(f"{cause}\n{remedy}\nThis step was not applied. {kept}")
+
+
+def _added_up(parts: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    totals: Counter[str] = Counter()
+    for part in parts:
+        totals.update(part)
+    return dict(totals)
