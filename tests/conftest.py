@@ -38,3 +38,57 @@ def isolated_run(monkeypatch, tmp_path_factory):
 def device(request, monkeypatch, isolated_run):
     monkeypatch.setenv("ACCELERATE_USE_CPU", str(request.param == "cpu").lower())
     return request.param
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Folders of tiny base models, by trainer."""
+    from tests.support.image_models import sd3_pipeline, sd_pipeline, sdxl_pipeline
+
+    root = tmp_path_factory.mktemp("models")
+    for name, build in (("sd", sd_pipeline), ("sdxl", sdxl_pipeline), ("sd3", sd3_pipeline)):
+        build().save_pretrained(root / name)
+    return {"lora": root / "sd", "full": root / "sd", "sdxl": root / "sdxl", "sd3": root / "sd3"}
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    from tests.support.image_models import write_pictures
+
+    return write_pictures(tmp_path_factory.mktemp("pictures"))
+
+
+@pytest.fixture
+def flags(models, pictures, tmp_path):
+    """Build a short image run's command line. It writes to `tmp_path / name`."""
+    from tests.support.training import as_flags
+
+    def build(trainer="lora", name="out", **changes):
+        data = {"train_data_dir": pictures}
+        if trainer == "sd3":
+            data = {"instance_data_dir": pictures, "instance_prompt": "a sks thing"}
+        settings = {
+            "pretrained_model_name_or_path": models[trainer],
+            "output_dir": tmp_path / name,
+            "resolution": 16,
+            "train_batch_size": 2,
+            "max_train_steps": 2,
+            "learning_rate": 1e-3,
+            "seed": 1,
+            "report_to": "none",
+        }
+        return as_flags(data | settings | changes)
+
+    return build
+
+
+@pytest.fixture
+def train(flags, tmp_path):
+    """Do that run in this process, and return its output folder."""
+    from tests.support.training import train_in_process
+
+    def run(trainer="lora", name="out", **changes):
+        train_in_process(trainer, flags(trainer, name, **changes))
+        return tmp_path / name
+
+    return run

@@ -1,0 +1,142 @@
+"""Open and check a run's images, and set some aside for evaluation, all before any model loads."""
+
+import itertools
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from steadytrain.core.console import say
+from steadytrain.core.errors import InputError
+from steadytrain.core.randomness import derive_seed
+from steadytrain.core.run import Run
+from steadytrain.diffusion.base_model import BaseModel
+from steadytrain.diffusion.buckets import bucket_sizes
+from steadytrain.diffusion.grids import contact_sheet
+from steadytrain.diffusion.image_files import BadImageError
+from steadytrain.diffusion.image_options import ImageOptions, TextToImageOptions
+from steadytrain.diffusion.image_report import check_images
+from steadytrain.diffusion.image_samples import EvaluationImages, TrainingImages
+from steadytrain.diffusion.image_sets import ImageSet, open_image_dataset, open_image_folder
+from steadytrain.diffusion.views import Size
+
+TRAINING_IMAGES_EVALUATED = 4
+CONTACT_SHEET_SAMPLES = 24
+MOST_CAPTIONS_AHEAD = 10_000
+
+
+class ImageData(NamedTuple):
+    training: TrainingImages
+    evaluation: EvaluationImages | None
+
+    def captions_ahead(self, run: Run) -> list[str] | None:
+        """List every text that the run will encode, or return None if there are too many to wait for."""
+        options = self.training.options
+        try:
+            if (
+                len(draws := list(itertools.islice(run.upcoming_draws(), MOST_CAPTIONS_AHEAD + 1)))
+                <= MOST_CAPTIONS_AHEAD
+            ):
+                captions = self.training.captions_of(draws)
+            elif len(self.training.images) <= MOST_CAPTIONS_AHEAD:
+                captions = self.training.all_captions()
+            else:
+                return None
+        except BadImageError:
+            return None  # it is reported when its turn comes
+        captions += self.evaluation.all_captions() if self.evaluation else []
+        return captions + ([*options.sample_prompts, ""] if options.sample_prompts else [])
+
+
+def open_training_set(
+    options: ImageOptions, folder: str | None, flag: str, default_caption: str | None = None
+) -> ImageSet:
+    """Open `--dataset_name`, inside which `folder` is then a directory, or else the folder."""
+    if options.dataset_name is None:
+        return _open_folder(options, folder or "", flag, default_caption)
+    return open_image_dataset(
+        options.dataset_name,
+        config_name=options.dataset_config_name,
+        data_dir=folder,
+        image_column=options.image_column,
+        caption_column=options.caption_column,
+        default_caption=default_caption,
+        cache_dir=options.cache_dir,
+        token=options.hub_token,
+    )
+
+
+def open_captioned_images(options: TextToImageOptions, seed: int) -> ImageSet:
+    """Return the checked images of a text-to-image run."""
+    images = open_training_set(options, options.train_data_dir, "--train_data_dir")
+    if options.max_train_samples:
+        order = np.random.default_rng(derive_seed(seed, "subset")).permutation(len(images))
+        images = images.select(np.sort(order[: options.max_train_samples]))
+    return check_images(images, skip_bad=options.skip_bad_samples)
+
+
+def arrange_image_data(
+    images: ImageSet, base: BaseModel, repeats: int = 1, default_caption: str | None = None
+) -> ImageData:
+    """Fit the images to the model's sizes, and choose those on which `eval_loss` is measured."""
+    options, sizes = base.options, _training_sizes(base)
+    held_out = None
+    if options.eval_data_dir:
+        held_out = _open_folder(options, options.eval_data_dir, "--eval_data_dir", default_caption)
+        held_out = check_images(held_out, skip_bad=options.skip_bad_samples)
+    elif options.eval_fraction:
+        if len(images) < 2:
+            raise InputError("--eval_fraction would leave no image to train on. Add images, or use --eval_data_dir.")
+        # The run's seed plays no part, so that runs can be compared.
+        order = np.random.default_rng(derive_seed("held out")).permutation(len(images))
+        count = min(max(1, round(options.eval_fraction * len(images))), len(images) - 1)
+        held_out, images = images.select(np.sort(order[:count])), images.select(np.sort(order[count:]))
+        say(f"Holding out {count:,} of the images for eval_loss.")
+    elif options.eval_steps:
+        held_out = images.select(np.unique(np.linspace(0, len(images) - 1, TRAINING_IMAGES_EVALUATED).astype(int)))
+        say(f"eval_loss uses {len(held_out)} training images. --eval_data_dir or --eval_fraction holds some out.")
+
+    if options.cache_latents and not options.center_crop:
+        say("--cache_latents: each image keeps one crop for the whole run, which trades variety for speed.")
+    evaluation = EvaluationImages(held_out, options, sizes) if held_out else None
+    return ImageData(TrainingImages(images, options, sizes, repeats), evaluation)
+
+
+def write_contact_sheet(run: Run, data: ImageData) -> None:
+    """Draw the run's first samples exactly as the model would get them."""
+    draws = itertools.islice(run.upcoming_draws(), min(CONTACT_SHEET_SAMPLES, len(data.training)))
+    tiles = []
+    for batch in (data.training.batch([draw]) for draw in draws):
+        assert batch.pixels is not None  # nothing is cached before the encoder exists
+        for pixels, name, caption in zip(batch.pixels, batch.names, batch.captions, strict=True):
+            tiles.append((Image.fromarray(pixels.permute(1, 2, 0).numpy()), name, caption))
+    if tiles and run.ranks.is_main:
+        path = Path(run.options.output_dir, "samples", "contact-sheet.png")
+        path.parent.mkdir(exist_ok=True)
+        contact_sheet(tiles).save(path)
+        say(f"Dry run: nothing was trained. {path} shows what the model would see.")
+
+
+def _open_folder(options: ImageOptions, folder: str, flag: str, default_caption: str | None) -> ImageSet:
+    return open_image_folder(
+        folder,
+        flag=flag,
+        image_column=options.image_column,
+        caption_column=options.caption_column,
+        default_caption=default_caption,
+    )
+
+
+def _training_sizes(base: BaseModel) -> list[Size]:
+    options = base.options
+    denoiser = base.config("transformer") if base.has("transformer") else {}
+    multiple = base.downscale * denoiser.get("patch_size", 1)
+    longest_side = multiple * (denoiser.get("pos_embed_max_size") or options.resolution)
+    resolution = options.resolution // multiple * multiple
+    if not multiple <= resolution <= longest_side:
+        limit = f"at least {multiple}" if resolution < multiple else f"at most {longest_side}"
+        raise InputError(f"--resolution must be {limit} for this model, not {options.resolution}.")
+    if resolution != options.resolution:
+        say(f"--resolution {options.resolution} is rounded down to {resolution}, a multiple of {multiple}.")
+    return bucket_sizes(resolution, multiple, longest_side) if options.aspect_buckets else [(resolution, resolution)]

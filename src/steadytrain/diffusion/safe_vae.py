@@ -1,0 +1,74 @@
+"""Encode any batch with any AutoencoderKL: no 32-bit index overflow, no death by memory, and no NaN from fp16."""
+
+from typing import Any
+
+import torch
+from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+
+from steadytrain.core.console import warn
+from steadytrain.core.precision import autocast_to
+from steadytrain.core.stages import is_out_of_memory, stage
+
+# Some kernels index with 32-bit integers, and crash or compute nonsense on a larger tensor.
+MOST_ACTIVATION_ELEMENTS = 2**31 - 1
+
+
+def encode_safely(
+    vae: Any, pixels: torch.Tensor, dtype: torch.dtype | None = None, most_at_once: int | None = None
+) -> DiagonalGaussianDistribution:
+    """Stand in for `vae.encode(pixels).latent_dist`, computing in `dtype` (by default the VAE's) and returning float32.
+
+    Images that overflow fp16 are encoded again in float32. A VAE whose weights are fp16 is cast for that, and stays so.
+    """
+    dtype = dtype or vae.dtype
+    moments = encode_in_chunks(vae, pixels, dtype, most_at_once)
+    if dtype == torch.float16 and (overflowed := ~moments.flatten(1).isfinite().all(dim=1)).any():
+        _warn_once(vae, "The VAE overflows in fp16, so it encodes in float32 wherever it does.")
+        moments[overflowed] = encode_in_chunks(vae.float(), pixels[overflowed], torch.float32, most_at_once)
+    return DiagonalGaussianDistribution(moments)
+
+
+@stage("VAE encoding")
+@torch.no_grad()
+def encode_in_chunks(
+    vae: Any, pixels: torch.Tensor, dtype: torch.dtype, most_at_once: int | None = None
+) -> torch.Tensor:
+    """Return the latents' means and log-variances, from as many images at a time as indices and memory allow."""
+    fitting = MOST_ACTIVATION_ELEMENTS // largest_activation(vae, *pixels.shape[-2:])
+    chunk, tiled = max(1, min(fitting, len(pixels), most_at_once or fitting)), fitting == 0
+    parts, done = [], 0
+    while done < len(pixels):
+        try:
+            parts.append(_encode_chunk(vae, pixels[done : done + chunk], dtype, tiled))
+            done += chunk
+        except (RuntimeError, MemoryError) as error:
+            if tiled or not is_out_of_memory(error):
+                raise
+            chunk, tiled = max(1, chunk // 2), chunk == 1
+            _warn_once(vae, f"The VAE ran out of memory, and now encodes {'in tiles' if tiled else 'smaller chunks'}.")
+    return torch.cat(parts)
+
+
+def largest_activation(vae: Any, height: int, width: int) -> int:
+    """Count the elements of the encoder's largest activation for one image, with the padding of its downsampler."""
+    channels = vae.config.block_out_channels
+    return max(
+        max(channels[max(0, level - 1) : level + 1]) * ((height >> level) + 1) * ((width >> level) + 1)
+        for level in range(len(channels))
+    )
+
+
+def _encode_chunk(vae: Any, pixels: torch.Tensor, dtype: torch.dtype, tiled: bool) -> torch.Tensor:
+    was_tiling, vae.use_tiling = vae.use_tiling, vae.use_tiling or tiled
+    try:
+        # The meta device has no autocast, and no numbers for which it would matter.
+        with autocast_to(dtype, torch.device("cpu") if pixels.is_meta else pixels.device):
+            return vae.encode(pixels.to(vae.dtype)).latent_dist.parameters.float()
+    finally:
+        vae.use_tiling = was_tiling
+
+
+def _warn_once(vae: Any, message: str) -> None:
+    if message not in (said := vars(vae).setdefault("_warnings_given", set())):
+        said.add(message)
+        warn(message)

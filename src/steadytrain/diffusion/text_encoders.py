@@ -1,0 +1,105 @@
+"""One text encoder with its tokenizer: cached while it is frozen, live while it is trained."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from steadytrain.core.cache import cache_key
+from steadytrain.core.console import with_progress
+from steadytrain.core.precision import autocast_to
+from steadytrain.core.run import Run
+from steadytrain.core.stages import stage
+from steadytrain.diffusion.base_model import BaseModel
+from steadytrain.diffusion.frozen import OnDemand, encoding_cache
+
+Encoded = tuple[torch.Tensor, ...]
+
+
+def final_states(model: Any, tokens: torch.Tensor) -> Encoded:
+    return (model(tokens)[0],)
+
+
+def penultimate_states_and_pooled(model: Any, tokens: torch.Tensor) -> Encoded:
+    output = model(tokens, output_hidden_states=True)
+    return output.hidden_states[-2], output[0]
+
+
+def penultimate_states(model: Any, tokens: torch.Tensor) -> Encoded:
+    return penultimate_states_and_pooled(model, tokens)[:1]
+
+
+class TextEncoder:
+    """Maps texts to the tensors that `read` takes from the model."""
+
+    def __init__(
+        self,
+        run: Run,
+        base: BaseModel,
+        role: str,
+        read: Callable[[Any, torch.Tensor], Encoded],
+        length: int | None = None,
+    ) -> None:
+        self.role, self._run, self._read = role, run, read
+        tokenizer_role = role.replace("text_encoder", "tokenizer")
+        self._tokenizer = base.tokenizer(tokenizer_role)
+        self._length = length or min(
+            self._tokenizer.model_max_length, base.config(role).get("max_position_embeddings", 77)
+        )
+        self._model = OnDemand(run, base, role, run.dtype)
+        self._cache = encoding_cache(base.options)
+        files = base.identity(role, tokenizer_role)
+        self._identity = cache_key(files, read.__name__, self._length, run.dtype, run.device.type)
+        self._is_trained = False
+
+    def for_training(self) -> Any:
+        """Return the model, to be adapted. From now on every text goes through it."""
+        self._is_trained, self._cache = True, None
+        model = self._model.get()
+        if self._run.options.gradient_checkpointing:
+            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+            # That also asks for gradients of the embeddings, which only the reentrant kind needs.
+            model.disable_input_require_grads()
+        return model
+
+    def __call__(self, texts: Sequence[str]) -> Encoded:
+        if self._cache is None:
+            return self._encode(texts)
+        known = {text: self._cache.get(self._key(text)) or self._encode_and_store(text) for text in set(texts)}
+        columns = zip(*(known[text] for text in texts), strict=True)
+        return tuple(torch.cat([row.to(self._run.device, non_blocking=True) for row in rows]) for rows in columns)
+
+    def encode_ahead(self, texts: Sequence[str]) -> None:
+        """Fill the cache and leave memory. Should an entry vanish later, the model is loaded again."""
+        if (cache := self._cache) is None:
+            return
+        ranks, texts = self._run.ranks, sorted(set(texts))
+        # The second round finds nothing to do, unless the ranks are on machines with separate caches.
+        for share in (texts[ranks.index :: ranks.count], texts):
+            with ranks.together():
+                for text in with_progress(share, f"Encoding captions ({self.role})"):
+                    if not cache.is_full and self._key(text) not in cache:
+                        self._encode_and_store(text)
+        if not cache.is_full:
+            self._model.release()
+
+    def _key(self, text: str) -> str:
+        return cache_key(self._identity, text)
+
+    def _encode_and_store(self, text: str) -> Encoded:
+        """Encode a text alone, so that its rounding is the same whenever it is computed."""
+        encoded = self._encode([text])
+        if self._cache and all(part.isfinite().all() for part in encoded):
+            self._cache.put(self._key(text), encoded)
+        return encoded
+
+    @stage("text encoding")
+    def _encode(self, texts: Sequence[str]) -> Encoded:
+        device = self._run.device
+        tokens = self._tokenizer(list(texts), padding="max_length", max_length=self._length, truncation=True).input_ids
+        tokens = torch.tensor(tokens).to(device, non_blocking=True)
+        if self._is_trained:
+            return self._read(self._model.get(), tokens)
+        # Autocast would undo the float32 layers with which T5 avoids overflow.
+        with torch.no_grad(), autocast_to(torch.float32, device):
+            return self._read(self._model.get(), tokens)
