@@ -83,10 +83,8 @@ def _prepare_pillow() -> list[str]:
     if Image.MAX_IMAGE_PIXELS is not None:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_IMAGE_PIXELS)
     Image.init()
-    for plugin in ("pi_heif", "pillow_heif"):
-        with suppress(ImportError):
-            importlib.import_module(plugin).register_heif_opener()
-            break
+    with suppress(ImportError):
+        importlib.import_module("pillow_heif").register_heif_opener()
     return [name for name in _SUFFIXES_BY_FORMAT if name in Image.OPEN]
 
 

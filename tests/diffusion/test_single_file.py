@@ -1,0 +1,173 @@
+import multiprocessing
+import os
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from diffusers import StableDiffusion3Pipeline, StableDiffusionPipeline, StableDiffusionXLPipeline
+from safetensors.torch import save_file
+
+from steadytrain.core.errors import InputError
+from steadytrain.diffusion.single_file import unpack_single_file
+from tests.support.image_models import sd3_pipeline, sd_pipeline, sdxl_pipeline
+from tests.support.original_layout import original_tensors
+
+
+class Release:
+    """A tiny model as one file, beside a folder with its configs and no weights."""
+
+    def __init__(self, folder, pipeline, open_clip=False, weights_in_config=()):
+        self.pipeline = pipeline
+        self.tensors = original_tensors(pipeline, open_clip)
+        self.file, self.config, self.cache = folder / "model.safetensors", folder / "config", folder / "cache"
+        pipeline.save_pretrained(self.config)
+        for weights in self.config.glob("*/*.safetensors"):
+            if weights.parent.name not in weights_in_config:
+                weights.unlink()
+        self.write()
+
+    def write(self, without=(), **more):
+        save_file({key: value for key, value in self.tensors.items() if not key.startswith(without)} | more, self.file)
+        return self
+
+    def unpack(self):
+        kind = type(self.pipeline)
+        return unpack_single_file(self.file, kind, config=str(self.config), cache_root=self.cache, token=None)
+
+    def load(self, **options):
+        return type(self.pipeline).from_pretrained(self.unpack(), **options)
+
+
+def weights_of(pipeline):
+    models = {name: part for name, part in pipeline.components.items() if isinstance(part, torch.nn.Module)}
+    return {name: model.state_dict() for name, model in models.items()}
+
+
+@pytest.fixture
+def release(tmp_path):
+    return Release(tmp_path, sd_pipeline())
+
+
+@pytest.mark.parametrize(
+    ("build", "open_clip"),
+    [(sd_pipeline, False), (sd_pipeline, True), (sdxl_pipeline, False), (sd3_pipeline, False)],
+    ids=["sd1", "sd2", "sdxl", "sd3"],
+)
+def test_every_weight_arrives(tmp_path, build, open_clip):
+    release = Release(tmp_path, build(), open_clip)
+    loaded = release.load()
+    torch.testing.assert_close(weights_of(loaded), weights_of(release.pipeline), rtol=0, atol=0)
+    assert loaded.tokenizer("a cat") == release.pipeline.tokenizer("a cat")
+
+
+def test_sd3_without_t5(tmp_path):
+    release = Release(tmp_path, sd3_pipeline()).write(without="text_encoders.t5xxl")
+    assert StableDiffusion3Pipeline.load_config(release.unpack())["text_encoder_3"] == [None, None]
+    expected = weights_of(release.pipeline)
+    del expected["text_encoder_3"]
+    torch.testing.assert_close(weights_of(release.load(text_encoder_3=None, tokenizer_3=None)), expected)
+
+
+def test_parts_that_the_file_lacks_come_from_the_config_folder(tmp_path):
+    encoders = ["text_encoder", "text_encoder_2", "text_encoder_3"]
+    release = Release(tmp_path, sd3_pipeline(), weights_in_config=encoders).write(without="text_encoders.")
+    torch.testing.assert_close(weights_of(release.load()), weights_of(release.pipeline))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_is_neither_widened_nor_rounded(tmp_path, dtype):
+    release = Release(tmp_path, sd_pipeline().to(dtype)).write(alphas_cumprod=torch.ones(3))
+    torch.testing.assert_close(weights_of(release.load(dtype=dtype)), weights_of(release.pipeline), rtol=0, atol=0)
+    assert (release.unpack() / "unet/diffusion_pytorch_model.safetensors").stat().st_size < release.file.stat().st_size
+
+
+def test_a_v_prediction_mark_reaches_the_scheduler(release):
+    scheduler = release.write(v_pred=torch.empty(0), ztsnr=torch.empty(0)).load().scheduler
+    assert (scheduler.config.prediction_type, scheduler.config.rescale_betas_zero_snr) == ("v_prediction", True)
+
+
+def test_it_is_unpacked_once_for_each_file_and_config(release, capsys):
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(Release.unpack, [release, release])
+    assert first == second == release.unpack()
+    assert capsys.readouterr().out.count("Unpacking") == 1
+
+    changed_file = release.write(v_pred=torch.empty(0)).unpack()
+    release.pipeline.scheduler.register_to_config(num_train_timesteps=50)
+    release.pipeline.scheduler.save_pretrained(release.config / "scheduler")
+    assert len({first, changed_file, release.unpack()}) == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_killed_run_leaves_nothing_that_is_taken_for_a_model(release):
+    def die_while_writing():
+        type(release.pipeline.unet).save_pretrained = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+        release.unpack()
+
+    child = multiprocessing.get_context("fork").Process(target=die_while_writing)
+    child.start()
+    child.join(120)
+    child.kill()
+    assert list(release.cache.glob("*/*.partial/*"))
+    torch.testing.assert_close(weights_of(release.load()), weights_of(release.pipeline))
+    assert not list(release.cache.glob("*/*.partial"))
+
+
+@pytest.mark.parametrize(
+    ("without", "message"),
+    [
+        ("first_stage_model.", "--single_file_config.*the file lacks: vae"),
+        ("model.diffusion_model.middle_block.1.proj_in", "cannot be loaded with the configs"),
+        ("cond_stage_model.transformer.text_model.final", "lacks weights that the text_encoder.*final_layer_norm"),
+    ],
+)
+def test_missing_weights_are_refused(release, without, message):
+    with pytest.raises(InputError, match=message):
+        release.write(without).unpack()
+    assert not list(release.cache.glob("*/*/"))
+
+
+def test_a_config_of_another_size_is_refused(release):
+    shutil.rmtree(release.config)
+    sd_pipeline(cross_attention_dim=16).save_pretrained(release.config)
+    with pytest.raises(InputError, match="--single_file_config"):
+        release.unpack()
+
+
+def test_without_a_config_that_of_the_official_model_is_used(release, monkeypatch, tmp_path):
+    def unpack():
+        return unpack_single_file(release.file, StableDiffusionPipeline, config=None, cache_root=tmp_path, token=None)
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    with pytest.raises(InputError, match=r"(?s)configs of \S+/stable-diffusion-v1-5.*--single_file_config"):
+        unpack()
+
+    downloaded = tmp_path / "hub/models--stable-diffusion-v1-5--stable-diffusion-v1-5"
+    shutil.copytree(release.config, downloaded / "snapshots" / ("0" * 40))
+    (downloaded / "refs").mkdir()
+    (downloaded / "refs/main").write_text("0" * 40)
+    loaded = StableDiffusionPipeline.from_pretrained(unpack())
+    torch.testing.assert_close(weights_of(loaded), weights_of(release.pipeline))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "message"),
+    [
+        ("a.ckpt", "x", "Pickled models"),
+        ("a.safetensors", None, "not a whole safetensors file"),
+        ("a.safetensors", "lora_unet_conv_in.lora_down.weight", "an adapter.*--init_lora"),
+        ("a.safetensors", "model.diffusion_model.joint_blocks.0.qkv.scale_weight", "quantized"),
+        ("a.safetensors", "down_blocks.0.weight", "not an SD, SDXL or SD3 model"),
+        ("a.safetensors", "model.diffusion_model.joint_blocks.0.weight", "an SD3 model.*train_dreambooth_lora_sd3"),
+        ("a.safetensors", "model.diffusion_model.input_blocks.0.0.weight", r"1\.x or 2\.x model"),
+    ],
+)
+def test_a_file_of_another_kind_is_refused_from_its_header(tmp_path, name, key, message):
+    save_file({key or "x": torch.ones(4)}, tmp_path / name)
+    if key is None:
+        os.truncate(tmp_path / name, (tmp_path / name).stat().st_size - 1)
+    with pytest.raises(InputError, match=message):
+        unpack_single_file(tmp_path / name, StableDiffusionXLPipeline, config=None, cache_root=tmp_path, token=None)
