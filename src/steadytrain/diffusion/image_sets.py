@@ -206,7 +206,8 @@ class _DatasetImages(ImageSet):
 
     @contextmanager
     def _opened(self, index: int) -> Iterator[BinaryIO]:
-        from datasets.utils.file_utils import xopen  # it also opens files inside archives and on the hub
+        # Unlike `open`, it also reads files inside archives and on the hub.
+        from datasets.utils.file_utils import xopen
 
         if not (path := self._image_field(index, "path")):
             raise BadImageError(f"{self.name(index)}: the row has no image")
