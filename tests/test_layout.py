@@ -1,0 +1,116 @@
+"""The rules that keep the package easy to follow, and easy for scripts/standalone.py to make into one file."""
+
+import ast
+import graphlib
+import re
+import sys
+import tomllib
+from collections import defaultdict
+from importlib.metadata import packages_distributions
+
+import pytest
+
+from scripts.standalone import DEFINITIONS, IMPORTS, Module, imports_in
+from tests.support.training import ROOT
+
+MAY_IMPORT = {
+    "core": {"core"},
+    "diffusion": {"core", "diffusion"},
+    "parler": {"core", "parler"},
+    "examples": {"core", "diffusion", "parler"},
+}
+
+
+def layer_of(module_name):
+    return module_name.partition(".")[2].partition(".")[0]
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    """Every module of the wheel, by name."""
+    return {
+        ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts]).removesuffix(".__init__"): Module(
+            path
+        )
+        for package, folder in [("steadytrain", "src/steadytrain"), ("steadytrain.examples", "examples")]
+        for path in (ROOT / folder).rglob("*.py")
+    }
+
+
+@pytest.fixture(scope="module")
+def imports(shipped):
+    """What each module imports, inside its functions too."""
+    return {name: imports_in(ast.walk(module.tree)) for name, module in shipped.items()}
+
+
+@pytest.fixture(scope="module")
+def flattened(shipped):
+    """The modules that can end up in a one-file script."""
+    return {name: module for name, module in shipped.items() if layer_of(name) in MAY_IMPORT}
+
+
+def test_imports_are_plain_and_absolute(flattened, imports):
+    for module in flattened.values():
+        module.require_plain_imports()
+    assert not [(name, item) for name in imports for item in imports[name] if item.module.startswith(".")]
+
+
+def test_a_name_is_imported_from_the_module_that_defines_it(flattened):
+    indirect = [
+        (name, item)
+        for name, module in flattened.items()
+        for item in module.imports
+        if item.is_ours and item.name not in flattened[item.module].definitions
+    ]
+    assert not indirect
+
+
+def test_a_top_level_name_means_one_thing(flattened):
+    meanings = defaultdict(set)
+    for module_name, module in flattened.items():
+        if layer_of(module_name) != "examples":
+            for name in module.definitions.keys() - {"__all__"}:
+                meanings[name].add(f"{module_name}.{name}")
+            for item in module.imports:
+                meanings[item.binds].add(item.target)
+    assert not {name: found for name, found in meanings.items() if len(found) > 1}
+
+
+def test_modules_only_import_and_define(flattened):
+    """Flattening keeps the definitions that are used, so it would lose any other statement."""
+    others = [
+        f"{name}, line {statement.lineno}"
+        for name, module in flattened.items()
+        if layer_of(name) != "examples"
+        for statement in module.tree.body[bool(ast.get_docstring(module.tree)) :]
+        if not isinstance(statement, IMPORTS + DEFINITIONS) and statement not in module.definitions.values()
+    ]
+    assert not others
+
+
+def test_imports_point_down_and_never_between_speech_and_images(flattened, imports):
+    wrong = [
+        f"{name} imports {item.module}"
+        for name in flattened
+        for item in imports[name]
+        if item.is_ours and layer_of(item.module) not in MAY_IMPORT[layer_of(name)]
+    ]
+    assert not wrong
+
+
+def test_imports_form_no_cycle(imports):
+    graph = {name: {item.module for item in items if item.is_ours} for name, items in imports.items()}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)  # it raises on a cycle, and names it
+
+
+def test_every_imported_library_is_a_declared_dependency(imports):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = {re.split(r"[^\w-]", requirement)[0] for requirement in project["dependencies"]}
+    libraries = {item.module.partition(".")[0] for items in imports.values() for item in items if not item.is_ours}
+    providers = packages_distributions()
+    undeclared = [
+        library
+        for library in libraries - sys.stdlib_module_names
+        if not declared & {name.lower().replace("_", "-") for name in providers.get(library, [])}
+    ]
+    assert not undeclared
