@@ -1,15 +1,22 @@
 """Tiny Parler-TTS models and clips for tests."""
 
 import csv
+import io
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import soundfile
+from accelerate.state import AcceleratorState
+from steadytrain.examples.text_to_speech.run_parler_tts_training import Options, main
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
+
+from steadytrain.core.command_line import parse_options
 
 GOLDEN = Path(__file__).parents[1] / "data" / "parler"
 TEXT_INPUTS = ["input_ids", "attention_mask", "prompt_input_ids", "prompt_attention_mask"]
@@ -68,3 +75,40 @@ def write_clips(folder: Path, count: int = 8, seconds: float = 0.1, spread: floa
         writer.writeheader()
         writer.writerows(rows)
     return folder
+
+
+def write_speech_dataset(folder: Path, splits: dict[str, list[dict]]) -> Path:
+    """Write a data set as parquet files. A row's `audio` is given as (index, seconds), and stored as WAV bytes."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for split, rows in splits.items():
+        stored = [
+            row | {"audio": {"bytes": wav_bytes(*row["audio"]), "path": None}} if "audio" in row else row
+            for row in rows
+        ]
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(stored), folder / f"{split}.parquet")
+    return folder
+
+
+def wav_bytes(index: int, seconds: float) -> bytes:
+    file = io.BytesIO()
+    soundfile.write(file, chirp(index, seconds), 16_000, format="WAV")
+    return file.getvalue()
+
+
+def parler_arguments(**flags) -> list[str]:
+    """Flags for a short, quiet run. A value of None leaves one of them out."""
+    usual = {"per_device_train_batch_size": 2, "learning_rate": 1e-3, "report_to": "none"}
+    return [f"--{flag}={value}" for flag, value in (usual | flags).items() if value is not None]
+
+
+def train_parler(*arguments: str, **flags) -> list[dict]:
+    """Run the trainer in this process, and return the rows of its metrics.jsonl."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    options = parse_options(Options, [*arguments, *(parler_arguments(**flags) if flags else [])])
+    main(options)
+    metrics = Path(options.output_dir, "metrics.jsonl")
+    return [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
+
+
+def column_of(rows: list[dict], name: str = "loss") -> list[float]:
+    return [row[name] for row in rows if name in row]

@@ -26,6 +26,13 @@ class TokenGrid(NamedTuple):
             tokens = tokens.new_zeros(batch * length, tokens.shape[1]).index_copy_(0, self.slots, tokens)
         return tokens.view(batch, length, -1)
 
+    def dropout(self, tokens: Tensor, chance: float) -> Tensor:
+        """Draw for the padding too, so that skipping it does not change which values are dropped."""
+        if self.slots is None or not chance:
+            return F.dropout(tokens, chance) if chance else tokens
+        factors = F.dropout(tokens.new_ones(self.occupied.numel(), tokens.shape[1]), chance)
+        return tokens * factors.index_select(0, self.slots)
+
 
 def sinusoid_table(length: int, width: int, device: torch.device | None = None) -> Tensor:
     half = width // 2

@@ -45,8 +45,7 @@ class CodeDecoderLayer(nn.Module):
         self.fc2 = nn.Linear(config.ffn_dim, config.hidden_size, bias=False)
         self.final_layer_norm = nn.LayerNorm(config.hidden_size)
         self.activation = ACT2FN[config.activation_function]
-        self.activation_dropout = nn.Dropout(config.activation_dropout)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropouts = (config.dropout, config.activation_dropout)
 
     def forward(
         self,
@@ -55,10 +54,12 @@ class CodeDecoderLayer(nn.Module):
         self_cache: KeyValueCache | None = None,
         memory_cache: KeyValueCache | None = None,
     ) -> Tensor:
-        tokens = tokens + self.dropout(self.self_attn(self.self_attn_layer_norm(tokens), context, self_cache))
-        tokens = tokens + self.dropout(self.encoder_attn(self.encoder_attn_layer_norm(tokens), context, memory_cache))
-        widened = self.activation_dropout(self.activation(self.fc1(self.final_layer_norm(tokens))))
-        return tokens + self.dropout(self.fc2(widened))
+        drop = context.grid.dropout
+        chance, inner_chance = self.dropouts if self.training else (0.0, 0.0)
+        tokens = tokens + drop(self.self_attn(self.self_attn_layer_norm(tokens), context, self_cache), chance)
+        tokens = tokens + drop(self.encoder_attn(self.encoder_attn_layer_norm(tokens), context, memory_cache), chance)
+        widened = drop(self.activation(self.fc1(self.final_layer_norm(tokens))), inner_chance)
+        return tokens + drop(self.fc2(widened), chance)
 
 
 class CodeDecoderStack(nn.Module):
@@ -98,7 +99,7 @@ class CodeDecoderStack(nn.Module):
 
         rotation = rotation_at(positions, self.config) if self.config.rope_embeddings else None
         context = AttentionContext(grid, rotation, text.memory, text.memory_mask[:, None, None])
-        tokens = F.dropout(grid.pack(states.gather(1, order)), self.config.dropout, self.training)
+        tokens = grid.pack(F.dropout(states.gather(1, order), self.config.dropout, self.training))
         for layer in self.layers:
             tokens = self.run_layer(layer, tokens, context)
         moved = grid.unpack(self.layer_norm(tokens))

@@ -122,7 +122,8 @@ def word_error_rate(rows: Sequence[dict[str, Any]]) -> float | None:
     references, transcripts = [], []
     for row in rows:
         normalize = english if all(letter.isascii() for letter in row["prompt"] if letter.isalpha()) else basic
-        if reference := normalize(row["prompt"]).strip():
+        reference = normalize(row["prompt"]).strip()
+        if any(map(str.isalnum, reference)):
             references.append(reference)
             transcripts.append(normalize(row["transcript"]).strip())
     return 100 * jiwer.wer(references, transcripts) if references else None

@@ -142,7 +142,9 @@ class ParlerTTS(nn.Module):
         """Recompute each layer in the backward pass. A frozen text encoder has no such pass, and is left alone."""
         self.decoder.stack.gradient_checkpointing = True
         if hasattr(self, "text_encoder") and self.text_encoder.shared.weight.requires_grad:
-            self.text_encoder.gradient_checkpointing_enable({"use_reentrant": False})
+            # transformers is renaming the method, and warns about the old name.
+            enable = getattr(self.text_encoder, "activation_checkpointing_enable", None)
+            (enable or self.text_encoder.gradient_checkpointing_enable)()
 
     def condition(
         self,

@@ -46,7 +46,7 @@ class CopiedTokenizer:
         names_its_class = b'"tokenizer_class"' in self.files.get("tokenizer_config.json", b"")
         try:  # without a config, transformers would read the folder's and complain that it knows no "parler_tts"
             self.tokenizer = AutoTokenizer.from_pretrained(
-                folder, config=PreTrainedConfig() if names_its_class else None
+                folder, config=PreTrainedConfig() if names_its_class else None, trust_remote_code=False
             )
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise InputError(f"The tokenizer in {folder} cannot be loaded ({error}). Restore its files.") from error
@@ -57,6 +57,9 @@ class CopiedTokenizer:
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text.strip(), verbose=False)["input_ids"]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)

@@ -1,0 +1,322 @@
+"""From folders and data sets to prepared clips."""
+
+import json
+import os
+import pickle
+import shutil
+import tracemalloc
+
+import datasets
+import numpy
+import pytest
+import soundfile
+import torch
+
+from steadytrain.core.command_line import parse_options
+from steadytrain.core.errors import InputError
+from steadytrain.core.randomness import Draw
+from steadytrain.core.run import Run
+from steadytrain.core.sampling import StepPlan
+from steadytrain.parler.audio import read_recording
+from steadytrain.parler.codec import AudioCodec
+from steadytrain.parler.corpus import SpeechSplit
+from steadytrain.parler.labels import LABEL_PADDING, undelay_codes
+from steadytrain.parler.options import ParlerOptions
+from steadytrain.parler.samples import SpeechSamples
+from steadytrain.parler.settings import read_assets
+from tests.support.speech import GOLDEN, chirp, parler_arguments, wav_bytes, write_clips, write_speech_dataset
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    def samples_of(data, split="train", **flags):
+        usual = {"model_name_or_path": GOLDEN / "v1", "output_dir": tmp_path / "out", "cache_dir": tmp_path / "cache"}
+        options = parse_options(ParlerOptions, parler_arguments(**usual | flags, train_dataset_name=data))
+        with Run(options) as run:
+            source, assets = SpeechSplit(split, options, run), read_assets(options)
+            return SpeechSamples(source.prepare(assets), assets, options)
+
+    return samples_of
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The length of each waveform that reaches the codec."""
+    lengths, encode = [], AudioCodec.encode
+
+    def counting(self, waveforms):
+        lengths.extend(map(len, waveforms))
+        return encode(self, waveforms)
+
+    monkeypatch.setattr(AudioCodec, "encode", counting)
+    return lengths
+
+
+def texts(samples, column="prompt"):
+    return samples.clips.table[column].to_pylist()
+
+
+def labels_by_prompt(samples):
+    return dict(zip(texts(samples), texts(samples, "labels"), strict=True))
+
+
+def spoken(count, **columns):
+    return [
+        {"audio": (index, 0.1), "text": f"clip {index}"} | {name: values[index] for name, values in columns.items()}
+        for index in range(count)
+    ]
+
+
+def test_any_format_rate_and_channel_count_with_text_files(prepare, tmp_path, capsys):
+    folder = tmp_path / "clips"
+    folder.mkdir()
+    for name, rate, channels in [("a.wav", 8000, 1), ("b.flac", 48_000, 2), ("c.MP3", 22_050, 2), ("d.ogg", 44_100, 6)]:
+        soundfile.write(folder / name, numpy.tile(chirp(0, 0.5, rate)[:, None], channels), rate)
+        (folder / name).with_suffix(".txt").write_text(f"say {name[0]}\n")
+
+    samples = prepare(folder, default_description="A deep voice.")
+    assert texts(samples) == ["say a", "say b", "say c", "say d"]
+    assert texts(samples, "description") == ["A deep voice."] * 4
+    assert (samples.label_steps - 9).tolist() == [44] * 4
+    assert "4 train clips have no description" in capsys.readouterr().out
+
+
+def test_channels_are_averaged_and_a_long_file_is_not_read_to_its_end(tmp_path):
+    soundfile.write(tmp_path / "a.wav", numpy.tile([0.5, 0.0], (8000, 1)), 8000)
+    recording = read_recording(str(tmp_path / "a.wav"), max_seconds=0.25)
+    assert recording.samples.tolist() == [0.25] * 2001
+
+
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [
+        ("metadata.csv", "clip00|Dr. X|Doctor X\nclip01|two|two\n"),
+        ("metadata.csv", "file_name;Transcript\nwavs/clip00.wav;Doctor X\nwavs/clip01.wav;two\n"),
+        (
+            "metadata.jsonl",
+            '{"file_name": "wavs/clip00.wav", "text": "Doctor X"}\n{"file_name": "wavs/clip01.wav", "text": "two"}\n',
+        ),
+    ],
+)
+def test_tables(name, table, prepare, tmp_path):
+    (write_clips(tmp_path / "set/wavs", count=2) / "metadata.csv").unlink()
+    (tmp_path / "set" / name).write_text(table)
+    assert texts(prepare(tmp_path / "set")) == ["Doctor X", "two"]
+
+
+def test_labels_are_the_codecs_codes(prepare, tmp_path):
+    samples = prepare(write_clips(tmp_path / "clips", count=3))
+    codec = read_assets(samples.options).codec
+    for index in range(3):
+        waveform = read_recording(samples.name(index), 10).at_rate(44_100)
+        [codes] = codec.encode([torch.from_numpy(waveform)])
+        assert torch.equal(undelay_codes(samples.clips.labels(index).T, codes.shape[1]), codes)
+        assert samples.weight(index) == codes.shape[1] + 1
+
+
+def test_dropped_clips_are_counted_by_reason_and_unreadable_ones_named_in_every_run(prepare, tmp_path, capsys):
+    folder = write_clips(tmp_path / "clips", count=8, spread=0.1)
+    (folder / "clip01.wav").write_bytes(b"not sound")
+    table = folder / "metadata.csv"
+    table.write_text(table.read_text().replace("three lazy dogs", "dogs " * 30))
+    (folder / "clip03.wav").unlink()
+    soundfile.write(folder / "clip04.wav", numpy.full(4000, numpy.nan), 16_000, "FLOAT")
+    shutil.copy(folder / "clip00.wav", folder / "unlisted.wav")
+    for _ in range(2):
+        samples = prepare(folder, min_duration_in_seconds=0.1, max_duration_in_seconds=0.8, max_prompt_token_length=25)
+        report = capsys.readouterr().err.partition("Dropped:")[2]
+        assert texts(samples) == ["six there", "seven"]
+        for line in [
+            "3 unreadable",
+            "1 under --min_d",
+            "1 over --max_d",
+            "1 over --max_prompt",
+            "1 without a transcript",
+        ]:
+            assert line in report
+        assert all(name in report for name in ["clip01.wav", "clip03.wav (No such file", "clip04.wav (it holds NaN"])
+
+
+def test_nothing_usable_is_an_error_with_the_reasons(prepare, tmp_path):
+    with pytest.raises(InputError, match=r"no usable clip(.|\n)*2 over --max_text_length"):
+        prepare(write_clips(tmp_path / "clips", count=2), max_text_length=5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"prompt_column_name": "words"}, "no column 'words'.*'text'.*--prompt_column_name"),
+        ({"description_column_name": "voice"}, "no column 'voice'.*--description_column_name"),
+        ({"target_audio_column_name": "sound"}, "no column 'sound'.*--target_audio_column_name"),
+        ({"train_split_name": "dev"}, "--train_dataset_name.*dev"),
+    ],
+)
+def test_a_wrong_column_or_split_is_named_before_the_model_is_looked_at(flags, message, prepare, tmp_path):
+    with pytest.raises(InputError, match=message):
+        prepare(
+            write_speech_dataset(tmp_path / "set", {"train": spoken(1)}),
+            model_name_or_path=tmp_path / "absent",
+            **flags,
+        )
+
+
+def test_joined_sets_with_row_counts_and_metadata_that_corrects_the_transcript(prepare, tmp_path):
+    first = write_speech_dataset(tmp_path / "first", {"train": spoken(3)})
+    metadata = write_speech_dataset(
+        tmp_path / "texts", {"train": [{"text": f"right {n}", "text_description": f"voice {n}"} for n in range(3)]}
+    )
+    datasets.Dataset.from_list([{"audio": wav_bytes(5, 0.1), "text": "saved"}]).save_to_disk(tmp_path / "second")
+    folder = write_clips(tmp_path / "third", count=2)
+
+    names = f"{first}+{tmp_path / 'second'}+{folder}"
+    samples = prepare(names, train_metadata_dataset_name=f"{metadata}++", train_dataset_samples="2+9+1")
+    assert texts(samples) == ["right 0", "right 1", "saved", "one"]
+    assert texts(samples, "description") == ["voice 0", "voice 1", "A person speaks clearly.", "A man talks fast."]
+    assert texts(prepare(names, max_train_samples=4)) == ["clip 0", "clip 1", "clip 2", "saved"]
+
+
+def test_metadata_is_paired_by_id_or_refused(prepare, tmp_path):
+    audio = write_speech_dataset(tmp_path / "audio", {"train": spoken(2, id=["a", "b"])})
+
+    def joined(ids, **flags):
+        metadata = write_speech_dataset(tmp_path / ids, {"train": [{"id": id, "text": f"text {id}"} for id in ids]})
+        return texts(prepare(audio, train_metadata_dataset_name=metadata, **flags))
+
+    assert joined("cba", id_column_name="id") == ["text a", "text b"]
+    with pytest.raises(InputError, match=r"has 2 rows.*has 3.*--id_column_name"):
+        joined("abc")
+    with pytest.raises(InputError, match=r"no row for these ids.*: b\."):
+        joined("ax", id_column_name="id")
+
+
+def test_held_out_data(prepare, tmp_path):
+    data = write_speech_dataset(tmp_path / "set", {"train": spoken(1), "test": spoken(8)})
+    chosen = [texts(prepare(data, "eval", max_eval_samples=3, seed=seed)) for seed in (1, 2)]
+    assert len(chosen[0]) == 3
+    assert chosen[0] != chosen[1]
+
+    folder = write_clips(tmp_path / "clips", count=2)
+    assert texts(prepare(data, "eval", eval_dataset_name=folder)) == ["one", "two quick"]
+    with pytest.raises(InputError, match="no folder for the split 'test'"):
+        prepare(folder, "eval")
+
+
+@pytest.mark.parametrize("keep_table", [False, True])
+def test_a_reused_cache_never_pairs_new_text_with_old_sound(keep_table, prepare, tmp_path, encoded):
+    folder = write_clips(tmp_path / "clips", count=3, spread=0)
+    places = {"temporary_save_to_disk": tmp_path / "codes", "save_to_disk": tmp_path / "table" if keep_table else None}
+    before = labels_by_prompt(prepare(folder, **places))
+    assert before["one"] != before["two quick"]
+
+    first, second = folder / "clip00.wav", folder / "clip01.wav"
+    sounds, times = [first.read_bytes(), second.read_bytes()], [first.stat(), second.stat()]
+    for path, sound, old in zip([first, second], reversed(sounds), times, strict=True):
+        path.write_bytes(sound)
+        os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))  # the same name, size and date
+    samples = prepare(folder, **places)
+
+    assert labels_by_prompt(samples) == before | {"one": before["two quick"], "two quick": before["one"]}
+    assert len(encoded) == 3
+    assert list(samples.clips.paths[0].parent.iterdir()) == samples.clips.paths
+
+
+def test_what_is_encoded_again(prepare, tmp_path, encoded, monkeypatch):
+    folder = write_clips(tmp_path / "clips", count=2)
+    prepare(folder)
+    with monkeypatch.context() as patch:
+        patch.delattr("steadytrain.parler.encoding.read_recording")  # a complete cache needs no sound at all
+        prepare(folder)
+    (folder / "metadata.csv").write_text("file_name,text\nclip00.wav,edited\n")
+    assert texts(prepare(folder)) == ["edited"]
+    assert len(encoded) == 2
+
+    assert prepare(folder, model_name_or_path=GOLDEN / "rope_gqa").clips.labels(0).shape[1] == 4
+    prepare(folder, overwrite_cache=True)
+    assert len(encoded) == 4
+
+
+def test_interrupted_encoding_continues_where_it_stopped(prepare, tmp_path, encoded, monkeypatch):
+    folder, encode = write_clips(tmp_path / "clips", count=5), AudioCodec.encode
+
+    def dying(self, waveforms):
+        if len(encoded) == 3:
+            raise KeyboardInterrupt
+        return encode(self, waveforms)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(AudioCodec, "encode", dying)
+        with pytest.raises(KeyboardInterrupt):
+            prepare(folder)
+    assert len(prepare(folder)) == len(encoded) == len(set(encoded)) == 5
+
+
+def test_memory_does_not_grow_with_the_amount_of_sound(prepare, tmp_path):
+    peaks = []
+    for count in (8, 8, 64):  # the first round pays for imports
+        folder = tmp_path / f"clips{len(peaks)}"
+        folder.mkdir()
+        for index in range(count):
+            (folder / f"{index}.wav").write_bytes(wav_bytes(0, 2.0))
+            (folder / f"{index}.txt").write_text("words")
+        tracemalloc.start()
+        samples = prepare(folder, audio_encoder_per_device_batch_size=1, save_codec_steps=4)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] - peaks[1] < 4 * 128_000  # a clip takes 128 kB, and there are 56 more
+    assert len(pickle.dumps(samples)) < 20_000
+    assert torch.equal(pickle.loads(pickle.dumps(samples)).clips.labels(63), samples.clips.labels(63))
+
+
+def test_prepared_data_serves_without_its_source(prepare, tmp_path):
+    ours = prepare(write_clips(tmp_path / "clips"), save_to_disk=tmp_path / "table")
+    shutil.rmtree(tmp_path / "clips")
+    assert labels_by_prompt(prepare(None, save_to_disk=tmp_path / "table")) == labels_by_prompt(ours)
+
+    theirs = prepare(None, save_to_disk=GOLDEN / "written_by_parler_tts/prepared")
+    for column in ("input_ids", "prompt_input_ids", "target_length"):
+        assert texts(theirs, column) == texts(ours, column)
+    assert (theirs.label_steps + 1).tolist() == ours.label_steps.tolist()  # parler-tts drops the last, partial frame
+    with pytest.raises(InputError, match="another model's codec"):
+        prepare(None, save_to_disk=tmp_path / "table", model_name_or_path=GOLDEN / "rope_gqa")
+
+
+def test_padding(prepare, tmp_path):
+    folder, draws = write_clips(tmp_path / "clips"), [Draw(0, 0), Draw(2, 0)]
+    usual = prepare(folder, pad_to_multiple_of=8).batch(draws)
+    assert usual.input_ids.shape[1] % 8 == usual.prompt_input_ids.shape[1] % 8 == 0
+    assert usual.attention_mask[:, 0].all()
+    assert usual.prompt_attention_mask[0].tolist() == sorted(usual.prompt_attention_mask[0].tolist())
+    assert (usual.labels[:, -1, 0] == LABEL_PADDING).tolist() == [True, False]
+
+    samples = prepare(folder, pad_to_max_length=True, max_prompt_token_length=30, prompt_padding_side="right")
+    fixed = samples.batch(draws)
+    assert (fixed.prompt_input_ids.shape[1], fixed.labels.shape[1]) == (30, samples.label_steps.max())
+    assert fixed.prompt_attention_mask[:, 0].all()
+
+
+def test_length_grouping_keeps_padding_low_and_shows_every_clip_once(prepare, tmp_path):
+    samples = prepare(write_clips(tmp_path / "clips", count=1))
+    samples.label_steps = numpy.random.default_rng(0).integers(170, 1700, 1003)
+    samples.prompt_lengths = samples.label_steps // 25
+
+    def epoch():
+        plan = StepPlan(samples, seed=0, step_size=8)
+        steps = plan.steps_from(plan.position_after(0))
+        return [[draw.sample for draw in next(steps)[0]] for _ in range(plan.steps_per_epoch)]
+
+    def padding(steps):
+        return 1 - samples.label_steps.sum() / sum(len(step) * samples.label_steps[step].max() for step in steps)
+
+    assert padding(epoch()) > 0.3
+    samples.options.group_by_length = True
+    grouped = epoch()
+    assert padding(grouped) < 0.03
+    assert sorted(index for step in grouped for index in step) == list(range(1003))
+    longest = [samples.label_steps[step].max() for step in grouped[:50]]
+    assert longest != sorted(longest)
+
+
+def test_a_feature_extractor_for_another_rate_is_refused(prepare, tmp_path):
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"sampling_rate": 24_000}))
+    with pytest.raises(InputError, match="is for 24000 Hz"):
+        prepare(write_clips(tmp_path / "clips", count=1), feature_extractor_name=tmp_path)

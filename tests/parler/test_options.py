@@ -1,0 +1,105 @@
+import json
+
+import pytest
+
+from steadytrain.core.command_line import parse_options
+from steadytrain.core.errors import InputError
+from steadytrain.core.options import option_types
+from steadytrain.parler.options import ParlerOptions
+from tests.support.speech import GOLDEN
+
+UPSTREAM_FLAGS = json.loads((GOLDEN / "flags.json").read_text())
+FIELDS = {ParlerOptions.flag(name)[2:]: name for name in option_types(ParlerOptions)}
+
+
+@pytest.fixture
+def parse(tmp_path):
+    required = ["--model_name_or_path=m", "--train_dataset_name=d", f"--output_dir={tmp_path / 'out'}"]
+    return lambda *arguments: parse_options(ParlerOptions, [*required, *arguments])
+
+
+def test_every_flag_of_parler_tts_is_known_and_those_that_it_reads_are_options():
+    groups = [set(FIELDS), set(ParlerOptions.IGNORED_FLAGS), set(ParlerOptions.REFUSED_FLAGS)]
+    assert [flag for flag in UPSTREAM_FLAGS if sum(flag in group for group in groups) != 1] == []
+    assert [flag for flag, facts in UPSTREAM_FLAGS.items() if facts["read"] and flag not in FIELDS] == []
+
+
+def test_defaults_are_those_of_parler_tts():
+    ours = {flag: ParlerOptions.__dataclass_fields__[name].default for flag, name in FIELDS.items()}
+    different = {flag for flag, facts in UPSTREAM_FLAGS.items() if flag in ours and ours[flag] != facts["default"]}
+    required, unset_there = {"model_name_or_path", "output_dir"}, {"logging_dir", "tf32"}
+    assert different == required | unset_there | {"do_train", "dtype"}
+
+
+def test_a_json_file_with_every_flag_at_its_default_is_accepted(tmp_path, capsys):
+    settings = {flag: facts["default"] for flag, facts in UPSTREAM_FLAGS.items() if facts["default"] is not None}
+    settings |= {
+        "model_name_or_path": "m",
+        "train_dataset_name": "d",
+        "output_dir": str(tmp_path / "o"),
+        "do_train": True,
+    }
+    (tmp_path / "run.json").write_text(
+        json.dumps(settings | {"report_to": ["wandb", "tensorboard"], "dtype": "bfloat16"})
+    )
+
+    options = parse_options(ParlerOptions, [str(tmp_path / "run.json")])
+    assert (options.report_to, options.mixed_precision, options.max_train_steps) == ("wandb,tensorboard", "bf16", None)
+    assert "eval_strategy is ignored" in capsys.readouterr().out
+
+
+def test_the_resolved_options_can_be_read_back(parse, tmp_path):
+    options = parse("--dtype=float16", "--codebook_weights", "2", "1", "--use_lora")
+    (tmp_path / "options.json").write_text(json.dumps(options.public_values()))
+    assert parse_options(ParlerOptions, [str(tmp_path / "options.json")]) == options
+
+
+def test_parallel_lists(parse):
+    options = parse(
+        "--train_dataset_name=a+b",
+        "--train_dataset_config_name=x+y",
+        "--train_dataset_samples=1e3+5",
+        "--train_metadata_dataset_name=+m",
+    )
+    assert options.source_names("train") == [("a", "x", "train", None, 1000), ("b", "y", "train", "m", 5)]
+    assert options.source_names("eval") == [("a", "x", "test", None, None), ("b", "y", "test", "m", None)]
+    assert parse("--train_dataset_config_name=x", "--eval_dataset_name=e").source_names("eval") == [
+        ("e", None, "test", None, None)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--train_split_name=a+b"], "--train_split_name comes to 2 values, but there are 1"),
+        (["--train_dataset_samples=many"], "--train_dataset_samples takes row counts"),
+        (["--dtype=float16", "--bf16"], "disagree"),
+        (["--do_train=false"], "nothing to do"),
+        (["--train_dataset_name="], "--train_dataset_name is required"),
+        (["--codebook_weights", "0", "0"], "all zero"),
+        (["--hub_private_repo"], "--hub_private_repo is not supported"),
+        (["--per_device_train_batch_size=0"], "--per_device_train_batch_size must be at least 1"),
+    ],
+)
+def test_bad_flags_are_named(arguments, message, parse):
+    with pytest.raises(InputError, match=message):
+        parse(*arguments).source_names("train")
+
+
+@pytest.mark.parametrize(
+    "flag", ["--bandwidth=3", "--attn_implementation=sdpa", "--trust_remote_code", "--rank=2", "--eval_steps=3"]
+)
+def test_a_flag_that_cannot_matter_says_so(flag, parse, capsys):
+    parse(flag)
+    assert f"{flag.partition('=')[0]} has no effect" in capsys.readouterr().out
+
+
+def test_tracker_keys_are_those_of_parler_tts(parse):
+    keys = map(parse().tracker_key, ["loss", "lr", "codebook_0_loss", "eval_wer", "eval_codebook_1_loss"])
+    assert list(keys) == [
+        "train/loss",
+        "train/learning_rate",
+        "codebook_train/codebook_0_loss",
+        "eval/wer",
+        "codebook_eval/codebook_1_loss",
+    ]
