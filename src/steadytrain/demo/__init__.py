@@ -1,0 +1,1 @@
+"""A whole fine-tuning run that fits a laptop, on a model and photographs that ship with the package."""
