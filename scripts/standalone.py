@@ -11,6 +11,7 @@ import ast
 import builtins
 import symtable
 import sys
+import textwrap
 import tokenize
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -240,6 +241,8 @@ def needed_text(module: Module) -> str:
 
 
 def section(title: str, summary: str, code: str) -> str:
+    if any(len(f"# {line}") > len(RULE) for line in summary.splitlines()):
+        summary = "\n\n".join(textwrap.fill(paragraph, len(RULE) - 2) for paragraph in summary.split("\n\n"))
     heading = [RULE, *(f"# {line}".rstrip() for line in [title, *summary.splitlines()]), RULE]
     return "\n".join(heading) + "\n\n\n" + code.strip()
 
