@@ -8,7 +8,7 @@ parler-tts's trainer, and one JSON file may stand in for them all. Each checkpoi
 """
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -40,9 +40,19 @@ soundfile.write("hello.wav", audio, model.sampling_rate)"""
 
 @dataclass(kw_only=True)
 class Options(ParlerOptions):
-    """This script's own flags."""
+    """This trainer."""
 
-    # For example: label_smoothing: float = option(0.0, "Its help.", at_least=0)
+    output_dir: str = field()  # required
+    train_batch_size: int = 8
+    num_train_epochs: float = 3.0
+    seed: int | None = 42
+    learning_rate: float = 5e-5
+    lr_scheduler: str = "linear"
+    lr_warmup_steps: int = 0
+    adam_weight_decay: float = 0.0
+    logging_steps: int = 500
+    tracker_project_name: str = "parler-speech"
+    rank: int = 16
 
 
 def main(options: Options) -> None:

@@ -1,31 +1,31 @@
 import json
 
 import pytest
+from steadytrain.examples.text_to_speech.run_parler_tts_training import Options
 
 from steadytrain.core.command_line import parse_options
 from steadytrain.core.errors import InputError
 from steadytrain.core.options import option_types
-from steadytrain.parler.options import ParlerOptions
 from tests.support.speech import GOLDEN
 
 UPSTREAM_FLAGS = json.loads((GOLDEN / "flags.json").read_text())
-FIELDS = {ParlerOptions.flag(name)[2:]: name for name in option_types(ParlerOptions)}
+FIELDS = {Options.flag(name)[2:]: name for name in option_types(Options)}
 
 
 @pytest.fixture
 def parse(tmp_path):
     required = ["--model_name_or_path=m", "--train_dataset_name=d", f"--output_dir={tmp_path / 'out'}"]
-    return lambda *arguments: parse_options(ParlerOptions, [*required, *arguments])
+    return lambda *arguments: parse_options(Options, [*required, *arguments])
 
 
 def test_every_flag_of_parler_tts_is_known_and_those_that_it_reads_are_options():
-    groups = [set(FIELDS), set(ParlerOptions.IGNORED_FLAGS), set(ParlerOptions.REFUSED_FLAGS)]
+    groups = [set(FIELDS), set(Options.IGNORED_FLAGS), set(Options.REFUSED_FLAGS)]
     assert [flag for flag in UPSTREAM_FLAGS if sum(flag in group for group in groups) != 1] == []
     assert [flag for flag, facts in UPSTREAM_FLAGS.items() if facts["read"] and flag not in FIELDS] == []
 
 
 def test_defaults_are_those_of_parler_tts():
-    ours = {flag: ParlerOptions.__dataclass_fields__[name].default for flag, name in FIELDS.items()}
+    ours = {flag: Options.__dataclass_fields__[name].default for flag, name in FIELDS.items()}
     different = {flag for flag, facts in UPSTREAM_FLAGS.items() if flag in ours and ours[flag] != facts["default"]}
     required, unset_there = {"model_name_or_path", "output_dir"}, {"logging_dir", "tf32"}
     assert different == required | unset_there | {"do_train", "dtype"}
@@ -43,7 +43,7 @@ def test_a_json_file_with_every_flag_at_its_default_is_accepted(tmp_path, capsys
         json.dumps(settings | {"report_to": ["wandb", "tensorboard"], "dtype": "bfloat16"})
     )
 
-    options = parse_options(ParlerOptions, [str(tmp_path / "run.json")])
+    options = parse_options(Options, [str(tmp_path / "run.json")])
     assert (options.report_to, options.mixed_precision, options.max_train_steps) == ("wandb,tensorboard", "bf16", None)
     assert "eval_strategy is ignored" in capsys.readouterr().out
 
@@ -51,7 +51,7 @@ def test_a_json_file_with_every_flag_at_its_default_is_accepted(tmp_path, capsys
 def test_the_resolved_options_can_be_read_back(parse, tmp_path):
     options = parse("--dtype=float16", "--codebook_weights", "2", "1", "--use_lora")
     (tmp_path / "options.json").write_text(json.dumps(options.public_values()))
-    assert parse_options(ParlerOptions, [str(tmp_path / "options.json")]) == options
+    assert parse_options(Options, [str(tmp_path / "options.json")]) == options
 
 
 def test_parallel_lists(parse):

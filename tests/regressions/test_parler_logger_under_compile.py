@@ -36,7 +36,7 @@ REPORTED_COMMAND = """
 --do_train true --num_train_epochs 2 --gradient_accumulation_steps 18 --gradient_checkpointing true
 --per_device_train_batch_size 2 --per_device_eval_batch_size 2 --learning_rate 0.0001 --adam_beta1 0.9 --adam_beta2 0.99
 --weight_decay 0.01 --lr_scheduler_type constant_with_warmup --warmup_steps 50 --logging_steps 2
---freeze_text_encoder true --audio_encoder_per_device_batch_size 5 --dtype float16 --seed 456 --output_dir {O}
+--freeze_text_encoder true --audio_encoder_per_device_batch_size 5 --dtype float16 --seed 456 --output_dir={O}
 --temporary_save_to_disk {T} --save_to_disk {S} --dataloader_num_workers 2 --do_eval --predict_with_generate
 --include_inputs_for_metrics --group_by_length true
 """

@@ -10,13 +10,11 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import soundfile
-from accelerate.state import AcceleratorState
-from steadytrain.examples.text_to_speech.run_parler_tts_training import Options, main
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
-from steadytrain.core.command_line import parse_options
+from tests.support.training import train_in_process
 
 GOLDEN = Path(__file__).parents[1] / "data" / "parler"
 TEXT_INPUTS = ["input_ids", "attention_mask", "prompt_input_ids", "prompt_attention_mask"]
@@ -103,10 +101,10 @@ def parler_arguments(**flags) -> list[str]:
 
 def train_parler(*arguments: str, **flags) -> list[dict]:
     """Run the trainer in this process, and return the rows of its metrics.jsonl."""
-    AcceleratorState._reset_state(reset_partial_state=True)
-    options = parse_options(Options, [*arguments, *(parler_arguments(**flags) if flags else [])])
-    main(options)
-    metrics = Path(options.output_dir, "metrics.jsonl")
+    words = [*arguments, *(parler_arguments(**flags) if flags else [])]
+    train_in_process("parler", words)
+    folder = next(word for word in reversed(words) if word.startswith("--output_dir=")).partition("=")[2]
+    metrics = Path(folder, "metrics.jsonl")
     return [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
 
 

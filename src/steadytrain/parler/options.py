@@ -97,7 +97,7 @@ class ParlerOptions(
     SpeechSourceOptions,
     SpeechModelOptions,
 ):
-    """Other names for shared settings."""
+    """Flags in the manner of transformers' Trainer."""
 
     FLAG_NAMES: ClassVar[Mapping[str, str]] = {
         "train_batch_size": "per_device_train_batch_size",
@@ -121,17 +121,6 @@ class ParlerOptions(
         "audio_encoder_per_device_batch_size": "lower, if it happened while encoding",
     }
 
-    output_dir: str = dataclasses.field()
-    train_batch_size: int = 8
-    num_train_epochs: float = 3.0
-    seed: int | None = 42
-    learning_rate: float = 5e-5
-    lr_scheduler: str = "linear"
-    lr_warmup_steps: int = 0
-    adam_weight_decay: float = 0.0
-    logging_steps: int = 500
-    tracker_project_name: str = "parler-speech"
-    rank: int = 16
     max_train_steps: int | None = option(-1, "Optimizer steps in the whole run; -1 leaves it to the epochs.")
     report_to: list[str] | str | None = option(None, "Trackers: tensorboard (if unset), wandb and so on; all; or none.")  # type: ignore[assignment]
     mixed_precision: str | None = option(
