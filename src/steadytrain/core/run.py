@@ -17,6 +17,7 @@ import transformers
 from steadytrain.core.checkpointing import Checkpointer
 from steadytrain.core.compiling import compile_in_place
 from steadytrain.core.console import first_few, say, warn
+from steadytrain.core.cpu_kernels import use_onednn_layers
 from steadytrain.core.deepspeed_engine import reconcile_with_deepspeed
 from steadytrain.core.devices import create_accelerator, describe_devices, describe_precision, uses_deepspeed
 from steadytrain.core.errors import InputError, NumericalError, Stopped
@@ -134,7 +135,7 @@ class Run:
     def prepare(self, weights: Weights, optimizer: torch.optim.Optimizer) -> None:
         """Restore the checkpoint, if any, and get the models ready to train. They must be on `device` by now."""
         for model in weights.models.values():
-            model.train()
+            use_onednn_layers(model.train())
         compile_in_place(weights.models.values(), self.accelerator, by_block=self.options.compile)
         state = TrainingState(self.accelerator, weights, optimizer, self.progress, self.resumed)
         self._signals.immediate = False

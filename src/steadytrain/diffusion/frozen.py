@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from steadytrain.core.cache import TensorCache, cache_root
+from steadytrain.core.cpu_kernels import use_onednn_layers
 from steadytrain.core.run import Run
 from steadytrain.diffusion.base_model import BaseModel
 from steadytrain.diffusion.image_options import ImageOptions
@@ -20,6 +21,7 @@ class OnDemand:
             # Building a model draws random numbers, which must not shift the dropout of the step under way.
             with torch.random.fork_rng(devices=[]):
                 self._run.frozen[self._role] = self._base.load(self._role, self._dtype).to(self._run.device)
+            use_onednn_layers(self._run.frozen[self._role])
         return self._run.frozen[self._role]
 
     def release(self) -> None:

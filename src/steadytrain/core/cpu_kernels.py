@@ -1,0 +1,93 @@
+"""Faster float32 linear layers and convolutions on a CPU, through the oneDNN library that torch ships with.
+
+Left alone, torch multiplies matrices with MKL, which reaches half of oneDNN's rate on AMD's AVX-512 processors. And it
+repacks a convolution's weights at every call, which deep in a UNet takes longer than the convolution itself.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import unfold
+
+SMALLEST_WIDTH_FOR_ONEDNN = 256  # narrower layers, such as an adapter's, gain less than the detour costs
+
+
+def use_onednn_layers(model: nn.Module) -> None:
+    """Give the model's wide layers the forward passes below. Parameters and their names stay as they are."""
+    if not onednn_pays_off():
+        return
+    for layer in model.modules():
+        if type(layer) not in (nn.Linear, nn.Conv2d):
+            continue
+        assert isinstance(layer, nn.Linear | nn.Conv2d)
+        if not layer.weight.is_cpu or min(layer.weight.shape[:2]) < SMALLEST_WIDTH_FOR_ONEDNN:
+            continue
+        if isinstance(layer, nn.Linear):
+            layer.__class__ = OneDnnLinear
+        elif layer.groups == 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
+            layer.__class__ = OneDnnConv2d
+
+
+def onednn_pays_off() -> bool:
+    """Go by the hardware and not by a timing, so that a resumed run rounds as the first one did."""
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+class OneDnnLinear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not _is_eager_float32_on_cpu(inputs, self.weight):
+            return super().forward(inputs)
+        return _onednn_linear(inputs, self.weight, self.bias)
+
+
+class OneDnnConv2d(nn.Conv2d):
+    def forward(self, images: Tensor) -> Tensor:
+        if not _is_eager_float32_on_cpu(images, self.weight) or images.dim() != 4:
+            return super().forward(images)
+        geometry: Any = (self.kernel_size, self.dilation, self.padding, self.stride)
+        height, width = (
+            (side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+            for side, kernel, dilation, padding, stride in zip(images.shape[2:], *geometry, strict=True)
+        )
+        # With few pixels for so many weights, it is cheaper to lay out the patches than to repack the weights.
+        if self.kernel_size == self.stride == (1, 1) and self.padding == (0, 0):
+            patches = images.flatten(2)
+        elif len(images) * height * width <= self.out_channels // 2:
+            patches = unfold(images, *geometry)
+        else:
+            return super().forward(images.contiguous())
+        outputs = _onednn_linear(patches.mT, self.weight.flatten(1), self.bias)
+        return outputs.unflatten(1, (height, width)).permute(0, 3, 1, 2)
+
+
+class OneDnnProduct(torch.autograd.Function):
+    """`rows @ weight.T + bias`. torch has the oneDNN operator for its compiler, and gives it no derivative."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(rows if context.needs_input_grad[1] else None, weight)
+        return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight, bias, "none", [], "")
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight = context.saved_tensors
+        for_rows, for_weight, for_bias = context.needs_input_grad
+        return (
+            OneDnnProduct.apply(gradient, weight.T, None) if for_rows else None,
+            OneDnnProduct.apply(gradient.T, rows.T, None) if for_weight else None,
+            gradient.sum(0) if for_bias else None,
+        )
+
+
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # Each pass hands one of the two to oneDNN as it lies, and its fast kernels need a dense layout.
+    rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
+    return OneDnnProduct.apply(rows, weight.contiguous(), bias).view(*inputs.shape[:-1], -1)
+
+
+def _is_eager_float32_on_cpu(inputs: Tensor, weight: Tensor) -> bool:
+    """Half precision goes to oneDNN anyway, and a compiler chooses its own kernels."""
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+        return False
+    return inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32 and inputs.numel() > 0
