@@ -1,0 +1,204 @@
+"""Measure steadytrain and its peers side by side, on models with random weights and real shapes.
+
+    python scripts/benchmark.py --diffusers ~/diffusers --sd_scripts ~/sd-scripts --parler_tts ~/parler-tts
+
+Each peer is a checkout that you have set up, with its interpreter named by --diffusers_python and so on. A peer that is
+not named is left out. Nothing is downloaded.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from benchmark_contenders import COMPARISONS, OURS, PEERS, Comparison, Contender, contenders
+
+SCRIPTS = Path(__file__).resolve().parent
+WORKLOADS = ("sd", "sd3", "parler")
+UNTIMED_STEPS = 3  # the first epoch of the image runs, in which caches fill
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
+
+
+class Measurement(NamedTuple):
+    steps: list[float]  # seconds
+    first_step: float  # seconds from the launch to the end of the first step
+    peak_gb: float
+    trained: int  # parameters
+    platform: str
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for peer in PEERS:
+        flag = "--" + peer.replace("-", "_")
+        parser.add_argument(flag, type=existing_path, metavar="FOLDER", help=f"a checkout of {peer}")
+        parser.add_argument(
+            f"{flag}_python", type=existing_path, default=sys.executable, metavar="PYTHON", help="default: this one"
+        )
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--precision", choices=("no", "bf16"), default="no", help="mixed precision, for all contenders")
+    parser.add_argument("--size", choices=("toy", "quarter", "full"), default="quarter", help="of SD3 and Parler")
+    parser.add_argument("--sd_resolution", type=positive, default=256)
+    parser.add_argument("--sd3_resolution", type=positive, default=512)
+    parser.add_argument("--steps", type=positive, default=6, help="timed steps of each run, after the first epoch")
+    parser.add_argument("--rounds", type=positive, default=2, help="runs of each contender")
+    parser.add_argument("--work_dir", type=Path, help="keep the models (14 GB) and logs here, and reuse the models")
+    return parser.parse_args()
+
+
+def existing_path(text: str) -> Path:
+    path = Path(text).expanduser().absolute()  # not resolved: a virtual environment's python is a link out of it
+    if not path.exists():
+        raise argparse.ArgumentTypeError(f"{text} does not exist")
+    return path
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def checkout_and_python(tool: str, options: argparse.Namespace) -> tuple[Path | None, Path]:
+    if tool == OURS:
+        return SCRIPTS.parent, Path(sys.executable)
+    name = tool.replace("-", "_")
+    return getattr(options, name), getattr(options, f"{name}_python")
+
+
+def run_logged(command: list[object], log: Path, environment: dict[str, str], cwd: Path | None = None) -> None:
+    with log.open("w") as output:
+        done = subprocess.run(
+            list(map(str, command)), stdout=output, stderr=output, env=os.environ | OFFLINE | environment, cwd=cwd
+        )
+    if done.returncode:
+        ending = "\n".join(log.read_text(errors="replace").splitlines()[-25:])
+        sys.exit(f"{ending}\n\nerror: {log.stem} ended with code {done.returncode}, after the lines above.")
+
+
+def build_workload(workload: str, size: str, folder: Path) -> None:
+    """Build in another process: on Linux, a child's peak memory starts from that of its parent."""
+    if folder.exists():
+        return
+    print(f"Building {folder.name}", file=sys.stderr)
+    partial = folder.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    command = [sys.executable, SCRIPTS / "benchmark_workloads.py", workload, size, partial]
+    run_logged(command, folder.with_name(f"building {workload}.log"), {})
+    partial.rename(folder)
+
+
+def measure(name: str, contender: Contender, options: argparse.Namespace, work_dir: Path) -> Measurement:
+    """Run a contender once, in a new process and with empty caches."""
+    checkout, python = checkout_and_python(contender.tool, options)
+    assert checkout is not None
+    with tempfile.TemporaryDirectory(dir=work_dir) as temporary:
+        scratch = Path(temporary)
+        report = scratch / "report.json"
+        environment = {name: str(scratch / name) for name in ("HF_HOME", "HF_ASSETS_CACHE", "HF_DATASETS_CACHE")}
+        environment["ACCELERATE_USE_CPU"] = str(options.device == "cpu").lower()
+        if contender.tool == "parler-tts":  # its trainer imports its own folder as a package
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
+        probe = [python, SCRIPTS / "benchmark_probe.py", report, UNTIMED_STEPS + options.steps]
+        trainer = [checkout / contender.script, *contender.flags, f"--output_dir={scratch / 'output'}"]
+        launched = time.time()
+        run_logged([*probe, *trainer], work_dir / f"{name}.log", environment, cwd=scratch)
+        if not report.exists():
+            sys.exit(f"error: {name} ended before its last step. --work_dir keeps its log.")
+        found = json.loads(report.read_text())
+    if found["device"].startswith("CPU") != (options.device == "cpu"):
+        sys.exit(f"error: {name} ran on {found['device']}, and --device is {options.device}.")
+    ends = found["step_ends"]
+    return Measurement(
+        steps=[end - start for start, end in itertools.pairwise(ends[UNTIMED_STEPS - 1 :])],
+        first_step=ends[0] - launched,
+        peak_gb=found["peak_bytes"] / 1e9,
+        trained=found["trained"],
+        platform=f"{found['device']}, torch {found['torch']}",
+    )
+
+
+def combined(runs: list[Measurement]) -> Measurement:
+    return runs[0]._replace(
+        steps=[seconds for run in runs for seconds in run.steps],
+        first_step=median(run.first_step for run in runs),
+        peak_gb=max(run.peak_gb for run in runs),
+    )
+
+
+def contender_row(name: str, result: Measurement) -> list[str]:
+    step = f"{median(result.steps):.2f} ({min(result.steps):.2f} to {max(result.steps):.2f})"
+    return [name, step, f"{result.first_step:.0f}", f"{result.peak_gb:.2f}", f"{result.trained:,}"]
+
+
+def comparison_row(comparison: Comparison, ours: Measurement, theirs: Measurement) -> list[str]:
+    """Speed is their time over ours, so more is better. Memory is ours over theirs, so less is."""
+    target = comparison.target
+    if comparison.of_memory:
+        ratio = ours.peak_gb / theirs.peak_gb
+        figures = [f"{ours.peak_gb:.2f} GB", f"{theirs.peak_gb:.2f} GB", f"{ratio:.2f}x the memory"]
+    else:
+        ratio = median(theirs.steps) / median(ours.steps)
+        figures = [f"{median(ours.steps):.2f} s", f"{median(theirs.steps):.2f} s", f"{ratio:.2f}x the speed"]
+    verdict = ""
+    if target is not None:
+        is_met = ratio <= target if comparison.of_memory else ratio >= target
+        verdict = f"{target}x, {'met' if is_met else 'missed'}"
+    return [comparison.title, comparison.theirs.partition(", ")[2], *figures, verdict]
+
+
+def print_markdown(header: list[str], rows: list[list[str]]) -> None:
+    print()
+    for row in [header, ["---"] * len(header), *rows]:
+        print(f"| {' | '.join(row)} |")
+
+
+def print_report(results: dict[str, Measurement]) -> None:
+    print("; ".join(sorted({result.platform for result in results.values()})))
+    header = ["Run", "Step in s: median (range)", "First step done after, s", "Peak GB", "Trained parameters"]
+    print_markdown(header, [contender_row(name, result) for name, result in results.items()])
+    measured = [pair for pair in COMPARISONS if pair.ours in results and pair.theirs in results]
+    if rows := [comparison_row(pair, results[pair.ours], results[pair.theirs]) for pair in measured]:
+        print_markdown(["Work", "Peer", OURS, "The peer", "Ratio", "Target"], rows)
+
+
+def run_benchmark(options: argparse.Namespace, work_dir: Path) -> dict[str, Measurement]:
+    folders = {workload: work_dir / f"{workload}-{options.size}" for workload in WORKLOADS}
+    present = {}
+    for name, contender in contenders(options, folders, UNTIMED_STEPS + options.steps).items():
+        checkout, _ = checkout_and_python(contender.tool, options)
+        if checkout and contender.workload in options.workloads:
+            if not (checkout / contender.script).is_file():
+                sys.exit(f"error: {checkout} is no checkout of {contender.tool}: it lacks {contender.script}.")
+            present[name] = contender
+    for workload in options.workloads:
+        build_workload(workload, options.size, folders[workload])
+
+    runs: dict[str, list[Measurement]] = {name: [] for name in present}
+    for workload, number in itertools.product(options.workloads, range(options.rounds)):
+        names = [name for name in present if present[name].workload == workload]
+        # Every other round runs backwards, so that a machine that drifts favours nobody.
+        for name in reversed(names) if number % 2 else names:
+            runs[name].append(measure(name, present[name], options, work_dir))
+            print(f"Round {number + 1}:", *contender_row(name, runs[name][-1]), sep="  ", file=sys.stderr)
+    return {name: combined(measurements) for name, measurements in runs.items()}
+
+
+def main() -> None:
+    options = parse_arguments()
+    with tempfile.TemporaryDirectory() as temporary:
+        print_report(run_benchmark(options, (options.work_dir or Path(temporary)).expanduser().absolute()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""Run any trainer as `benchmark_probe.py REPORT STEPS SCRIPT [FLAGS]`, and watch it through torch's optimizer hook.
+
+This file runs under each contender's own interpreter, so it imports nothing but torch.
+"""
+
+import json
+import os
+import resource
+import runpy
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+
+def peak_bytes(on_gpu: bool) -> int:
+    if on_gpu:
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def main(report: str, steps: str, script: str, *flags: str) -> None:
+    step_ends: list[float] = []
+
+    def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        trained = [tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.requires_grad]
+        if on_gpu := trained[0].is_cuda:
+            torch.cuda.synchronize()
+        step_ends.append(time.time())
+        if len(step_ends) < int(steps):
+            return
+        findings = {
+            "step_ends": step_ends,
+            "peak_bytes": peak_bytes(on_gpu),
+            "trained": sum(tensor.numel() for tensor in trained),
+            "device": torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads",
+            "torch": torch.__version__,
+        }
+        Path(report).write_text(json.dumps(findings))
+        # What follows the last step is not training: some trainers load a second pipeline there.
+        os._exit(0)
+
+    register_optimizer_step_post_hook(after_step)
+    sys.argv, sys.path[0] = [script, *flags], str(Path(script).parent)
+    runpy.run_path(script, run_name="__main__")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
