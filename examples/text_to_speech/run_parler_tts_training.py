@@ -62,6 +62,8 @@ def main(options: Options) -> None:
     with Run(options) as run:
         apply_run_flags(run, options)
         adapters = Adapters(options, run.seed, run.resumed) if options.use_lora else None
+        if adapters:
+            adapters.require_roles([PARLER_ROLE])
 
         # Data. The codec runs here, once for each clip, and training reads only its codes.
         assets, splits = load_speech(options, run)
@@ -130,7 +132,6 @@ def add_adapter(model: ParlerTTS, adapters: Adapters, options: Options, run: Run
             module.to(run.dtype)
     if options.quantize_base:
         quantize_blocks(model, options.quantize_base, run.device)
-    adapters.require_roles([PARLER_ROLE])
     adapters.attach(PARLER_ROLE, model, PARLER_LORA_LAYERS, split_commas(options.lora_layers))
 
 

@@ -273,6 +273,20 @@ def test_evaluation_saves_speech_and_outlives_judges_that_cannot_load(train, hel
     assert not (tmp_path / "again/model.safetensors").exists()
 
 
+def test_a_model_comes_from_the_hub_and_the_result_goes_back_whole(train, hub, tmp_path):
+    hub.host("someone/voice", tiny_parler(tmp_path / "other", "rope_gqa"))
+    hub.host("someone/voice", tmp_path / "model", "v2")
+    flags = {"model_name_or_path": "someone/voice", "model_revision": "v2", "cache_dir": tmp_path / "cache"}
+    train(**flags, max_steps=1, save_steps=1, push_to_hub=True, token="hf_secret")
+
+    files = hub.uploads["me/out"]
+    assert {"README.md", "model.safetensors", "spiece.model", "description_tokenizer/spiece.model"} <= files.keys()
+    assert json.loads(files["config.json"])["decoder"]["num_codebooks"] == 9
+    assert not any("checkpoint" in name for name in files)
+    assert hub.tokens == {"hf_secret"}
+    assert not any(b"hf_secret" in path.read_bytes() for path in (tmp_path / "out").rglob("*.*") if path.is_file())
+
+
 def test_preprocessing_only(train, tmp_path):
     assert train(preprocessing_only=True) == []
     assert len(prepared(tmp_path)) == 8

@@ -100,12 +100,14 @@ def test_faulty_a_decoder_that_logs_cannot_be_compiled_whole(device, monkeypatch
     monkeypatch.setattr(CodeDecoderStack, "forward", forward_that_logs)
     model = ParlerTTS.from_pretrained(GOLDEN / "v1").to(device).train()
     model.gradient_checkpointing_enable()
+    batch = golden_batch("v1", device)
+    batch["description_states"] = torch.zeros(*batch["input_ids"].shape, 32, device=device)  # spares tracing T5
     with pytest.raises(torch._dynamo.exc.Unsupported, match=r"Logger.* not supported for non-export cases"):
-        torch.compile(model, backend="aot_eager", fullgraph=True)(**golden_batch("v1", device))
+        torch.compile(model, backend="aot_eager", fullgraph=True)(**batch)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_fixed_the_reported_command_runs_as_one_graph_and_matches_eager(backend, device, reported_run):
+def test_fixed_the_reported_command_runs_as_one_graph_and_matches_eager(backend, device, reported_run, capsys):
     dropout = 0.0 if backend == "inductor" or device == "cuda" else 0.1  # their kernels draw numbers of their own
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*None of the inputs have requires_grad")
@@ -113,12 +115,13 @@ def test_fixed_the_reported_command_runs_as_one_graph_and_matches_eager(backend,
 
     assert counters["stats"]["unique_graphs"] == 1
     assert not counters["graph_break"]
+    assert "wandb failed" not in capsys.readouterr().err
     assert len(column_of(compiled)) == len(column_of(compiled, "eval_loss")) == 2
     for name in ("loss", "eval_loss", "grad_norm"):
         assert column_of(compiled, name) == pytest.approx(column_of(eager, name), rel=2e-3)
 
 
-@pytest.mark.parametrize("layout", ["v1", "rope_gqa"])
+@pytest.mark.parametrize("layout", [pytest.param("v1", marks=pytest.mark.slow), "rope_gqa"])
 def test_the_forward_pass_is_one_graph_with_a_trained_text_encoder_and_layerdrop(layout, device, tmp_path):
     model = ParlerTTS.from_pretrained(tiny_parler(tmp_path / "model", layout, dropout=0.1, layerdrop=0.1))
     model.to(device).train().gradient_checkpointing_enable()

@@ -12,7 +12,7 @@ from torch import Tensor
 from steadytrain.core.errors import InputError
 from steadytrain.parler.codec import AudioCodec
 from steadytrain.parler.config import DecoderConfig, ParlerConfig
-from steadytrain.parler.files import ModelFiles, tensors_under
+from steadytrain.parler.files import PretrainedFiles, tensors_under
 from steadytrain.parler.tokenizer import CopiedTokenizer, SpeechTokenizers, load_speech_tokenizers
 
 CODEC_PREFIX = "audio_encoder."
@@ -32,7 +32,7 @@ class ParlerAssets:
 
     @classmethod
     def read(
-        cls, files: ModelFiles, description_tokenizer: str | None = None, prompt_tokenizer: str | None = None
+        cls, files: PretrainedFiles, description_tokenizer: str | None = None, prompt_tokenizer: str | None = None
     ) -> Self:
         config = ParlerConfig.from_dict(files.read_json("config.json"), files.name)
         tokenizers = load_speech_tokenizers(files, config, description_tokenizer, prompt_tokenizer)
@@ -42,9 +42,9 @@ class ParlerAssets:
     @classmethod
     def assemble(
         cls,
-        text_encoder: ModelFiles,
-        codec_files: ModelFiles,
-        prompt_tokenizer: ModelFiles | None,
+        text_encoder: PretrainedFiles,
+        codec_files: PretrainedFiles,
+        prompt_tokenizer: PretrainedFiles | None,
         prompt_cross_attention: bool,
         decoder_settings: dict[str, Any],
     ) -> Self:
@@ -58,8 +58,12 @@ class ParlerAssets:
         prompt = description if prompt_tokenizer is None else CopiedTokenizer(prompt_tokenizer.folder())
 
         end, start = codec.codebook_size, codec.codebook_size + 1
-        tokens = {"pad_token_id": end, "eos_token_id": end, "bos_token_id": start}
-        sizes = {"vocab_size": end + 64, "num_codebooks": codec.num_codebooks, "max_position_embeddings": 4096}
+        tokens: dict[str, Any] = {"pad_token_id": end, "eos_token_id": end, "bos_token_id": start}
+        sizes: dict[str, Any] = {
+            "vocab_size": end + 64,
+            "num_codebooks": codec.num_codebooks,
+            "max_position_embeddings": 4096,
+        }
         decoder = DecoderConfig(**(tokens | sizes | decoder_settings))
         if decoder.num_codebooks > codec.num_codebooks:
             raise InputError(f"num_codebooks is {decoder.num_codebooks}, but the codec has {codec.num_codebooks}.")

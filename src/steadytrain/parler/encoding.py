@@ -15,7 +15,7 @@ from torch import Tensor
 from steadytrain.core.cache import TensorCache, cache_key, cache_root
 from steadytrain.core.console import warn
 from steadytrain.core.stages import stage
-from steadytrain.parler.audio import Recording, read_recording
+from steadytrain.parler.audio import read_recording
 from steadytrain.parler.checkpoint import ParlerAssets
 from steadytrain.parler.labels import delay_codes
 from steadytrain.parler.options import ParlerOptions
@@ -74,6 +74,7 @@ class ClipEncoder:
                 for (clip, _), heard in zip(held, threads.map(lambda pair: self.listen(*pair), held), strict=True):
                     if isinstance(heard, PendingClip):
                         pending.append(heard)
+                        self.undescribed += not clip.description
                     else:
                         reason, detail = heard
                         self.dropped.add(reason, f"{clip.name} ({detail})")
@@ -97,7 +98,6 @@ class ClipEncoder:
         if reason := next((reason for reason, applies in faults.items() if applies), None):
             self.dropped.add(reason, clip.name)
             return None
-        self.undescribed += not clip.description
         return {
             "name": clip.name.encode(errors="replace").decode(),
             "prompt": clip.prompt,
@@ -111,7 +111,7 @@ class ClipEncoder:
         """Decode the clip and look for its codes, or give the reason to drop it. This runs in threads."""
         shortest, longest = self.options.min_duration_in_seconds, self.options.max_duration_in_seconds
         try:
-            recording: Recording = read_recording(clip.audio, longest)
+            recording = read_recording(clip.audio, longest)
         except ValueError as error:
             return UNREADABLE_CLIP, str(error)
         codec = self.assets.codec

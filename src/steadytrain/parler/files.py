@@ -20,17 +20,18 @@ SMALL_MODEL_FILES = ["*.json", "*.model", "vocab.txt", "merges.txt"]
 
 
 @dataclass(frozen=True)
-class ModelFiles:
+class PretrainedFiles:
     """A model's name. Its small files are fetched apart from its weights, so that input can be checked early."""
 
     name: str
     revision: str | None = None
     cache_dir: str | None = None
     token: str | None = field(default=None, repr=False)
+    _fetched: dict[tuple[str, ...], Path] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    def sibling(self, name: str) -> "ModelFiles":
+    def sibling(self, name: str) -> "PretrainedFiles":
         """Another model, reached with the same cache and token."""
-        return self if name == self.name else ModelFiles(name, None, self.cache_dir, self.token)
+        return self if name == self.name else PretrainedFiles(name, None, self.cache_dir, self.token)
 
     def folder(self, patterns: list[str] = SMALL_MODEL_FILES) -> Path:
         local = Path(self.name).expanduser()
@@ -38,6 +39,11 @@ class ModelFiles:
             return local
         if local.is_absolute() or self.name.startswith(".") or local.exists():
             raise InputError(f"{self.name} is not a folder. Name a model's folder, or a repository on the Hub.")
+        if tuple(patterns) not in self._fetched:
+            self._fetched[tuple(patterns)] = self._download(patterns)
+        return self._fetched[tuple(patterns)]
+
+    def _download(self, patterns: list[str]) -> Path:
         try:
             return Path(
                 snapshot_download(

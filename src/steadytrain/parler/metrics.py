@@ -13,7 +13,7 @@ from transformers.models.whisper.english_normalizer import BasicTextNormalizer, 
 
 from steadytrain.core.console import warn
 from steadytrain.parler.audio import Recording
-from steadytrain.parler.files import ModelFiles
+from steadytrain.parler.files import PretrainedFiles
 
 SQUIM_SECONDS = 15  # its memory grows quickly with the length
 
@@ -29,12 +29,12 @@ class SpokenSample(NamedTuple):
         return numpy.pad(samples, (0, max(0, rate // 2 - len(samples))))
 
 
-def judge_source(files: ModelFiles) -> dict[str, Any]:
+def judge_source(files: PretrainedFiles) -> dict[str, Any]:
     files.folder(["config.json"])  # fails in one line if there is no such model
     return {"pretrained_model_name_or_path": files.name, "cache_dir": files.cache_dir, "token": files.token}
 
 
-def transcribe_speech(samples: Sequence[SpokenSample], files: ModelFiles, device: torch.device) -> list[str]:
+def transcribe_speech(samples: Sequence[SpokenSample], files: PretrainedFiles, device: torch.device) -> list[str]:
     source = judge_source(files)
     processor = transformers.AutoProcessor.from_pretrained(**source)
     whisper = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(**source, dtype=torch.float32).to(device)
@@ -56,7 +56,7 @@ def transcribe_speech(samples: Sequence[SpokenSample], files: ModelFiles, device
     return transcripts
 
 
-def clap_similarities(samples: Sequence[SpokenSample], files: ModelFiles, device: torch.device) -> list[float]:
+def clap_similarities(samples: Sequence[SpokenSample], files: PretrainedFiles, device: torch.device) -> list[float]:
     source = judge_source(files)
     processor = transformers.ClapProcessor.from_pretrained(**source)
     clap = transformers.ClapModel.from_pretrained(**source, dtype=torch.float32).to(device)
@@ -78,15 +78,15 @@ def estimated_si_sdr(samples: Sequence[SpokenSample], device: torch.device) -> l
         raise ImportError("it needs torchaudio: pip install 'steadytrain[noise]'") from error
     squim, rate = bundle.get_model().to(device), int(bundle.sample_rate)
     clips = (torch.from_numpy(sample.heard_at(rate)[: SQUIM_SECONDS * rate]).to(device) for sample in samples)
-    return [squim(clip[None])[2].item() for clip in clips]
+    return [squim(clip[None])[2].nan_to_num(nan=-100).item() for clip in clips]  # silence gives NaN
 
 
 @dataclass
 class SpeechJudges:
     """Each judge is loaded for one evaluation and then let go. One that fails is reported once and left out."""
 
-    asr: ModelFiles
-    clap: ModelFiles | None
+    asr: PretrainedFiles
+    clap: PretrainedFiles | None
     measure_noise: bool
     failed: set[str] = field(default_factory=set)
 
@@ -98,6 +98,8 @@ class SpeechJudges:
         def consult(key: str, title: str, judge: Callable[[], Sequence[Any]]) -> None:
             if key in self.failed or not samples:
                 return
+            verbosity = transformers.logging.get_verbosity()
+            transformers.logging.set_verbosity_error()  # Whisper warns about settings of its own
             try:
                 for row, verdict in zip(rows, judge(), strict=True):
                     row[key] = verdict
@@ -105,6 +107,8 @@ class SpeechJudges:
                 self.failed.add(key)
                 cause = (str(error).strip() or type(error).__name__).splitlines()[0]
                 warn(f"{title} is skipped in this run: {cause}")
+            finally:
+                transformers.logging.set_verbosity(verbosity)
 
         consult("transcript", "WER (--asr_model_name_or_path)", lambda: transcribe_speech(samples, self.asr, device))
         if (clap := self.clap) is not None:
@@ -142,5 +146,5 @@ def summarize_speech_scores(rows: Sequence[dict[str, Any]], clean_above: float) 
         metrics["percent_clean_samples"] = len(clean) / len(rows)  # a fraction, as in parler-tts
         if "transcript" in known:
             metrics["clean_wer"] = word_error_rate(clean)
-            metrics["noisy_word_error"] = word_error_rate([row for row in rows if not row["si_sdr"] >= clean_above])
+            metrics["noisy_word_error"] = word_error_rate([row for row in rows if row["si_sdr"] < clean_above])
     return {name: value for name, value in metrics.items() if value is not None and numpy.isfinite(value)}

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForTextEncoding
 from steadytrain.parler.attention import SinusoidalPositions, sinusoid_table
 from steadytrain.parler.checkpoint import T5_EMBEDDING, T5_EMBEDDING_ALIAS, ParlerAssets, network_tensors
 from steadytrain.parler.decoder import CodeDecoder, TextConditioning
-from steadytrain.parler.files import ModelFiles, require_matching_tensors
+from steadytrain.parler.files import PretrainedFiles, require_matching_tensors
 from steadytrain.parler.generation import SamplingSettings, generate_delayed_codes
 from steadytrain.parler.labels import (
     LABEL_PADDING,
@@ -83,7 +83,7 @@ class ParlerTTS(nn.Module):
         token: str | None = None,
     ) -> Self:
         """Load a model and its tokenizers from a folder or the Hub, in evaluation mode."""
-        files = ModelFiles(str(name_or_path), revision, cache_dir, token)
+        files = PretrainedFiles(str(name_or_path), revision, cache_dir, token)
         return cls.from_tensors(
             ParlerAssets.read(files, description_tokenizer, prompt_tokenizer), files.tensors(), dtype
         )
@@ -118,9 +118,9 @@ class ParlerTTS(nn.Module):
         **decoder_settings: Any,
     ) -> Self:
         """Start a model from a pretrained T5 and DAC. `decoder_settings` are fields of `DecoderConfig`."""
-        text_files = ModelFiles(str(text_encoder))
-        prompt_files = ModelFiles(prompt_tokenizer) if prompt_tokenizer else None
-        codec_files = ModelFiles(str(codec))
+        text_files = PretrainedFiles(str(text_encoder))
+        prompt_files = PretrainedFiles(prompt_tokenizer) if prompt_tokenizer else None
+        codec_files = PretrainedFiles(str(codec))
         model = cls(
             ParlerAssets.assemble(text_files, codec_files, prompt_files, prompt_cross_attention, decoder_settings)
         )

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
@@ -12,7 +13,7 @@ from steadytrain.core.options import BaseOptions, option
 from steadytrain.core.output_folder import CHECKPOINT_NAME
 from steadytrain.core.run_options import AdapterOptions, RunOptions
 from steadytrain.parler.data_options import ClipFilterOptions, SpeechBatchOptions, SpeechSourceOptions
-from steadytrain.parler.files import ModelFiles
+from steadytrain.parler.files import PretrainedFiles
 from steadytrain.parler.inherited_flags import PARLER_IGNORED_FLAGS, PARLER_REFUSED_FLAGS
 
 PRECISION_OF_DTYPE = {"float32": "no", "float16": "fp16", "bfloat16": "bf16"}
@@ -166,9 +167,11 @@ class ParlerOptions(
         names = [path.name for path in Path(self.output_dir).glob("*")]
         return any(name == "model.safetensors" or CHECKPOINT_NAME.fullmatch(name) for name in names)
 
-    @property
-    def model_files(self) -> ModelFiles:
-        return ModelFiles(self.model_name_or_path, self.model_revision, self.cache_dir, self.token or self.hub_token)
+    @cached_property
+    def model_files(self) -> PretrainedFiles:
+        return PretrainedFiles(
+            self.model_name_or_path, self.model_revision, self.cache_dir, self.token or self.hub_token
+        )
 
     def tracker_key(self, metric: str) -> str:
         phase, name = ("eval", metric.removeprefix("eval_")) if metric.startswith("eval_") else ("train", metric)

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedConfig
 from steadytrain.core.console import warn
 from steadytrain.core.errors import InputError
 from steadytrain.parler.config import ParlerConfig
-from steadytrain.parler.files import ModelFiles
+from steadytrain.parler.files import PretrainedFiles
 
 DESCRIPTION_TOKENIZER_FOLDER = "description_tokenizer"
 VOCABULARY_FILES = [
@@ -94,7 +94,7 @@ class SpeechTokenizers:
 
 
 def load_speech_tokenizers(
-    files: ModelFiles, config: ParlerConfig, description_name: str | None = None, prompt_name: str | None = None
+    files: PretrainedFiles, config: ParlerConfig, description_name: str | None = None, prompt_name: str | None = None
 ) -> SpeechTokenizers:
     """Load the named tokenizers, or else the model's own."""
     prompt_folder = files.sibling(prompt_name or files.name).folder()
@@ -118,7 +118,7 @@ def load_speech_tokenizers(
     return SpeechTokenizers(description, prompt)
 
 
-def find_description_tokenizer(files: ModelFiles, config: ParlerConfig) -> CopiedTokenizer | None:
+def find_description_tokenizer(files: PretrainedFiles, config: ParlerConfig) -> CopiedTokenizer | None:
     """From v1.1 on, the tokenizer beside the weights is the prompt's alone, and descriptions need the encoder's."""
     folder, text_encoder = files.folder(), config.stored["text_encoder"]
     if holds_tokenizer(folder / DESCRIPTION_TOKENIZER_FOLDER):

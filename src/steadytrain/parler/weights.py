@@ -12,7 +12,7 @@ from steadytrain.core.checkpoint_format import OPTIMIZER_FILE
 from steadytrain.core.errors import InputError
 from steadytrain.core.weights import Weights, copy_strictly
 from steadytrain.parler.checkpoint import T5_EMBEDDING_ALIAS, network_tensors
-from steadytrain.parler.files import ModelFiles
+from steadytrain.parler.files import PretrainedFiles
 from steadytrain.parler.model import ParlerTTS
 
 PARLER_ROLE = "parler"
@@ -54,7 +54,7 @@ class ParlerWeights(Weights):
     def load(self, folder: Path) -> None:
         if not self.adapters and (folder / ADAPTER_FILE).exists() and (folder / OPTIMIZER_FILE).exists():
             raise InputError("it was trained with --use_lora, and this run is not")
-        tensors = ModelFiles(str(folder.absolute())).tensors().items()
+        tensors = PretrainedFiles(str(folder.absolute())).tensors().items()
         stored = {name.replace("_orig_mod.", ""): tensor for name, tensor in tensors}  # parler-tts's compiled runs
         saved = {name: tensor for name, tensor in network_tensors(stored).items() if "embed_positions" not in name}
         trained = self.trained()
