@@ -10,7 +10,7 @@ from dataclasses import MISSING, dataclass
 from typing import Any
 
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler, StableDiffusion3Pipeline
+from diffusers import FlowMatchEulerDiscreteScheduler
 from diffusers.training_utils import compute_loss_weighting_for_sd3
 
 from steadytrain.core.adapters import CLIP_ATTENTION_LAYERS, Adapters, split_commas
@@ -180,10 +180,11 @@ def main(options: Options) -> None:
         adapters.require_roles(["transformer", *CLIP_ROLES] if options.train_text_encoder else ["transformer"])
         images = open_training_set(options, options.instance_data_dir, "--instance_data_dir", options.instance_prompt)
         images = check_images(images, skip_bad=options.skip_bad_samples)
-        base = BaseModel(options, StableDiffusion3Pipeline)
+        base = BaseModel(options, "StableDiffusion3Pipeline")
         scheduler = FlowMatchEulerDiscreteScheduler.from_config(base.config("scheduler"))
         depth = base.config("transformer")["num_layers"]
-        blocks = chosen_blocks(options, depth)
+        chosen, blocks = split_commas(options.lora_layers), chosen_blocks(options, depth)
+        adapters.check_fit("transformer", lambda: base.outline("transformer"), chosen)
         data = arrange_image_data(images, base, options.repeats, options.instance_prompt)
         if options.with_prior_preservation:
             data.training.class_images = add_class_images(run, options, base)
@@ -203,7 +204,6 @@ def main(options: Options) -> None:
         # The last block's text tokens are only attended to; what they would ask is thrown away.
         unread = f"transformer_blocks.{depth - 1}.attn.add_q_proj"
         layers = IMAGE_STREAM_LAYERS + TEXT_STREAM_LAYERS
-        chosen = split_commas(options.lora_layers)
         adapters.attach("transformer", transformer, layers, chosen, idle=[unread], within=blocks)
         for role, clip in clips.items():
             adapters.attach(role, clip, CLIP_ATTENTION_LAYERS)

@@ -11,7 +11,6 @@ The output folder is a whole pipeline, for `DiffusionPipeline.from_pretrained`.
 from dataclasses import dataclass
 
 import torch
-from diffusers import StableDiffusionPipeline
 from diffusers.training_utils import compute_dream_and_update_latents
 
 from steadytrain.core.entry import run_script
@@ -71,7 +70,7 @@ def main(options: Options) -> None:
     with Run(options) as run:
         # Everything that can be checked is checked before a model loads.
         images = open_captioned_images(options, run.seed)
-        base = BaseModel(options, StableDiffusionPipeline)
+        base = BaseModel(options, "StableDiffusionPipeline")
         base.require_apart_from(options.output_dir)
         if base.is_local:
             options.note_unused("on a local model", "non_ema_revision")

@@ -10,7 +10,6 @@
 from dataclasses import dataclass
 
 import torch
-from diffusers import StableDiffusionPipeline
 
 from steadytrain.core.adapters import Adapters, split_commas
 from steadytrain.core.entry import run_script
@@ -49,7 +48,9 @@ def main(options: Options) -> None:
         adapters = Adapters(options, run.seed, run.resumed)
         adapters.require_roles(["unet"])
         images = open_captioned_images(options, run.seed)
-        base = BaseModel(options, StableDiffusionPipeline)
+        base = BaseModel(options, "StableDiffusionPipeline")
+        chosen = split_commas(options.lora_layers)
+        adapters.check_fit("unet", lambda: base.outline("unet"), chosen)
         scheduler = load_noise_scheduler(base, options.prediction_type)
         data = arrange_image_data(images, base)
         run.plan(data.training)
@@ -63,7 +64,7 @@ def main(options: Options) -> None:
         codec.serve(data)
 
         unet = load_frozen_denoiser(run, base, "unet", options.quantize_base)
-        adapters.attach("unet", unet, UNET_ATTENTION_LAYERS, chosen=split_commas(options.lora_layers))
+        adapters.attach("unet", unet, UNET_ATTENTION_LAYERS, chosen)
         run.prepare(adapters, create_adamw(adapters.parameters_of("unet"), options))
 
         def loss_of(batch: ImageBatch) -> torch.Tensor:

@@ -8,7 +8,6 @@
 from dataclasses import dataclass
 
 import torch
-from diffusers import StableDiffusionXLPipeline
 
 from steadytrain.core.adapters import CLIP_ATTENTION_LAYERS, Adapters, split_commas
 from steadytrain.core.entry import run_script
@@ -59,7 +58,9 @@ def main(options: Options) -> None:
         adapters = Adapters(options, run.seed, run.resumed)
         adapters.require_roles(["unet", "text_encoder", "text_encoder_2"] if options.train_text_encoder else ["unet"])
         images = open_captioned_images(options, run.seed)
-        base = BaseModel(options, StableDiffusionXLPipeline, options.pretrained_vae_model_name_or_path)
+        base = BaseModel(options, "StableDiffusionXLPipeline", options.pretrained_vae_model_name_or_path)
+        chosen = split_commas(options.lora_layers)
+        adapters.check_fit("unet", lambda: base.outline("unet"), chosen)
         scheduler = load_noise_scheduler(base, options.prediction_type)
         data = arrange_image_data(images, base)
         run.plan(data.training)
@@ -76,7 +77,7 @@ def main(options: Options) -> None:
         unet = load_frozen_denoiser(run, base, "unet", options.quantize_base)
         if options.enable_npu_flash_attention:
             unet.enable_npu_flash_attention()
-        adapters.attach("unet", unet, UNET_ATTENTION_LAYERS, chosen=split_commas(options.lora_layers))
+        adapters.attach("unet", unet, UNET_ATTENTION_LAYERS, chosen)
         if options.train_text_encoder:
             first, second = (encoder.for_training() for encoder in prompts.encoders)
             # The UNet reads the first encoder one layer before its end.

@@ -1,6 +1,6 @@
 """LoRA adapters on models known by role: attaching, first values, saving and strict loading."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import torch
@@ -45,6 +45,22 @@ class Adapters(Weights):
     def alpha(self) -> float:
         return self.options.lora_alpha or self.options.rank
 
+    def check_fit(self, role: str, outline: Callable[[], torch.nn.Module], chosen: Sequence[str] = ()) -> None:
+        """Try `--lora_layers` and the saved adapter on a model without weights, before the real one loads."""
+        if not chosen and self.start is None:
+            return
+        layers = _adaptable_layers(outline())
+        _layers_ending_in(layers, chosen, role, strict=True)
+        for name, layer in layers.items() if self.start else ():
+            key = canonical_adapter_key(f"{role}.{name}")
+            if self.start and key in self.start.alphas:
+                down, up = (self.start.tensors[f"{key}.lora_{half}.weight"] for half in "AB")
+                if (theirs := [len(up), down.shape[1]]) != (ours := list(layer.weight.shape[:2])):
+                    raise InputError(
+                        f"{self.start.path} was trained on another base model: {key} has shape {theirs} there "
+                        f"and {ours} here."
+                    )
+
     def attach(
         self,
         role: str,
@@ -60,11 +76,8 @@ class Adapters(Weights):
         `idle` names modules that cannot reach the loss; nothing in them is adapted. `within` names the only modules
         in which anything is.
         """
-        candidates = {
-            name: canonical_adapter_key(f"{role}.{name}")
-            for name, module in model.named_modules()
-            if isinstance(module, torch.nn.Linear | torch.nn.Conv2d) and (not within or _lies_in(name, within))
-        }
+        allowed = [name for name in _adaptable_layers(model) if not within or _lies_in(name, within)]
+        candidates = {name: canonical_adapter_key(f"{role}.{name}") for name in allowed}
         for name in [name for name in candidates if _lies_in(name, idle)]:
             self._idle_layers.add(candidates.pop(name))
         names = _layers_ending_in(candidates, chosen or layers, role, strict=bool(chosen))
@@ -169,6 +182,10 @@ class Adapters(Weights):
 
 def split_commas(text: str | None) -> list[str]:
     return [part.strip() for part in (text or "").split(",") if part.strip()]
+
+
+def _adaptable_layers(model: torch.nn.Module) -> dict[str, torch.nn.Linear | torch.nn.Conv2d]:
+    return {name: item for name, item in model.named_modules() if isinstance(item, torch.nn.Linear | torch.nn.Conv2d)}
 
 
 def _lies_in(name: str, modules: Collection[str]) -> bool:

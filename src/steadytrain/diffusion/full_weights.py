@@ -77,9 +77,10 @@ class UNetWeights(Weights):
             copy_strictly(average, dict(self._unet.named_parameters()))
 
     def export(self, folder: Path) -> None:
-        scheduler = self._base.scheduler(prediction_type=self._prediction_type)
+        self._base.copy_to(folder, leaving_out=("unet", "scheduler"))
+        self._base.scheduler(prediction_type=self._prediction_type).save_pretrained(folder / "scheduler")
         with self.averaged():
-            self._base.pipeline(unet=self._unet, scheduler=scheduler).save_pretrained(folder)
+            self._unet.save_pretrained(folder / "unet")
 
 
 def _read_model_folder(folder: Path) -> dict[str, torch.Tensor]:
