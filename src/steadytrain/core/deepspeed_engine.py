@@ -45,6 +45,7 @@ def reconcile_with_deepspeed(accelerator: Accelerator, options: RunOptions) -> N
         elif config[key] != getattr(options, name):
             say(f"DeepSpeed's {key} of {config[key]} overrides {options.flag(name)} {getattr(options, name)}.")
             setattr(options, name, config[key])
+    accelerator.gradient_accumulation_steps = options.gradient_accumulation_steps
     step_size = options.train_batch_size * options.gradient_accumulation_steps * accelerator.num_processes
     if config.get("train_batch_size", "auto") not in ("auto", step_size):
         raise InputError(
@@ -71,6 +72,8 @@ class DeepSpeedEngine(Engine):
         exact = [parameter.data for parameter in self.parameters]
         frozen = [(parameter, parameter.data) for parameter in models.parameters() if not parameter.requires_grad]
         buffers = [(module, dict(module.named_buffers(recurse=False))) for module in models.modules()]
+        for parameter, value in frozen:
+            parameter.data = value.flatten().view(value.shape)  # its broadcast cannot take channels-last weights
         self.module, _ = accelerator.prepare(models, optimizer)
         self._zero = self.module.optimizer
         self.optimizer = self._zero.optimizer
@@ -80,6 +83,7 @@ class DeepSpeedEngine(Engine):
             parameter.data = value
         for module, originals in buffers:
             module._buffers.update(originals)
+        self._create_moments()
         self._zero.loss_scaler.raise_error_at_min_scale = False  # the run stops by itself then, and says why
 
     def backward(self, compute: Callable[[], Losses], share: float, is_last: bool) -> Losses:
@@ -110,22 +114,17 @@ class DeepSpeedEngine(Engine):
 
     def optimizer_state(self) -> dict[str, Any]:
         state = {}
-        for group, sharded in zip(self._unsharded_groups, self.optimizer.param_groups, strict=True):
-            if shard_state := self.optimizer.state.get(sharded["params"][0]):
-                for place in group["params"]:
-                    moments = {key: self._gather(self.parameters[place], key) for key in ADAM_MOMENTS}
-                    state[place] = {"step": torch.tensor(float(shard_state["step"])), **moments}
+        for group, shard in zip(self._unsharded_groups, self._shards(), strict=True):
+            steps = float(self.optimizer.state[shard]["step"])
+            for place in group["params"]:
+                moments = {key: self._gather(self.parameters[place], key) for key in ADAM_MOMENTS}
+                state[place] = {"step": torch.tensor(steps), **moments}
         return {"state": state, "param_groups": self._unsharded_groups}
 
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
-        # The shards' moments come into being at the first step, which is too late to fill them.
-        for group, sharded in zip(self._unsharded_groups, self.optimizer.param_groups, strict=True):
-            shard = sharded["params"][0]
+        for group, shard in zip(self._unsharded_groups, self._shards(), strict=True):
             steps = max(int(state["state"].get(place, {}).get("step", 0)) for place in group["params"])
-            is_torch = isinstance(self.optimizer, torch.optim.AdamW)  # offloading swaps in DeepSpeed's own Adam
-            counter = torch.tensor(float(steps), device=shard.device) if is_torch else steps
-            self.optimizer.state[shard] = {"step": counter} | {key: torch.zeros_like(shard) for key in ADAM_MOMENTS}
-        self._zero._lazy_init_hp_params_optimizer_state()
+            self.optimizer.state[shard]["step"] += steps
         for place, moments in state["state"].items():
             for key in ADAM_MOMENTS:
                 self.parameters[place].set_full_hp_param(moments[key], key)  # type: ignore[attr-defined]
@@ -141,6 +140,18 @@ class DeepSpeedEngine(Engine):
         if scaler.dynamic:
             scaler.cur_scale = state["scale"]
             vars(scaler).update({name: state[name] for name in DEEPSPEED_SCALER_FIELDS if name in state})
+
+    def _shards(self) -> list[torch.Tensor]:
+        """Each parameter group has become one flat tensor, of which this rank holds a part."""
+        return [group["params"][0] for group in self.optimizer.param_groups]
+
+    def _create_moments(self) -> None:
+        """Left to the first step, they could not be restored, and DeepSpeed would keep track of one group's only."""
+        for shard in self._shards():
+            is_torch = isinstance(self.optimizer, torch.optim.AdamW)  # offloading swaps in DeepSpeed's own Adam
+            counter = torch.zeros((), device=shard.device) if is_torch else 0
+            self.optimizer.state[shard] = {"step": counter} | {key: torch.zeros_like(shard) for key in ADAM_MOMENTS}
+        self._zero._lazy_init_hp_params_optimizer_state()
 
     def _gather(self, parameter: Any, moment: str | None = None) -> torch.Tensor:
         """Collect a sharded float32 tensor. Only the first rank keeps it, and off the GPU."""
