@@ -38,7 +38,7 @@ def load_steps(
     samples: Samples[Any], steps: Iterable[tuple[list[MicroBatch], Position]], workers: int, pin_memory: bool
 ) -> Generator[LoadedStep]:
     """Yield the steps in order. One loader serves the whole run, so workers neither restart nor idle between epochs."""
-    yield from DataLoader(
+    loader = DataLoader(
         StepReader(samples),
         sampler=steps,
         batch_size=None,
@@ -47,6 +47,15 @@ def load_steps(
         pin_memory=pin_memory,
         worker_init_fn=_ignore_stop_signals,
     )
+    iterator: Any = iter(loader)
+    try:
+        yield from iterator
+    finally:
+        # Left to itself, Python would send the workers SIGTERM at exit, which they ignore, and wait for ever.
+        if workers:
+            iterator._shutdown_workers()
+            for worker in iterator._workers:
+                worker.kill()
 
 
 def _unchanged_step(step: Any) -> Any:
