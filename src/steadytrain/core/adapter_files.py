@@ -100,7 +100,13 @@ def write_adapter(path: Path, tensors: Mapping[str, torch.Tensor], rank: int, al
             config[f"{role}.use_dora"] = f"{layer}.lora_magnitude_vector" in tensors
             config.setdefault(f"{role}.target_modules", []).append(name.removeprefix("text_model."))
         metadata = {ADAPTER_METADATA_KEY: json.dumps(config)}
-    save_file({key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}, path, metadata)
+    # transformers passes over a text encoder's DoRA magnitudes in silence, unless their keys end in `.weight`.
+    keys = (re.sub(r"^(text_encoder.*magnitude_vector)$", r"\1.weight", key) for key in tensors)
+    save_file(
+        {key: item.detach().cpu().contiguous() for key, item in zip(keys, tensors.values(), strict=True)},
+        path,
+        metadata,
+    )
 
 
 def _configured_alpha(config: Mapping[str, Any], layer: str, rank: int) -> float:
