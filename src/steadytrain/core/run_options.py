@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from steadytrain.core.errors import InputError
 from steadytrain.core.options import BaseOptions, option
 
 SCHEDULE_NAMES = (
@@ -54,6 +55,8 @@ class OptimizerOptions(BaseOptions):
             self.note_unused(reason, "lr_num_cycles")
         if self.lr_scheduler != "polynomial":
             self.note_unused(reason, "lr_power")
+        elif self.learning_rate <= 1e-7:
+            raise InputError(f"{self.flag('lr_scheduler')} polynomial falls to a rate of 1e-7, so it must start above.")
 
 
 @dataclass(kw_only=True)

@@ -7,7 +7,6 @@ import torch
 from diffusers.optimization import get_scheduler
 from transformers.optimization import get_inverse_sqrt_schedule
 
-from steadytrain.core.errors import InputError
 from steadytrain.core.run_options import RunOptions
 
 
@@ -20,20 +19,17 @@ class RateSchedule:
         stand_in = torch.optim.SGD([torch.zeros(1)], lr=peak_rates[0])
         warmup = options.lr_warmup_steps
         total_steps = total_steps + 1 if total_steps == warmup else total_steps  # 'polynomial' divides by the gap
-        try:
-            if options.lr_scheduler == "inverse_sqrt":
-                scheduler = get_inverse_sqrt_schedule(stand_in, warmup)
-            else:
-                scheduler = get_scheduler(
-                    options.lr_scheduler,
-                    stand_in,
-                    num_warmup_steps=warmup,
-                    num_training_steps=total_steps,
-                    num_cycles=options.lr_num_cycles,
-                    power=options.lr_power,
-                )
-        except ValueError as error:
-            raise InputError(f"{options.flag('lr_scheduler')} {options.lr_scheduler}: {error}.") from error
+        if options.lr_scheduler == "inverse_sqrt":
+            scheduler = get_inverse_sqrt_schedule(stand_in, warmup)
+        else:
+            scheduler = get_scheduler(
+                options.lr_scheduler,
+                stand_in,
+                num_warmup_steps=warmup,
+                num_training_steps=total_steps,
+                num_cycles=options.lr_num_cycles,
+                power=options.lr_power,
+            )
         self._factor = scheduler.lr_lambdas[0]
 
     def rates(self, steps_done: int) -> list[float]:
