@@ -1,12 +1,15 @@
+import gc
 import os
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "false"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and tests run side by side
 
 import pytest
 import torch
 from hypothesis import settings
 
+pytest.register_assert_rewrite("tests.support")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 
@@ -20,6 +23,10 @@ def pytest_runtest_setup(item):
         if item.config.getoption("--require-gpu"):
             pytest.fail("this test needs a CUDA device, and torch sees none", pytrace=False)
         pytest.skip("needs a GPU")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each run collects garbage when it drops a model, and need not search the libraries for it
 
 
 @pytest.fixture(autouse=True)
@@ -92,3 +99,41 @@ def train(flags, tmp_path):
         return tmp_path / name
 
     return run
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start a script in real processes. Whatever is still running when the test ends is killed."""
+    from tests.support.processes import Job
+
+    jobs = []
+
+    def start_job(trainer, arguments, **settings):
+        jobs.append(Job(trainer, arguments, tmp_path / f"job-{len(jobs)}.log", **settings))
+        return jobs[-1]
+
+    yield start_job
+    for job in jobs:
+        job.kill()
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Point this process and its children at a stand-in for the Hub."""
+    import huggingface_hub
+
+    from tests.support.hub import LocalHub
+
+    server = LocalHub()
+    for name, value in {"HF_ENDPOINT": server.url, "HF_HOME": tmp_path / "hf", "NO_PROXY": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, str(value))
+    constants = huggingface_hub.constants
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf" / "hub"))
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+    yield server
+    server.shutdown()
+    server.server_close()

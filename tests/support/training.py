@@ -60,11 +60,14 @@ def accelerate_launch(*launcher_flags):
     return [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=1", *where, *map(str, launcher_flags)]
 
 
-def torchrun(processes=2):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    rendezvous = ["--master_addr=127.0.0.1", f"--master_port={port}"]
+        return probe.getsockname()[1]
+
+
+def torchrun(processes=2):
+    rendezvous = ["--master_addr=127.0.0.1", f"--master_port={free_port()}"]
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={processes}", *rendezvous]
 
 

@@ -31,7 +31,7 @@ def check_images(images: ImageSet, *, skip_bad: bool) -> ImageSet:
         broken, empty = {}, [index for index in survey.empty_captions if index not in missing]
     bad = sorted(missing | broken.keys())
 
-    lines = [f"Images in {images.description}: {len(images) - len(bad):,} to train on"]
+    lines = [f"Images in {images.description}: {len(images) - len(bad):,} usable"]
     if broken:
         lines.append(f"  broken ({len(broken):,}):")
         lines += [f"    {cause}" for cause in list(broken.values())[:_NAMES_IN_REPORT]]

@@ -1,0 +1,108 @@
+import json
+import sys
+from dataclasses import MISSING, dataclass
+from typing import ClassVar
+
+import pytest
+
+from steadytrain.core.command_line import parse_options
+from steadytrain.core.errors import InputError
+from steadytrain.core.options import BaseOptions, option
+
+
+@dataclass(kw_only=True)
+class Toy(BaseOptions):
+    """A toy."""
+
+    FLAG_NAMES: ClassVar = {"size": "width"}
+    IGNORED_FLAGS: ClassVar = {"old": "it is old"}
+    REFUSED_FLAGS: ClassVar = {"risky": "it is risky"}
+
+    model: str = option(MISSING, "The model.")
+    rate: float = option(0.1, "100% of the rate.", above=0)
+    size: int | None = option(None, "The size.")
+    flip: bool = option(False, "Flip.")
+    shuffle: bool = option(True, "Shuffle.")
+    prompts: list[str] | None = option(None, "Prompts.")
+    token: str | None = option(None, "A token.", secret=True)
+
+
+def parse(line):
+    return parse_options(Toy, line.split())
+
+
+def test_every_spelling_of_a_flag():
+    expected = Toy(model="007", rate=1e-4, size=3, flip=True, shuffle=False, prompts=["a", "b"])
+
+    assert parse("--model 007 --rate=1e-4 --width 3 --flip --shuffle False --prompts a b") == expected
+    assert parse("--model=007 --rate 1e-4 --wid 3 --flip true --no_shuffle --prompt a b") == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.toml", 'model = "m"\r\nrate = "1e-4"\r\nwidth = 3\r\n'),
+        ("a.JSON", '{"model": "m", "rate": "1e-4", "width": 3.0}'),
+    ],
+)
+def test_a_config_file_is_read_and_flags_win(tmp_path, name, text, encoding):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+
+    assert parse(f"{tmp_path / name}") == Toy(model="m", rate=1e-4, size=3)
+    assert parse(f"--width 5 --config {tmp_path / name}") == Toy(model="m", rate=1e-4, size=5)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "--model is required"),
+        ("--model m --shufle", r"no option --shufle\. Did you mean --shuffle\?"),
+        ("--model m --rate fast", "--rate takes a number, not 'fast'"),
+        ("--model m --rate nan", "--rate must be a finite number"),
+        ("--model m --rate 0", "--rate must be above 0"),
+        ("--model m --width 2.5", "--width takes a whole number"),
+        ("--model m --flip maybe", "--flip takes true or false"),
+        ("--model my model", "'model' belongs to no flag"),
+        ("--model m --risky", "--risky is not supported: it is risky"),
+        ("--config nowhere.toml", "cannot read nowhere.toml"),
+    ],
+)
+def test_a_bad_command_line_names_the_flag(line, message):
+    with pytest.raises(InputError, match=message):
+        parse(line)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"widht": 1}', "Did you mean width"),
+        ('{"rate": null}', "takes a number"),
+        ("{", "not valid"),
+        ("[]", "must map"),
+    ],
+)
+def test_a_bad_config_file_names_the_cause(tmp_path, text, message):
+    (tmp_path / "a.json").write_text(text)
+
+    with pytest.raises(InputError, match=message):
+        parse(f"--model m --config {tmp_path / 'a.json'}")
+
+
+def test_an_old_flag_gets_a_notice(capsys):
+    parse("--model m --old 3 --risky false")
+
+    assert capsys.readouterr().out == "--old is ignored: it is old.\n"
+
+
+def test_secrets_leave_no_trace(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "argv", ["script", "--model", "m", "--token", "hush"])
+    options = parse_options(Toy)
+    (tmp_path / "a.json").write_text(json.dumps(options.public_values()))
+
+    assert options.token == "hush"
+    assert "hush" not in f"{sys.argv} {options.public_values()}"
+    assert parse(f"{tmp_path / 'a.json'}") == Toy(model="m")
+    with pytest.raises(InputError) as refusal:
+        parse("--model m --tkn=hush")
+    assert "hush" not in str(refusal.value)

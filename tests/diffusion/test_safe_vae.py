@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from steadytrain.diffusion.safe_vae import encode_safely
+from tests.support.image_models import make_overflow_in_fp16, tiny_vae
+
+
+def limit_memory(vae, most_pixels):
+    """Let the encoder fail as a full GPU would, and return the batch sizes that it was offered."""
+    offered = []
+
+    def allocate(module, inputs):
+        offered.append(len(inputs[0]))
+        if inputs[0][:, 0].numel() > most_pixels:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    vae.encoder.register_forward_pre_hook(allocate)
+    return offered
+
+
+def test_chunks_are_halved_until_they_fit():
+    vae, pixels = tiny_vae(), torch.randn(8, 3, 16, 16)
+    expected = vae.encode(pixels).latent_dist
+    offered = limit_memory(vae, 2 * 16 * 16)
+
+    torch.testing.assert_close(encode_safely(vae, pixels).parameters, expected.parameters)
+    assert offered == [8, 4, 2, 2, 2, 2]
+
+
+def test_an_image_that_does_not_fit_alone_is_tiled_and_then_the_error_stands():
+    vae = tiny_vae()
+    limit_memory(vae, 32 * 32)
+    assert encode_safely(vae, torch.randn(2, 3, 64, 64)).mean.shape == (2, 4, 32, 32)
+    assert not vae.use_tiling
+
+    limit_memory(vae, 1)
+    with pytest.raises(torch.OutOfMemoryError):
+        encode_safely(vae, torch.randn(2, 3, 64, 64))
+
+
+def test_an_fp16_vae_that_overflows_moves_to_float32(device, capsys):
+    vae = make_overflow_in_fp16(tiny_vae()).to(device, torch.float16)
+    pixels = torch.randn(2, 3, 16, 16, device=device)
+    assert not vae.encode(pixels.half()).latent_dist.mean.isfinite().all()
+
+    with torch.autocast(device, torch.float16):
+        first, second = encode_safely(vae, pixels), encode_safely(vae, pixels)
+
+    torch.testing.assert_close((first.mean, second.mean), (vae.encode(pixels).latent_dist.mean,) * 2)
+    assert capsys.readouterr().err.count("overflows") == 1

@@ -1,0 +1,133 @@
+"""The cache saves work and cannot change a result. These tests count calls; none measures time."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from diffusers import AutoencoderKL
+from PIL import Image
+from transformers import CLIPTextModel
+
+from steadytrain.core.run import Run
+from steadytrain.diffusion import image_data, image_samples
+from steadytrain.diffusion.base_model import BaseModel
+from tests.support.image_models import sd_pipeline, write_pictures
+from tests.support.training import assert_alike, assert_identical, differ
+from tests.support.watching import count_calls
+
+THREE_EPOCHS = {"max_train_steps": 9, "center_crop": True}
+
+
+def entries():
+    return [path for path in Path(os.environ["HF_ASSETS_CACHE"]).rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize("trainer", ["lora", "sdxl", "sd3"])
+def test_no_cache_gives_the_same_adapter_and_writes_nothing(device, train, trainer):
+    run = {"max_train_steps": 6, "center_crop": True, "random_flip": True}
+    uncached = train(trainer, "uncached", no_cache=True, **run)
+    assert entries() == []
+
+    assert_alike(uncached, train(trainer, **run), tolerance=2e-5 if device == "cpu" else 2e-3)
+
+
+def test_each_image_and_caption_is_encoded_once_and_a_second_run_loads_no_encoder(train, monkeypatch):
+    images, texts = (
+        count_calls(monkeypatch, AutoencoderKL, "encode"),
+        count_calls(monkeypatch, CLIPTextModel, "forward"),
+    )
+    decoded = count_calls(monkeypatch, image_samples, "decode_image")
+    cold = train(**THREE_EPOCHS)
+    assert (len(images), len(texts), len(decoded)) == (5, 5, 5)
+
+    loads = count_calls(monkeypatch, BaseModel, "load")
+    assert_identical(cold, train(name="warm", **THREE_EPOCHS))
+    assert [call[1] for call in loads] == ["unet"]
+
+
+def test_a_crop_that_will_not_recur_is_not_stored_unless_cache_latents_fixes_it(train, tmp_path, monkeypatch, capsys):
+    run = {"train_data_dir": write_pictures(tmp_path / "wide", 1, [(200, 16)]), "max_train_steps": 4}
+    images = count_calls(monkeypatch, AutoencoderKL, "encode")
+
+    train(**run)
+    assert (len(images), len(entries())) == (4, 1)
+    train(cache_latents=True, **run)
+    assert (len(images), len(entries())) == (5, 2)
+    assert "trades variety for speed" in capsys.readouterr().out
+
+
+def test_edited_images_and_models_never_meet_old_entries(train, models, pictures, tmp_path):
+    folder, base = shutil.copytree(pictures, tmp_path / "data"), shutil.copytree(models["lora"], tmp_path / "base")
+    run = {"train_data_dir": folder, "pretrained_model_name_or_path": base, "train_batch_size": 5, "center_crop": True}
+    previous = train(name="start", **run)
+
+    for name, edit in {
+        "image": lambda: Image.new("RGB", (24, 16), "red").save(folder / "picture-0.png"),
+        "vae": lambda: sd_pipeline(seed=4).vae.save_pretrained(base / "vae"),
+        "text": lambda: sd_pipeline(seed=4).text_encoder.save_pretrained(base / "text_encoder"),
+    }.items():
+        edit()
+        edited = train(name=name, **run)
+        assert differ(previous, edited)
+        assert_identical(edited, train(name="cold", cache_dir=tmp_path / f"cache-{name}", **run))
+        previous = edited
+
+
+def test_a_full_or_unwritable_cache_costs_only_time(train, tmp_path, capsys):
+    reference = train(name="reference", cache_dir=tmp_path / "roomy", **THREE_EPOCHS)
+    (tmp_path / "file").touch()
+
+    assert_identical(reference, train(cache_limit_gb=25e-6, **THREE_EPOCHS))
+    assert 0 < sum(path.stat().st_size for path in entries()) <= 25_000
+    assert_identical(reference, train(cache_dir=tmp_path / "file", **THREE_EPOCHS))
+    assert "takes no more" in capsys.readouterr().err
+
+
+def test_deleting_the_cache_during_a_run_changes_nothing(train, monkeypatch):
+    run = {"lora_dropout": 0.2, "max_train_steps": 5, "center_crop": True}
+    reference, update = train(name="reference", **run), Run.update
+
+    def update_and_delete(self):
+        update(self)
+        shutil.rmtree(os.environ["HF_ASSETS_CACHE"], ignore_errors=True)
+
+    monkeypatch.setattr(Run, "update", update_and_delete)
+    assert_identical(reference, train(**run))
+
+
+def test_t5_never_sits_beside_the_transformer_and_idle_encoders_leave(train, monkeypatch):
+    in_memory, update = [], Run.update
+    monkeypatch.setattr(Run, "update", lambda run: (in_memory.append(set(run.frozen)), update(run)))
+    loads = count_calls(monkeypatch, BaseModel, "load")
+
+    train(
+        "sd3",
+        caption_column="text",
+        validation_prompt="x",
+        validation_steps=9,
+        validation_inference_steps=1,
+        **THREE_EPOCHS,
+    )
+
+    assert [call[1] for call in loads][:4] == ["text_encoder_3", "text_encoder", "text_encoder_2", "transformer"]
+    assert {call[1] for call in loads[4:]} == {"vae"}
+    assert (in_memory[0], in_memory[-1]) == ({"vae"}, set())
+
+
+def test_large_data_fills_the_cache_as_it_goes(train, tmp_path, monkeypatch):
+    reference = train(name="reference", cache_dir=tmp_path / "ahead", **THREE_EPOCHS)
+    monkeypatch.setattr(image_data, "MOST_CAPTIONS_AHEAD", 2)
+    loads, texts = count_calls(monkeypatch, BaseModel, "load"), count_calls(monkeypatch, CLIPTextModel, "forward")
+
+    assert_identical(reference, train(**THREE_EPOCHS))
+    assert (loads[0][1], len(texts)) == ("unet", 5)
+
+
+def test_two_runs_share_a_cache(start, flags, train, tmp_path):
+    jobs = [start("lora", flags(name=name, **THREE_EPOCHS)) for name in "ab"]
+    reference = train(cache_dir=tmp_path / "own", **THREE_EPOCHS)
+
+    for name, job in zip("ab", jobs, strict=True):
+        job.succeed()
+        assert_identical(reference, tmp_path / name)

@@ -1,0 +1,56 @@
+"""Compiled runs have no graph break, match eager ones, and share their checkpoints."""
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from tests.support.training import assert_alike, metrics
+
+TRAINERS = {"lora": {}, "full": {}, "sdxl": {"train_text_encoder": True}, "sd3": {"train_text_encoder": True}}
+STEADY = {"train_batch_size": 5, "gradient_checkpointing": True}
+
+
+@pytest.fixture
+def one_graph(monkeypatch):
+    def choose(backend):
+        monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", backend)
+        monkeypatch.setenv("ACCELERATE_DYNAMO_USE_FULLGRAPH", "true")
+
+    torch.compiler.reset()
+    counters.clear()
+    yield choose
+    torch.compiler.reset()
+
+
+def assert_compiled_run_continues_the_eager_one(train, trainer, compile_now, **compiled):
+    eager = train(trainer, "eager", checkpointing_steps=1, **STEADY, **TRAINERS[trainer])
+    compile_now()
+    samples = {"validation_prompt": "x", "num_validation_images": 1, "validation_inference_steps": 1}
+
+    output = train(
+        trainer, resume_from_checkpoint=eager / "checkpoint-1", **STEADY, **TRAINERS[trainer], **samples, **compiled
+    )
+
+    assert counters["stats"]["unique_graphs"] > 0
+    assert not counters["graph_break"]
+    assert metrics(output)[2] == pytest.approx(metrics(eager)[2], rel=1e-4)
+    assert_alike(eager, output, tolerance=1e-3 if trainer == "full" else 1e-4)
+
+
+@pytest.mark.parametrize(
+    "trainer", ["lora", *(pytest.param(name, marks=pytest.mark.slow) for name in list(TRAINERS)[1:])]
+)
+def test_compiling_by_block(device, train, one_graph, trainer):
+    assert_compiled_run_continues_the_eager_one(train, trainer, lambda: one_graph("aot_eager"), compile=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_the_launchers_dynamo_settings_compile_whole_models(device, train, one_graph, trainer):
+    assert_compiled_run_continues_the_eager_one(train, trainer, lambda: one_graph("eager"))
+
+
+@pytest.mark.slow
+def test_the_compile_flag_alone_uses_inductor(device, train, one_graph):
+    assert_compiled_run_continues_the_eager_one(train, "lora", lambda: None, compile=True)
+    assert counters["inductor"]

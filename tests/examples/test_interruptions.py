@@ -1,0 +1,132 @@
+"""Signals, kills, time limits, full disks and second runs lose nothing."""
+
+import resource
+import signal
+import time
+
+import psutil
+import pytest
+from diffusers import UNet2DConditionModel
+
+from steadytrain.core.checkpoint_format import open_checkpoint
+from steadytrain.core.errors import InputError
+from steadytrain.core.output_folder import OutputFolder
+from tests.support.training import ADAPTER, assert_identical, checkpoint_names, metrics, wait_for_step
+
+ENDLESS = {"max_train_steps": 100_000}
+
+
+def assert_continues_to_the_unbroken_result(train, output):
+    end = max(metrics(output)) + 1
+    train(max_train_steps=end, resume_from_checkpoint="latest")
+    assert_identical(output, train(name="unbroken", max_train_steps=end))
+    assert list(metrics(output)) == list(range(1, end + 1))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
+def test_a_signal_to_the_run_and_its_workers_saves_the_last_step(start, flags, train, tmp_path, number):
+    output = tmp_path / "out"
+    job = start("lora", flags(dataloader_num_workers=1, **ENDLESS))
+    wait_for_step(job, output, 2)
+
+    for worker in psutil.Process(job.processes[0].pid).children():
+        worker.send_signal(number)
+    job.signal(number)
+
+    assert job.exit_codes() == [128 + number]
+    assert "Traceback" not in job.output
+    assert checkpoint_names(output) == {f"checkpoint-{max(metrics(output))}"}
+    assert_continues_to_the_unbroken_result(train, output)
+
+
+def make_the_third_step_endless():
+    forward, calls = UNet2DConditionModel.forward, []
+
+    def slow(*arguments):
+        calls.append(None)
+        if len(calls) == 3:
+            print("in the third step", flush=True)
+            time.sleep(3600)
+        return forward(*arguments)
+
+    UNet2DConditionModel.forward = slow
+
+
+def test_a_step_longer_than_the_launchers_patience_is_dropped(start, flags, tmp_path):
+    job = start("lora", flags(**ENDLESS), prelude=make_the_third_step_endless)
+    wait_for_step(job, tmp_path / "out", 2)
+    while job.poll() is None and "in the third step" not in job.output:
+        time.sleep(0.01)
+
+    job.signal(signal.SIGTERM)
+
+    assert job.exit_codes() == [143]
+    assert checkpoint_names(tmp_path / "out") == {"checkpoint-2"}
+
+
+def test_a_second_run_is_refused_until_the_first_is_killed(start, flags, train, tmp_path):
+    output = tmp_path / "out"
+    job = start("lora", flags(checkpointing_steps=1, checkpoints_total_limit=1, dataloader_num_workers=1, **ENDLESS))
+    wait_for_step(job, output, 3)
+
+    with pytest.raises(InputError, match="Another run is writing"):
+        train()
+    workers = psutil.Process(job.processes[0].pid).children()
+    job.kill()
+
+    try:
+        assert_continues_to_the_unbroken_result(train, output)
+    finally:
+        for worker in filter(psutil.Process.is_running, workers):
+            worker.kill()
+
+
+def test_the_time_limit_stops_cleanly_with_a_checkpoint_and_an_adapter(train):
+    output = train(max_train_minutes=1e-6, validation_prompt="x", **ENDLESS)
+
+    assert checkpoint_names(output) == {"checkpoint-1"}
+    assert (output / ADAPTER).exists()
+    assert not (output / "samples").exists()
+    assert_continues_to_the_unbroken_result(train, output)
+
+
+@pytest.mark.parametrize("room", [1_000, 60_000], ids=["in the weights", "in the optimizer"])
+def test_a_full_disk_leaves_the_only_checkpoint_whole(train, tmp_path, monkeypatch, room):
+    add_checkpoint, limits = OutputFolder.add_checkpoint, resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def run_out_of_space(folder, write, manifest):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]) if manifest.step == 2 else limits)
+        try:
+            return add_checkpoint(folder, write, manifest)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    monkeypatch.setattr(OutputFolder, "add_checkpoint", run_out_of_space)
+    with pytest.raises(InputError, match=r"(?s)Could not write checkpoint-2.*disk space"):
+        train(checkpointing_steps=1, checkpoints_total_limit=1)
+
+    assert checkpoint_names(tmp_path / "out") == {"checkpoint-1"}
+    assert open_checkpoint(tmp_path / "out" / "checkpoint-1").step == 1
+    assert not (tmp_path / "out" / ".staging").exists()
+
+
+def test_a_bug_in_an_edited_script_still_saves_the_steps_before_it(train, tmp_path, monkeypatch):
+    forward, calls = UNet2DConditionModel.forward, []
+
+    def buggy(*arguments):
+        calls.append(None)
+        return forward(*arguments) if len(calls) < 3 else 1 / 0
+
+    monkeypatch.setattr(UNet2DConditionModel, "forward", buggy)
+    with pytest.raises(ZeroDivisionError):
+        train(max_train_steps=5)
+
+    assert checkpoint_names(tmp_path / "out") == {"checkpoint-2"}
+
+
+def test_bad_input_ends_with_exit_code_2_and_no_traceback(start, flags, tmp_path):
+    job = start("lora", flags(train_data_dir=tmp_path / "nowhere"))
+
+    assert job.exit_codes() == [2]
+    assert "--train_data_dir" in job.output
+    assert "Traceback" not in job.output

@@ -1,0 +1,85 @@
+"""A stand-in for the Hugging Face Hub on loopback: enough of its HTTP API to download and to upload."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+def _sha(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+class LocalHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _HubHandler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.revisions = {}  # (repository, branch) -> {path: bytes}
+        self.uploads = {}  # repository -> {path: bytes}
+        self.tokens = set()
+        self.refuse = None  # requests with this in their path get a 403
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def host(self, repository, folder, branch="main"):
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+        self.revisions[repository, branch] = files
+
+    def find(self, repository, revision):
+        for (name, branch), files in self.revisions.items():
+            commit = _sha(f"{name}@{branch}".encode())
+            if name == repository and (revision or "main") in (branch, commit):
+                return commit, files
+        return None, {}
+
+
+class _HubHandler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def reply(self, body, status=200, **headers):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in (headers | {"Content_Length": len(data)}).items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(data)
+
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        if match := re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path):
+            commit, files = self.server.find(match[1], match[2])
+            if match[3] in files:
+                return self.reply(files[match[3]], ETag=_sha(files[match[3]]), X_Repo_Commit=commit)
+        elif match := re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?/?", path):
+            commit, files = self.server.find(match[1], match[3])
+            if commit and match[2] == "tree":
+                return self.reply(
+                    [{"type": "file", "path": n, "size": len(d), "oid": _sha(d)} for n, d in files.items()]
+                )
+            if commit:
+                return self.reply({"id": match[1], "sha": commit, "siblings": [{"rfilename": name} for name in files]})
+        return self.reply({"error": "not found"}, 404, X_Error_Code="RepoNotFound")
+
+    do_HEAD = do_GET
+
+    def do_POST(self):
+        hub, path = self.server, urlsplit(self.path).path
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        hub.tokens.add(self.headers.get("Authorization", "").removeprefix("Bearer "))
+        if hub.refuse and hub.refuse in path:
+            return self.reply({"error": "forbidden"}, 403)
+        if path == "/api/repos/create":
+            request = json.loads(body)
+            return self.reply({"url": f"{hub.url}/{request.get('organization') or 'me'}/{request['name']}"})
+        if "/preupload/" in path:
+            files = json.loads(body)["files"]
+            return self.reply({"files": [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in files]})
+        if match := re.fullmatch(r"/api/models/(.+)/commit/main", path):
+            files = [row["value"] for row in map(json.loads, body.splitlines()) if row["key"] == "file"]
+            hub.uploads[match[1]] = {file["path"]: base64.b64decode(file["content"]) for file in files}
+            return self.reply({"commitUrl": f"{hub.url}/{match[1]}/commit/{'0' * 40}", "commitOid": "0" * 40})
+        return self.reply({})

@@ -1,0 +1,74 @@
+"""Real processes that can be signalled and killed, forked from a server that has already imported the libraries."""
+
+import contextlib
+import multiprocessing
+import os
+import runpy
+import sys
+
+from tests.support.training import SCRIPTS, free_port, script_path
+
+PRELOADED = ["steadytrain.examples." + script.replace("/", ".") for script in SCRIPTS.values()]
+PRELOADED.append("tests.support.image_models")  # for the model classes, which the libraries import on first use
+
+
+def _run_script(path, arguments, environment, log, prelude):
+    os.environ.clear()
+    os.environ.update(environment)
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    # Inside a forked child, the loader would otherwise take the start method of this helper.
+    multiprocessing.set_start_method("fork", force=True)
+    if prelude:
+        prelude()
+    sys.argv = [str(path), *arguments]
+    runpy.run_path(str(path), run_name="__main__")
+
+
+class Job:
+    """A script on one process or several, with the environment that a launcher would give them.
+
+    `prelude` is a picklable function that each process calls first.
+    """
+
+    def __init__(self, trainer, arguments, log, ranks=1, environment=None, prelude=None):
+        environment = dict(os.environ) | (environment or {})
+        context = multiprocessing.get_context("forkserver" if os.environ["ACCELERATE_USE_CPU"] == "true" else "spawn")
+        multiprocessing.set_forkserver_preload(PRELOADED)
+        if ranks > 1 or "ACCELERATE_USE_DEEPSPEED" in environment:
+            environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+            environment |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+        self._log, self.processes = log, []
+        for rank in range(ranks):
+            place = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if "WORLD_SIZE" in environment else {}
+            work = (script_path(trainer), arguments, environment | place, log, prelude)
+            self.processes.append(context.Process(target=_run_script, args=work))
+            self.processes[-1].start()
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    def poll(self):
+        return self.processes[0].exitcode
+
+    def signal(self, number, rank=0):
+        os.kill(self.processes[rank].pid, number)
+
+    def exit_codes(self):
+        for process in self.processes:
+            process.join(300)
+        codes = [process.exitcode for process in self.processes]
+        assert None not in codes, f"a process hangs:\n{self.output}"
+        return codes
+
+    def succeed(self):
+        assert set(self.exit_codes()) == {0}, self.output
+        return self
+
+    def kill(self):
+        for process in self.processes:
+            with contextlib.suppress(ValueError):
+                process.kill()
+                process.join()

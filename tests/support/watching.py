@@ -1,0 +1,76 @@
+"""Watch what a trainer feeds its models, to check it against computations made without our code."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from diffusers import SD3Transformer2DModel, UNet2DConditionModel
+from PIL import Image
+
+from steadytrain.diffusion.latents import LatentCodec
+
+
+def watch_passes(monkeypatch):
+    """Return a list that gets, for each training pass, the batch, its latents, and the denoiser's call and output."""
+    passes, encoded = [], {}
+    encode = LatentCodec.encode
+
+    def record_latents(codec, batch):
+        encoded.update(batch=batch, latents=encode(codec, batch))
+        return encoded["latents"]
+
+    def recording(forward):
+        def record_call(model, *args, **kwargs):
+            output = forward(model, *args, **kwargs)
+            if torch.is_grad_enabled():
+                passes.append(
+                    SimpleNamespace(**encoded, model=model, args=args, kwargs=kwargs, output=output[0].detach())
+                )
+            return output
+
+        return record_call
+
+    monkeypatch.setattr(LatentCodec, "encode", record_latents)
+    for kind in (UNet2DConditionModel, SD3Transformer2DModel):
+        monkeypatch.setattr(kind, "forward", recording(kind.forward))
+    return passes
+
+
+def count_calls(monkeypatch, owner, method):
+    calls, original = [], getattr(owner, method)
+
+    def counted(*args, **kwargs):
+        calls.append(args)
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, method, counted)
+    return calls
+
+
+def resized_mirrored_cropped(path, view, method=Image.Resampling.LANCZOS):
+    """Do the three steps one after the other, for a square target, and return pixels in [-1, 1]."""
+    image, side = Image.open(path).convert("RGB"), view.target[0]
+    image = image.resize([side * length // min(image.size) for length in image.size], method)
+    if view.flipped:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    image = image.crop((view.left, view.top, view.left + side, view.top + side))
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 127.5 - 1
+
+
+def watch_updates(monkeypatch):
+    """Return a list that gets, for each AdamW step, the groups' settings, parameters and copies of the gradients."""
+    updates, step = [], torch.optim.AdamW.step
+
+    def record(optimizer, *args, **kwargs):
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        updates.append(
+            SimpleNamespace(
+                groups=[dict(group) for group in optimizer.param_groups],
+                dtypes={parameter.dtype for parameter in parameters},
+                gradients=[None if parameter.grad is None else parameter.grad.clone() for parameter in parameters],
+            )
+        )
+        return step(optimizer, *args, **kwargs)
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", record)
+    return updates
