@@ -75,8 +75,7 @@ def main(options: Options) -> None:
         apply_warmup_ratio(options, run.progress.total_steps)
 
         # The model. A frozen text encoder leaves it, and is consulted by `inputs_of` instead.
-        base = options.model_files.tensors()
-        model = ParlerTTS.from_tensors(assets, base)
+        model = ParlerTTS.from_tensors(assets, options.model_files.tensors())
         inputs_of = SpeechInputs(model, splits.values(), options.freeze_text_encoder, run.device)
         if inputs_of.descriptions:
             run.frozen["text_encoder"] = inputs_of.descriptions.encoder
@@ -86,7 +85,8 @@ def main(options: Options) -> None:
             model.gradient_checkpointing_enable()
         model.to(run.device)
 
-        weights = ParlerWeights(model, base, adapters)
+        # The file is mapped anew, so that the pages which were read for the model need not stay in memory.
+        weights = ParlerWeights(model, options.model_files.tensors(), adapters)
         run.prepare(weights, create_adamw(weights.parameters().values(), options))
 
         def loss_of(batch: SpeechBatch) -> dict[str, torch.Tensor]:
