@@ -16,6 +16,7 @@ import pyarrow
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load, save_file
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import ByteLevel
@@ -61,7 +62,13 @@ def write_sd(folder: Path, size: str) -> None:
     ).save_pretrained(folder / "model")
     write_photos(folder)
 
-    # sd-scripts looks for the tokenizer under its name on the Hub, and for each caption beside its picture.
+    # sd-scripts needs CLIP's tensors under their published names, its tokenizer under its name on the Hub, and each
+    # caption beside its picture.
+    clip = folder / "model" / "text_encoder" / "model.safetensors"
+    tensors = load(clip.read_bytes())
+    save_file(
+        {f"text_model.{name.removeprefix('text_model.')}": tensors[name] for name in tensors}, clip, {"format": "pt"}
+    )
     clip_tokenizer(folder / "tokenizers" / "openai_clip-vit-large-patch14")
     write_photos(folder / "subsets", "1_photos", captions_beside=True)
 
@@ -119,9 +126,9 @@ def write_clips(folder: Path, clips: pyarrow.Table) -> None:
     split.mkdir(parents=True)
     with pyarrow.ipc.new_stream(str(split / name), clips.schema) as writer:
         writer.write_table(clips)
-    state = {"_data_files": [{"filename": name}], "_fingerprint": "clips", "_split": None, "_output_all_columns": False}
-    state |= {"_format_type": None, "_format_columns": None, "_format_kwargs": {}}
-    (split / "state.json").write_text(json.dumps(state))
+    state = {"_data_files": [{"filename": name}], "_fingerprint": "clips", "_format_kwargs": {}}
+    unset = dict.fromkeys(["_split", "_output_all_columns", "_format_type", "_format_columns"])
+    (split / "state.json").write_text(json.dumps(state | unset))
     (split / "dataset_info.json").write_text("{}")
     (folder / "dataset_dict.json").write_text(json.dumps({"splits": ["train"]}))
 

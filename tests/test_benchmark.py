@@ -1,0 +1,50 @@
+import importlib
+import sys
+
+import pytest
+
+from tests.support.training import ROOT, run_command
+
+BENCHMARK = [sys.executable, ROOT / "scripts" / "benchmark.py", "--size=toy", "--steps=1", "--rounds=1"]
+TINY_PICTURES = ["--sd_resolution=64", "--sd3_resolution=32"]
+
+
+@pytest.fixture
+def benchmark_script(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    return importlib.import_module("benchmark")
+
+
+@pytest.mark.parametrize(
+    "workload", ["sd3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sd", "parler"))]
+)
+def test_it_measures_our_trainer_without_a_peer(workload, device, tmp_path):
+    flags = [f"--workloads={workload}", f"--device={device}", f"--work_dir={tmp_path}"]
+    report = run_command([*BENCHMARK, *TINY_PICTURES, *flags]).stdout
+    assert f"\n| {workload} | " in report
+    assert "Ratio" not in report
+
+
+def test_a_wrong_checkout_is_refused_before_any_model_is_built(tmp_path):
+    refusal = run_command([*BENCHMARK, f"--sd_scripts={tmp_path}", f"--work_dir={tmp_path}"], expect=1).stdout
+    assert "lacks train_network.py" in refusal
+    assert not list(tmp_path.iterdir())
+
+
+def test_contenders_alternate_and_misses_are_reported(benchmark_script, monkeypatch, capsys):
+    order = []
+
+    def measure(name, contender, options, work_dir):
+        order.append(contender.tool)
+        steps, peak = ([1.0, 2.0, 9.0], 7.0) if contender.tool == "steadytrain" else ([3.0, 3.0, 3.0], 10.0)
+        return benchmark_script.Measurement(steps, 20.0, peak, 100, "a machine")
+
+    monkeypatch.setattr(benchmark_script, "measure", measure)
+    monkeypatch.setattr(benchmark_script, "build_workload", lambda *_: None)
+    monkeypatch.setattr(sys, "argv", ["benchmark.py", "--workloads=sd3", f"--diffusers={ROOT}"])
+    benchmark_script.main()
+
+    assert order == ["steadytrain", "diffusers", "diffusers", "steadytrain"]
+    report = capsys.readouterr().out
+    assert "| 2.00 s | 3.00 s | 1.50x the speed | 1.25x, met |" in report
+    assert "| 7.00 GB | 10.00 GB | 0.70x the memory | 0.6x, missed |" in report
