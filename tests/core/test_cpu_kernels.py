@@ -79,14 +79,15 @@ def test_a_frozen_layer_costs_one_product_each_way(products):
     assert products == [(3, 16), (3, 24)]
 
 
-def test_autocast_and_the_compiler_get_torchs_own_layers(products):
+def test_autocast_and_the_compiler_get_torchs_own_products(products):
     model = converted(nn.Sequential(nn.Conv2d(8, 64, 3), nn.Flatten(), nn.Linear(64, 8)))
     images = torch.randn(1, 8, 3, 3)
     with torch.autocast("cpu", torch.bfloat16):
-        assert model(images).dtype == torch.bfloat16
+        rounded = model(images)
     compiled = torch.compile(model, backend="eager", fullgraph=True)(images)
     assert not products
     torch.testing.assert_close(compiled, model(images))
+    torch.testing.assert_close(rounded, compiled.bfloat16(), rtol=0, atol=0.02)
 
 
 def test_layers_on_a_gpu_are_left_alone(device):

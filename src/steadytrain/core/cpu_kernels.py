@@ -1,4 +1,4 @@
-"""Faster float32 linear layers and convolutions on a CPU, through the oneDNN library that torch ships with.
+"""Faster linear layers and convolutions on a CPU, through the oneDNN library that torch ships with.
 
 Left alone, torch multiplies matrices with MKL, which reaches half of oneDNN's rate on AMD's AVX-512 processors. And it
 repacks a convolution's weights at every call, which deep in a UNet takes longer than the convolution itself.
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import unfold
+from torch.nn.functional import linear, unfold
 
 SMALLEST_WIDTH_FOR_ONEDNN = 256  # narrower layers, such as an adapter's, gain less than the detour costs
 
@@ -36,14 +36,12 @@ def onednn_pays_off() -> bool:
 
 class OneDnnLinear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
-        if not _is_eager_float32_on_cpu(inputs, self.weight):
-            return super().forward(inputs)
         return _onednn_linear(inputs, self.weight, self.bias)
 
 
 class OneDnnConv2d(nn.Conv2d):
     def forward(self, images: Tensor) -> Tensor:
-        if not _is_eager_float32_on_cpu(images, self.weight) or images.dim() != 4:
+        if not _is_eager_on_cpu(images) or images.dim() != 4:
             return super().forward(images)
         geometry: Any = (self.kernel_size, self.dilation, self.padding, self.stride)
         height, width = (
@@ -57,7 +55,7 @@ class OneDnnConv2d(nn.Conv2d):
             patches = unfold(images, *geometry)
         else:
             return super().forward(images.contiguous())
-        outputs = _onednn_linear(patches.mT, self.weight.flatten(1), self.bias)
+        outputs = _onednn_linear(patches.mT.contiguous(), self.weight.flatten(1), self.bias)
         return outputs.unflatten(1, (height, width)).permute(0, 3, 1, 2)
 
 
@@ -81,13 +79,14 @@ class OneDnnProduct(torch.autograd.Function):
 
 
 def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    is_float32 = inputs.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if not (_is_eager_on_cpu(inputs) and is_float32):  # torch itself sends half precision to oneDNN
+        return linear(inputs, weight, bias)
     # Each pass hands one of the two to oneDNN as it lies, and its fast kernels need a dense layout.
     rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
     return OneDnnProduct.apply(rows, weight.contiguous(), bias).view(*inputs.shape[:-1], -1)
 
 
-def _is_eager_float32_on_cpu(inputs: Tensor, weight: Tensor) -> bool:
-    """Half precision goes to oneDNN anyway, and a compiler chooses its own kernels."""
-    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
-        return False
-    return inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32 and inputs.numel() > 0
+def _is_eager_on_cpu(inputs: Tensor) -> bool:
+    """A compiler chooses its own kernels."""
+    return not torch.compiler.is_compiling() and inputs.is_cpu and inputs.numel() > 0

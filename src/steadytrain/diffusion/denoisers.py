@@ -17,10 +17,8 @@ def load_frozen_denoiser(run: Run, base: BaseModel, role: str, quantize: str | N
     if quantize:
         quantize_blocks(model, quantize, run.device)
     model.to(run.device)
-    # Half-precision convolutions work in this layout. Float32 weights on a CPU are still mapped from their file, and a
-    # rearranged copy would sit in memory beside them.
-    if run.device.type in ("cpu", "cuda") and run.dtype != torch.float32:
-        model.to(memory_format=torch.channels_last)
+    if run.device.type == "cuda" and run.dtype != torch.float32:
+        model.to(memory_format=torch.channels_last)  # the layout in which tensor cores convolve
     if run.options.gradient_checkpointing:
         model.enable_gradient_checkpointing()
     return model
