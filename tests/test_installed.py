@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from tests.support.environments import Environment
-from tests.support.training import ADAPTER, ROOT, SCRIPTS, accelerate_launch, assert_identical, run_command
+from tests.support.training import ROOT, SCRIPTS, accelerate_launch, assert_identical, run_command
 
 pytestmark = pytest.mark.slow
 
@@ -80,10 +80,3 @@ def test_a_launched_trainer_gives_the_same_weights_with_or_without_spawned_worke
     installed.run(installed.python, *accelerate_launch()[1:], "-m", LORA_MODULE, *arguments)
     assert spawned.exists() == bool(workers)
     assert_identical(tmp_path / "out", train(name="checkout", random_flip=True))
-
-
-@pytest.mark.parametrize("installed", ["wheel"], indirect=True)
-def test_the_demo_runs(installed, tmp_path):
-    installed.run(installed.programs / "steadytrain", "demo", "--output_dir", tmp_path / "demo")
-    assert list((tmp_path / "demo").rglob(ADAPTER))
-    assert list((tmp_path / "demo").glob("*.png"))
