@@ -14,17 +14,17 @@ def quantize_blocks(model: torch.nn.Module, kind: str, device: torch.device) -> 
     """
     layers = import_extra("bitsandbytes", "--quantize_base").nn
     for parent in [module for block in repeated_blocks(model) for module in block.modules()]:
-        for name, linear in list(parent.named_children()):
-            if type(linear) is not torch.nn.Linear:
+        for name, dense in list(parent.named_children()):
+            if type(dense) is not torch.nn.Linear:
                 continue
-            sizes = (linear.in_features, linear.out_features, linear.bias is not None)
+            sizes = (dense.in_features, dense.out_features, dense.bias is not None)
             if kind == "nf4":
-                quantized = layers.Linear4bit(*sizes, linear.weight.dtype, quant_type="nf4", device="meta")
-                quantized.weight = layers.Params4bit(linear.weight.data, quant_type="nf4", module=quantized)
+                quantized = layers.Linear4bit(*sizes, dense.weight.dtype, quant_type="nf4", device="meta")
+                quantized.weight = layers.Params4bit(dense.weight.data, quant_type="nf4", module=quantized)
             else:
                 quantized = layers.Linear8bitLt(*sizes, has_fp16_weights=False, device="meta")
-                quantized.weight = layers.Int8Params(linear.weight.data, requires_grad=False, has_fp16_weights=False)
-            quantized.bias = linear.bias
+                quantized.weight = layers.Int8Params(dense.weight.data, requires_grad=False, has_fp16_weights=False)
+            quantized.bias = dense.bias
             setattr(parent, name, quantized.to(device))
     # peft picks its layer classes by these marks.
     vars(model)["is_loaded_in_4bit" if kind == "nf4" else "is_loaded_in_8bit"] = True
