@@ -3,6 +3,8 @@ OUT ?= demo-output
 JOBS ?= 2
 BIN := .venv/bin
 READY := .venv/.ready
+# DeepSpeed looks for the ninja that it installed.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: setup demo test test-slow test-gpu lint standalone
 

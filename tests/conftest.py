@@ -44,6 +44,10 @@ def isolated_run(monkeypatch, tmp_path_factory):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request, monkeypatch, isolated_run):
     monkeypatch.setenv("ACCELERATE_USE_CPU", str(request.param == "cpu").lower())
+    if request.param == "cuda":
+        from tests.support.training import make_cuda_reproducible
+
+        make_cuda_reproducible()
     return request.param
 
 

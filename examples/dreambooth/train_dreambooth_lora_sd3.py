@@ -178,7 +178,9 @@ def main(options: Options) -> None:
         adapters = Adapters(options, run.seed, run.resumed)
         rescue_text_encoders(run, adapters, options.train_text_encoder, options.recover_checkpoint)
         adapters.require_roles(["transformer", *CLIP_ROLES] if options.train_text_encoder else ["transformer"])
-        images = open_training_set(options, options.instance_data_dir, "--instance_data_dir", options.instance_prompt)
+        images = open_training_set(
+            options, options.instance_data_dir, "--instance_data_dir", options.instance_prompt, options.class_data_dir
+        )
         images = check_images(images, skip_bad=options.skip_bad_samples)
         base = BaseModel(options, "StableDiffusion3Pipeline")
         scheduler = FlowMatchEulerDiscreteScheduler.from_config(base.config("scheduler"))

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from diffusers import AutoencoderKL
 from PIL import Image
 from transformers import CLIPTextModel
@@ -113,6 +114,19 @@ def test_t5_never_sits_beside_the_transformer_and_idle_encoders_leave(train, mon
     assert [call[1] for call in loads][:4] == ["text_encoder_3", "text_encoder", "text_encoder_2", "transformer"]
     assert {call[1] for call in loads[4:]} == {"vae"}
     assert (in_memory[0], in_memory[-1]) == ({"vae"}, set())
+
+
+def test_latents_that_were_tiled_for_lack_of_memory_are_not_stored(train, monkeypatch):
+    encode = AutoencoderKL.encode
+    monkeypatch.setattr(
+        AutoencoderKL,
+        "encode",
+        lambda vae, x: encode(vae, x) if vae.use_tiling else torch.empty(2**60, dtype=torch.uint8),
+    )
+
+    train(**THREE_EPOCHS)
+
+    assert len(entries()) == 5  # the captions
 
 
 def test_large_data_fills_the_cache_as_it_goes(train, tmp_path, monkeypatch):

@@ -6,11 +6,13 @@ import time
 
 import psutil
 import pytest
+import torch
 from diffusers import UNet2DConditionModel
 
 from steadytrain.core.checkpoint_format import open_checkpoint
 from steadytrain.core.errors import InputError
 from steadytrain.core.output_folder import OutputFolder
+from steadytrain.core.run import Run
 from tests.support.training import ADAPTER, assert_identical, checkpoint_names, metrics, wait_for_step
 
 ENDLESS = {"max_train_steps": 100_000}
@@ -122,6 +124,19 @@ def test_a_bug_in_an_edited_script_still_saves_the_steps_before_it(train, tmp_pa
         train(max_train_steps=5)
 
     assert checkpoint_names(tmp_path / "out") == {"checkpoint-2"}
+
+
+def test_a_failed_last_save_does_not_hide_the_error_that_ended_the_run(train, monkeypatch, capsys):
+    backward = Run.backward
+    monkeypatch.setattr(Run, "backward", lambda run, *work: 1 / 0 if run.step else backward(run, *work))
+    monkeypatch.setattr("torch.save", lambda *arguments: torch.empty(2**60, dtype=torch.uint8))
+
+    with pytest.raises(ZeroDivisionError):
+        train()
+
+    warning = capsys.readouterr().err
+    assert "could not be saved" in warning
+    assert "disk" not in warning
 
 
 def test_bad_input_ends_with_exit_code_2_and_no_traceback(start, flags, tmp_path):

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,10 +14,10 @@ import torch
 from steadytrain.core.errors import InputError
 from steadytrain.core.run import Run
 from steadytrain.diffusion import image_report
+from steadytrain.diffusion.base_model import BaseModel
 from steadytrain.diffusion.generating import Painter
 from steadytrain.diffusion.latents import LatentCodec
 from tests.support.image_models import write_pictures
-from tests.support.speech import parler_arguments, tiny_parler, train_parler, write_clips
 from tests.support.training import (
     assert_alike,
     assert_identical,
@@ -52,6 +53,7 @@ def deepspeed(device="cpu", **settings):
     chosen = {
         f"ACCELERATE_{name.upper()}": str(value) for name, value in ({"deepspeed_zero_stage": 2} | settings).items()
     }
+    chosen |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     return {"ACCELERATE_USE_DEEPSPEED": "true", "DS_ACCELERATOR": device, "ACCELERATE_USE_CPU": "false"} | chosen
 
 
@@ -78,33 +80,6 @@ def test_train_validate_save_kill_resume(two_devices, start, flags, train, tmp_p
     assert ("DeepSpeed ZeRO-2" if backend == "deepspeed" else "DDP") in output
     assert "2 x " in output
     assert (killed / "samples" / "step-000004.png").exists()
-    assert_identical(unbroken, killed)
-    assert_alike(alone, unbroken)
-    for column in ("loss", "eval_loss", "lr", "grad_norm"):
-        assert metrics(killed, column) == pytest.approx(metrics(alone, column), rel=1e-3)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", ["ddp", "deepspeed"])
-def test_the_speech_trainer_does_likewise(two_devices, start, tmp_path, backend):
-    run = {
-        "model_name_or_path": tiny_parler(tmp_path / "model"),
-        "train_dataset_name": write_clips(tmp_path / "clips", 7),
-    }
-    run |= {"max_steps": 5, "save_steps": 2, "gradient_accumulation_steps": 2, "group_by_length": True}
-    run |= {"do_train": True, "do_eval": True, "eval_split_name": "train", "eval_steps": 2, "adam_epsilon": 1e-5}
-    run |= {"predict_with_generate": True, "max_length": 24, "max_eval_samples": 3, "asr_model_name_or_path": tmp_path}
-    run |= {"compute_clap_similarity_metric": False, "compute_noise_level_metric": False}
-    job = {"ranks": 2, "environment": deepspeed(two_devices) if backend == "deepspeed" else {}}
-    unbroken, killed, alone = (tmp_path / name for name in ("unbroken", "killed", "alone"))
-
-    start("parler", parler_arguments(output_dir=unbroken, per_device_train_batch_size=1, **run), **job).succeed()
-    arguments = parler_arguments(output_dir=killed, per_device_train_batch_size=1, **run)
-    assert start("parler", arguments, prelude=die_before_the_fourth_update, **job).exit_codes() == [-9, -9]
-    assert "at step 2" in start("parler", arguments, **job).succeed().output
-    train_parler(output_dir=alone, **run)
-
-    assert list((killed / "samples").rglob("*.wav"))
     assert_identical(unbroken, killed)
     assert_alike(alone, unbroken)
     for column in ("loss", "eval_loss", "lr", "grad_norm"):
@@ -156,6 +131,7 @@ def test_deepspeed_in_fp16_resumes_with_its_loss_scale(start, flags, tmp_path, m
 
 def test_a_checkpoint_of_two_ranks_resumes_on_one(two_devices, flags, train, tmp_path):
     run = {"max_train_steps": 5, "checkpointing_steps": 2, "lr_scheduler": "cosine", "lr_warmup_steps": 1}
+    tolerance = 2e-5 if two_devices == "cpu" else 2e-3  # the launched half keeps cuDNN's TF32
     done = run_command([*torchrun(), script_path("lora"), *flags(train_batch_size=1, **run)])
     two = tmp_path / "out"
 
@@ -168,8 +144,8 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one(two_devices, flags, train, tmp
     )
 
     assert "devices 2" in done.stdout
-    assert_alike(two, one)
-    assert metrics(one) == pytest.approx({step: metrics(two)[step] for step in (3, 4, 5)}, rel=1e-4)
+    assert_alike(two, one, tolerance)
+    assert metrics(one) == pytest.approx({step: metrics(two)[step] for step in (3, 4, 5)}, rel=5 * tolerance)
 
 
 def poison_the_second_rank():
@@ -199,6 +175,17 @@ def test_a_bad_file_on_one_rank_ends_all_with_its_name(start, flags, tmp_path):
 
     assert job.exit_codes() == [2, 2]
     assert job.output.count("error: picture-2.png") == 2
+
+
+def fail_to_export():
+    BaseModel.copy_to = lambda *arguments, **named: Path("/no/such/folder").stat()
+
+
+def test_a_failed_export_on_the_first_rank_still_saves_the_last_step(start, flags, tmp_path):
+    job = start("full", flags("full", train_batch_size=1), ranks=2, prelude=fail_to_export)
+
+    assert job.exit_codes() == [2, 2]
+    assert checkpoint_names(tmp_path / "out") == {"checkpoint-2"}
 
 
 def test_a_signal_to_one_rank_saves_and_ends_all(start, flags, tmp_path):

@@ -56,20 +56,21 @@ def test_fp8_is_refused(train, monkeypatch):
 def test_a_nan_loss_names_step_samples_and_stage_and_keeps_the_checkpoint(device, train, tmp_path, monkeypatch):
     encode, poisoned = LatentCodec.encode, []
 
-    def poison_the_third_step(codec, batch):
-        if codec._run.step == 2:
+    def poison_the_fourth_step(codec, batch):
+        if codec._run.step == 3:
             poisoned.extend(batch.names)
             return encode(codec, batch) * torch.nan
         return encode(codec, batch)
 
-    monkeypatch.setattr(LatentCodec, "encode", poison_the_third_step)
+    monkeypatch.setattr(LatentCodec, "encode", poison_the_fourth_step)
     with pytest.raises(NumericalError) as failure:
         train(max_train_steps=5, checkpointing_steps=1, checkpoints_total_limit=1)
 
-    for fact in ("at step 3,", poisoned[0], "the input of unet.conv_in", "checkpoint of step 2 is kept"):
+    for fact in ("at step 4,", poisoned[0], "the input of unet.conv_in", "checkpoint of step 3 is kept"):
         assert fact in str(failure.value)
-    assert open_checkpoint(tmp_path / "out" / "checkpoint-2").step == 2
-    assert list(metrics(tmp_path / "out")) == [1, 2]
+    assert open_checkpoint(tmp_path / "out" / "checkpoint-3").step == 3
+    assert checkpoint_names(tmp_path / "out") == {"checkpoint-2", "checkpoint-3"}
+    assert list(metrics(tmp_path / "out")) == [1, 2, 3]
     assert not (tmp_path / "out" / ADAPTER).exists()
 
 

@@ -60,6 +60,23 @@ def test_excels_table_and_a_data_set_train_to_the_same_adapter_as_the_clean_fold
     )
 
 
+def test_the_runs_own_folders_inside_the_data_are_not_trained_on(train, tmp_path, capsys):
+    folder = write_pictures(tmp_path / "dog")
+    inside = {name: write_pictures(folder / name, 2) for name in ("class_data_dir", "eval_data_dir", "output_dir")}
+
+    train(
+        "sd3",
+        instance_data_dir=folder,
+        with_prior_preservation=True,
+        class_prompt="a",
+        num_class_images=2,
+        dry_run=True,
+        **inside,
+    )
+
+    assert f"5 images from {folder} at 16x16, paired with 2 class images" in capsys.readouterr().out
+
+
 def test_a_dry_run_prints_the_plan_and_draws_a_sheet_without_loading_a_model(train, monkeypatch, capsys):
     loads = count_calls(monkeypatch, BaseModel, "load")
 

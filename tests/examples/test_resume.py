@@ -186,6 +186,33 @@ def test_a_new_run_in_a_used_folder_keeps_the_old_runs_checkpoints(train):
     assert_identical(first, train(name="again", max_train_steps=4, resume_from_checkpoint=shelf / "step-3"))
 
 
+def test_going_back_to_an_earlier_step_keeps_the_later_result_and_history(train):
+    output = train(max_train_steps=3, checkpointing_steps=2)
+    final = (output / ADAPTER).read_bytes()
+
+    train(max_train_steps=2, resume_from_checkpoint="checkpoint-2")
+
+    assert_identical(output, output / "checkpoint-2")
+    assert (output / "earlier-runs" / "1" / ADAPTER).read_bytes() == final
+    assert list(metrics(output)) == [1, 2, 3]
+
+
+def test_a_tilde_in_the_output_folder_is_the_home_folder(train, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    train(output_dir="~/mine")
+
+    assert (tmp_path / "mine" / ADAPTER).exists()
+
+
+def test_the_deterministic_flag_reaches_torch(train):
+    before = torch.are_deterministic_algorithms_enabled()
+    try:
+        train(deterministic=True)
+        assert torch.are_deterministic_algorithms_enabled()
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
 def test_changed_data_begins_a_new_epoch(train, tmp_path, capsys, monkeypatch):
     train(checkpointing_steps=2)
     passes = watch_passes(monkeypatch)
@@ -209,6 +236,21 @@ def test_upstreams_checkpoint_resumes_with_its_weights_and_moments(device, train
         assert after[place]["step"] == 3
         torch.testing.assert_close(after[place]["exp_avg"], 0.9 * moments["exp_avg"], rtol=1e-5, atol=1e-20)
     assert differ(theirs, train(name="onward", **run | {"resume_from_checkpoint": theirs}))
+
+
+def test_a_stored_checkpoint_of_format_version_1_resumes(train, tmp_path, monkeypatch):
+    stored = shutil.copytree(ROOT / "tests/data/format-1", tmp_path / "out") / "checkpoint-2"
+    run = {"rank": 2, "lora_alpha": 4, "seed": None, "mixed_precision": "fp16", "max_train_steps": 3}
+    passes = watch_passes(monkeypatch)
+
+    output = train(learning_rate=0, checkpointing_steps=1, resume_from_checkpoint="latest", **run)
+
+    assert_identical(stored, output)
+    assert [seen.batch.names for seen in passes] == [["picture-0.png"]]
+    assert {state["step"].item() for state in torch.load(output / "checkpoint-3/optimizer.bin")["state"].values()} == {
+        3
+    }
+    assert torch.load(output / "checkpoint-3/scaler.pt")["_growth_tracker"] == 3
 
 
 class RunsCodeWhenLoaded:

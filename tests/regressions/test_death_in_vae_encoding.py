@@ -21,7 +21,7 @@ def encode_and_measure(encode, device, shape):
             down_block_types=("DownEncoderBlock2D",) * 4,
             up_block_types=("UpDecoderBlock2D",) * 4,
             layers_per_block=2,
-            sample_size=512,
+            sample_size=1024,
         ).half()
         pixels = torch.zeros(shape, dtype=torch.float16)
     sizes = []

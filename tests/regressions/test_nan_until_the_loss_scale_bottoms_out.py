@@ -35,7 +35,7 @@ def test_an_fp16_vae_drives_deepspeeds_loss_scale_to_its_minimum(device, monkeyp
             unet.zero_grad()
             losses.append(unet(vae.encode(pixels).latent_dist.sample(), 10, text).sample.float().square().mean())
             (losses[-1] * scaler.cur_scale).backward()
-            scaler.update_scale(scaler.has_overflow_serial(unet.parameters()))
+            scaler.update_scale(any(not parameter.grad.isfinite().all() for parameter in unet.parameters()))
 
     with pytest.raises(Exception, match="loss scale already at minimum"):
         train()

@@ -6,7 +6,9 @@ import os
 import runpy
 import sys
 
-from tests.support.training import SCRIPTS, free_port, script_path
+import torch
+
+from tests.support.training import SCRIPTS, free_port, make_cuda_reproducible, script_path
 
 PRELOADED = ["steadytrain.examples." + script.replace("/", ".") for script in SCRIPTS.values()]
 PRELOADED.append("tests.support.image_models")  # for the model classes, which the libraries import on first use
@@ -20,6 +22,8 @@ def _run_script(path, arguments, environment, log, prelude):
     os.dup2(descriptor, 2)
     # Inside a forked child, the loader would otherwise take the start method of this helper.
     multiprocessing.set_start_method("fork", force=True)
+    if torch.cuda.device_count():
+        make_cuda_reproducible()
     if prelude:
         prelude()
     sys.argv = [str(path), *arguments]

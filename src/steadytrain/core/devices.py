@@ -41,6 +41,9 @@ def create_accelerator(options: RunOptions) -> Accelerator:
         raise InputError(f"{processes} processes were launched, but they did not connect. Check `accelerate env`.")
     if accelerator.mixed_precision not in COMPUTE_DTYPES:
         raise InputError(f"Precision {accelerator.mixed_precision} is not supported. Use no, fp16 or bf16.")
+    if options.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it at its first product
+        torch.use_deterministic_algorithms(True)
     if options.allow_tf32 and accelerator.device.type == "cuda":
         torch.set_float32_matmul_precision("high")
     elif options.allow_tf32:

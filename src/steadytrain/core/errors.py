@@ -7,6 +7,7 @@ class RunError(Exception):
     """A failure whose message tells the whole story, so that no traceback is shown."""
 
     exit_code = 1
+    on_all_ranks = False
 
 
 class InputError(RunError):
@@ -23,6 +24,8 @@ class NumericalError(RunError):
 
 class Stopped(BaseException):
     """A signal ended the run. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+    on_all_ranks = True  # where there are several, it is raised only after they have agreed
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)

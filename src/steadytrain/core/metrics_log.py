@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,15 +20,15 @@ class MetricsLog:
         self._already_there: set[tuple[Any, ...]] = set()
         self._warned = False
 
-    def rewind(self, step: int) -> None:
-        """Cut off the rows after `step`, which the run is about to write again, and a torn last line."""
+    def rewind(self, step: int, cut: bool) -> None:
+        """Go on from `step`. `cut` removes the later rows, which the run will write again, and a torn last line."""
         if self.path.exists():
             end = 0
             for row, end in self._rows_through(step):  # noqa: B007
                 if row["step"] == step:
                     self._already_there.add((step, *row))
-            with self.path.open("r+b") as file:
-                file.truncate(end)
+            if cut:
+                os.truncate(self.path, end)
 
     def append(self, step: int, values: Mapping[str, Any]) -> None:
         # JSON has no NaN, and strict readers refuse the usual stand-in.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import filelock
+import torch
 from safetensors import SafetensorError
 
 from steadytrain.core.checkpoint_format import (
@@ -22,6 +23,7 @@ from steadytrain.core.checkpoint_format import (
 from steadytrain.core.console import first_few, say, warn
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import flush_to_disk, remove_tree
+from steadytrain.core.stages import is_out_of_memory
 
 # Upstream's Parler trainer adds the epoch. Such folders are resumed, but never pruned.
 CHECKPOINT_NAME = re.compile(r"checkpoint-([0-9]+)(-epoch-[0-9]+)?")
@@ -89,21 +91,28 @@ class OutputFolder:
     def holds(self, checkpoint: Checkpoint) -> bool:
         return self.path.resolve() in (checkpoint.path.absolute().parent.resolve(), checkpoint.path.resolve())
 
-    def set_aside_after(self, step: int, history: Path) -> None:
-        """Move away checkpoints that this run does not descend from, which it would overwrite or be mistaken for."""
-        if foreign := [(number, path) for number, path in self.checkpoints() if number > step]:
+    def make_way(self, step: int, last_step: int, history: Path) -> None:
+        """Set aside what a run would overwrite that continues this folder from `step`, or with -1 does not."""
+        will_train = last_step > max(step, 0)
+        later = [path for number, path in self.checkpoints() if number > step and will_train]
+        result = None
+        with contextlib.suppress(DamagedCheckpointError):
+            result = read_manifest(self.path)
+        superseded = result.files if result and (step < 0 or result.step > max(step, last_step)) else {}
+        if later or superseded:
             places = (self.path / EARLIER_RUNS / str(number) for number in itertools.count(1))
             shelf = next(place for place in places if not place.exists())
             shelf.mkdir(parents=True)
             if history.exists():
                 shutil.copy(history, shelf)
-            for _, path in reversed(foreign):
+            for name in superseded:
+                _link_or_copy(self.path / name, shelf / name)  # it stays in place until there is a new one
+            for path in reversed(later):
                 path.rename(shelf / path.name.replace("checkpoint", "step"))
-            names = first_few([path.name for _, path in foreign])
-            say(f"This run does not continue from {names}: moved to {shelf}, to resume by path or to delete.")
-        with contextlib.suppress(DamagedCheckpointError):
-            if read_manifest(self.path):  # the old result stays until it is replaced, but no longer counts as final
-                (self.path / MANIFEST_NAME).unlink()
+            names = first_few([path.name for path in later] + ["the result"] * bool(superseded))
+            say(f"{shelf} keeps what this run does not continue from: {names}.")
+        if result and will_train:
+            (self.path / MANIFEST_NAME).unlink()
 
     def add_checkpoint(self, write: Callable[[Path], None], manifest: Manifest) -> Path:
         destination = self.path / f"checkpoint-{manifest.step}"
@@ -140,6 +149,8 @@ class OutputFolder:
             self._staging.mkdir()
             yield
         except (OSError, SafetensorError, RuntimeError) as error:  # torch.save reports a full disk as RuntimeError
+            if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+                raise
             free = shutil.disk_usage(self.path).free / 1e6
             raise InputError(
                 f"Could not write {what} in {self.path}, where {free:,.0f} MB are free: {error}\nEarlier checkpoints "
@@ -147,3 +158,12 @@ class OutputFolder:
             ) from error
         finally:
             remove_tree(self._staging)
+
+
+def _link_or_copy(source: Path, destination: Path) -> None:
+    if source.exists():
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            destination.hardlink_to(source)
+        except OSError:
+            shutil.copy(source, destination)

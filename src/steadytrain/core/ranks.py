@@ -41,6 +41,7 @@ class Ranks:
         try:
             yield
         except (RunError, Stopped) as error:
+            error.on_all_ranks = True
             self.gather(error)
             raise
         for failure in self.gather(None):

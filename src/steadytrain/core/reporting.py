@@ -42,7 +42,7 @@ class Reporter:
 
     def start(self, progress: Progress, keep_history: bool) -> None:
         try:
-            self.metrics.rewind(progress.step if keep_history else -1)
+            self.metrics.rewind(progress.step if keep_history else -1, cut=progress.steps_left > 0 or not keep_history)
             resolved = json.dumps(self.options.public_values(), indent=2) + "\n"
             write_atomically(Path(self.options.output_dir, OPTIONS_FILE), resolved.encode())
         except OSError as error:

@@ -103,10 +103,12 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._cleanup:
-            # Saving takes all ranks, and only a stop is sure to have reached them all.
-            unanimous = isinstance(error, Stopped) or (error is not None and self.ranks.count == 1)
-            if unanimous and self._is_whole and self.checkpoints.result is None:
-                self._save_for_later()
+            all_are_here = self.ranks.count == 1 or getattr(error, "on_all_ranks", False)  # saving takes them all
+            if error and all_are_here and self._is_whole and self.checkpoints.result is None:
+                try:
+                    self._save_for_later()
+                except Exception as failure:  # the first error is the one to report
+                    warn(f"The steps after {self.checkpoints.saved_step} could not be saved. {failure}")
         if error is None:
             self.accelerator.end_training()
 
@@ -137,6 +139,7 @@ class Run:
         for model in weights.models.values():
             use_onednn_layers(model.train())
         compile_in_place(weights.models.values(), self.accelerator, by_block=self.options.compile)
+        self.ranks.gather(None)  # a rank that is still downloading must not keep the others waiting inside NCCL
         state = TrainingState(self.accelerator, weights, optimizer, self.progress, self.resumed)
         self._signals.immediate = False
         self.state = state
@@ -183,9 +186,9 @@ class Run:
             started = time.perf_counter()
             with self._signals.interruptible(ranks.count == 1):
                 loaded = next(loader)
-            if problem := next(filter(None, ranks.gather(loaded.problem)), None):
-                self._save_for_later()
-                raise InputError(problem)
+            with ranks.together():
+                if loaded.problem:
+                    raise InputError(loaded.problem)
             self._step: Step[Any] = Step(self.step + 1, loaded, derive_seed(self.seed, self.step, ranks.index), started)
             yield self._step
         loader.close()
@@ -289,8 +292,7 @@ class Run:
 
     def _claim_folder(self) -> None:
         ours = self.checkpoints.continues_this_folder
-        if self.progress.steps_left:
-            self._folder.set_aside_after(self.step if ours else -1, history=self._reporter.metrics.path)
+        self._folder.make_way(self.step if ours else -1, self.progress.total_steps, self._reporter.metrics.path)
         self._reporter.start(self.progress, keep_history=ours)
 
     def _save_for_later(self) -> None:
@@ -299,7 +301,9 @@ class Run:
         self.checkpoints.save(self.state)
         self.checkpoints.prune()
         if self.step:
-            say(f"Step {self.step} is saved. To continue, add --resume_from_checkpoint latest.")
+            is_here = (self._folder.path / f"checkpoint-{self.step}").is_dir()
+            where = "latest" if is_here or not self.resumed else self.resumed.path
+            say(f"Step {self.step} is saved. To continue, use --resume_from_checkpoint {where}")
 
     def _tolerate_overflow(self, step: Step[Any]) -> None:
         """Skip a step whose gradient overflowed fp16, as long as a smaller loss scale could still cure that."""

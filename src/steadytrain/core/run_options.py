@@ -1,5 +1,6 @@
 """The options that all trainers share."""
 
+import os
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -42,7 +43,7 @@ class OptimizerOptions(BaseOptions):
     adam_beta1: float = option(0.9, "Decay of the running mean of gradients.", at_least=0, below=1)
     adam_beta2: float = option(0.999, "Decay of the running mean of squared gradients.", at_least=0, below=1)
     adam_weight_decay: float = option(0.01, "Decoupled weight decay.", at_least=0)
-    adam_epsilon: float = option(1e-8, "Keeps the update's denominator away from zero.", at_least=0)
+    adam_epsilon: float = option(1e-8, "Keeps the update's denominator away from zero.", above=0)
     use_8bit_adam: bool = option(False, "Hold Adam's moments in 8 bits. Needs bitsandbytes.")
     max_grad_norm: float = option(1.0, "Scale longer gradients down to this norm; 0 turns that off.", at_least=0)
 
@@ -73,6 +74,7 @@ class OutputOptions(BaseOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.output_dir = os.path.expanduser(self.output_dir)  # noqa: PTH111 - Path raises for an unknown user
         if not self.push_to_hub:
             self.note_unused("without --push_to_hub", "hub_model_id")
 
@@ -101,6 +103,7 @@ class MachineOptions(BaseOptions):
     )
     gradient_checkpointing: bool = option(False, "Recompute activations in the backward pass: less memory, more time.")
     allow_tf32: bool = option(False, "Let float32 matrix products use TF32 on NVIDIA GPUs that have it.")
+    deterministic: bool = option(False, "Use only reproducible GPU kernels, which are slower. A CPU's always are.")
     compile: bool = option(False, "Compile the trained models' repeated blocks with torch.compile.")
     dataloader_num_workers: int = option(0, "Processes that read data ahead of the step.", at_least=0)
     dataloader_pin_memory: bool = option(True, "Stage batches in page-locked memory on their way to a GPU.")

@@ -37,7 +37,9 @@ class Progress:
             if manifest.samples != len(plan.samples) and manifest.offset:
                 say(f"The data has {len(plan.samples):,} samples now, not {manifest.samples:,}: a new epoch begins.")
                 self.position = Position(manifest.epoch + 1, 0)
-        if options.max_train_steps is None:
+        if resumed and not resumed.has_optimizer:  # the result of a finished run
+            self.total_steps = self.step
+        elif options.max_train_steps is None:
             self.total_steps = self.step + plan.steps_between(self.position, options.num_train_epochs)
         else:
             self.total_steps = options.max_train_steps

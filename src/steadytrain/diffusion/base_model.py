@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from steadytrain.core.cache import cache_root, files_identity
+from steadytrain.core.cache import TensorCache, cache_root, files_identity
 from steadytrain.core.console import first_few, say
 from steadytrain.core.errors import InputError
 from steadytrain.core.stages import stage
@@ -32,6 +32,9 @@ class BaseModel:
 
     def __init__(self, options: ImageOptions, pipeline_name: str, separate_vae: str | None = None) -> None:
         self.options, self._pipeline_name = options, pipeline_name
+        # One cache for all encoders, so that none takes another's fresh entries for old ones.
+        limit = options.cache_limit_gb * 1e9
+        self.cache = None if options.no_cache else TensorCache(cache_root(options) / "encoded", limit)
         self._variant = options.variant
         self._source = locate_model(options.pretrained_model_name_or_path, MODEL_FLAG)
         if self.is_local:
@@ -54,6 +57,8 @@ class BaseModel:
             self._vae_files = ModelFiles(locate_model(separate_vae, "--pretrained_vae_model_name_or_path"), options)
 
         self._index = self._files.read_json("model_index.json")
+        listed = [role for role, entry in self._index.items() if isinstance(entry, list) and entry[1] is not None]
+        self._roles = [role for role in listed if not self.is_local or self._files.folder(role).is_dir()]
         family = next((name for name, (role, _, _) in MODEL_FAMILIES.items() if self.has(role)), None)
         if family != pipeline_name:
             hint = " It looks like {}: use {}.".format(*MODEL_FAMILIES[family][1:]) if family else ""
@@ -84,8 +89,7 @@ class BaseModel:
             raise InputError("--output_dir is the base model's folder, which the result would overwrite. Use another.")
 
     def has(self, role: str) -> bool:
-        listed = isinstance(self._index.get(role), list) and self._index[role][1] is not None
-        return listed and (not self.is_local or self._files.folder(role).is_dir())
+        return role in self._roles
 
     def config(self, role: str) -> dict[str, Any]:
         files, component = self._whereabouts(role)
@@ -136,6 +140,12 @@ class BaseModel:
         if hasattr(model, "register_to_config"):
             model.register_to_config(_name_or_path=role)  # or saving it would publish a local path
         return model.requires_grad_(False).eval()
+
+    def fetch_all(self) -> None:
+        """Get now what `copy_to` will need, as the Hub may be out of reach when the run ends."""
+        for role in self._roles:
+            self._files.folder(role)
+            self._files.weights(role, self._variant_of(self._files, role))
 
     def copy_to(self, folder: Path, leaving_out: Collection[str]) -> None:
         """Write the pipeline's index and components as they are, without loading them."""

@@ -5,11 +5,9 @@ from typing import Any
 
 import torch
 
-from steadytrain.core.cache import TensorCache, cache_root
 from steadytrain.core.cpu_kernels import use_onednn_layers
 from steadytrain.core.run import Run
 from steadytrain.diffusion.base_model import BaseModel
-from steadytrain.diffusion.image_options import ImageOptions
 
 
 class OnDemand:
@@ -18,9 +16,7 @@ class OnDemand:
 
     def get(self) -> Any:
         if self._role not in self._run.frozen:
-            # Building a model draws random numbers, which must not shift the dropout of the step under way.
-            with torch.random.fork_rng(devices=[]):
-                self._run.frozen[self._role] = self._base.load(self._role, self._dtype).to(self._run.device)
+            self._run.frozen[self._role] = self._base.load(self._role, self._dtype).to(self._run.device)
             use_onednn_layers(self._run.frozen[self._role])
         return self._run.frozen[self._role]
 
@@ -33,7 +29,3 @@ def return_memory() -> None:
     """Free what a dropped model held, now: modules refer to each other in cycles."""
     gc.collect()
     torch.cuda.empty_cache()
-
-
-def encoding_cache(options: ImageOptions) -> TensorCache | None:
-    return None if options.no_cache else TensorCache(cache_root(options) / "encoded", options.cache_limit_gb * 1e9)

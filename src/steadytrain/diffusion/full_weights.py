@@ -19,6 +19,7 @@ class UNetWeights(Weights):
     """Checkpoints hold `unet/` and `unet_ema/`. The result is a whole pipeline, with the average if there is one."""
 
     def __init__(self, base: BaseModel, unet: Any, prediction_type: str) -> None:
+        base.fetch_all()
         self.models = {"unet": unet}
         self._base, self._unet, self._prediction_type = base, unet, prediction_type
         self._ema: Any = None

@@ -9,7 +9,7 @@ from steadytrain.diffusion.views import View
 
 
 class ImageBatch(NamedTuple):
-    """Each row comes either as pixels or, from the cache, already encoded. `LatentEncoder` puts them together."""
+    """Each row comes either as pixels or, from the cache, already encoded. `LatentCodec` puts them together."""
 
     draws: list[Draw]
     names: list[str]

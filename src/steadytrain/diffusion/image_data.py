@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from steadytrain.core.console import say
+from steadytrain.core.console import first_few, say
 from steadytrain.core.errors import InputError
 from steadytrain.core.randomness import derive_seed
 from steadytrain.core.run import Run
@@ -50,21 +50,40 @@ class ImageData(NamedTuple):
 
 
 def open_training_set(
-    options: ImageOptions, folder: str | None, flag: str, default_caption: str | None = None
+    options: ImageOptions,
+    folder: str | None,
+    flag: str,
+    default_caption: str | None = None,
+    class_folder: str | None = None,
 ) -> ImageSet:
     """Open `--dataset_name`, inside which `folder` is then a directory, or else the folder."""
     if options.dataset_name is None:
-        return _open_folder(options, folder or "", flag, default_caption)
-    return open_image_dataset(
-        options.dataset_name,
-        config_name=options.dataset_config_name,
-        data_dir=folder,
-        image_column=options.image_column,
-        caption_column=options.caption_column,
-        default_caption=default_caption,
-        cache_dir=options.cache_dir,
-        token=options.hub_token,
-    )
+        images = _open_folder(options, folder or "", flag, default_caption)
+    else:
+        images = open_image_dataset(
+            options.dataset_name,
+            config_name=options.dataset_config_name,
+            data_dir=folder,
+            image_column=options.image_column,
+            caption_column=options.caption_column,
+            default_caption=default_caption,
+            cache_dir=options.cache_dir,
+            token=options.hub_token,
+        )
+    root = Path(options.dataset_name or "", folder or "").expanduser().resolve()
+    others = (options.output_dir, f"{options.output_dir}/samples", options.eval_data_dir, class_folder)
+    return _without_folders(images, root, [Path(other).expanduser().resolve() for other in others if other])
+
+
+def _without_folders(images: ImageSet, root: Path, folders: list[Path]) -> ImageSet:
+    """Keep the run's own samples, and its class and held-out images, out of the training set that they lie in."""
+    prefixes = tuple(f"{folder.relative_to(root).as_posix()}/" for folder in folders if root in folder.parents)
+    if not prefixes:
+        return images
+    kept = [index for index in range(len(images)) if not images.name(index).startswith(prefixes)]
+    if not kept:
+        raise InputError(f"All images in {root} lie in {first_few(prefixes)}, which the run uses for other purposes.")
+    return images.select(kept)
 
 
 def open_captioned_images(options: TextToImageOptions, seed: int) -> ImageSet:

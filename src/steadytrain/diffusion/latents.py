@@ -12,11 +12,11 @@ from steadytrain.core.precision import autocast_to
 from steadytrain.core.run import Run
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.base_model import BaseModel
-from steadytrain.diffusion.frozen import OnDemand, encoding_cache
+from steadytrain.diffusion.frozen import OnDemand
 from steadytrain.diffusion.image_batch import ImageBatch
 from steadytrain.diffusion.image_data import ImageData
 from steadytrain.diffusion.image_samples import LatentLookup
-from steadytrain.diffusion.safe_vae import encode_safely
+from steadytrain.diffusion.safe_vae import encode_safely, has_tiled_for_memory
 
 
 class LatentCodec:
@@ -25,7 +25,7 @@ class LatentCodec:
     def __init__(self, run: Run, base: BaseModel) -> None:
         self._run = run
         self._vae = OnDemand(run, base, "vae", torch.float32)
-        self._cache = encoding_cache(base.options)
+        self._cache = base.cache
         self._identity = cache_key("latents", base.identity("vae"), run.dtype, run.device.type)
         self._last_needed = 0
 
@@ -36,9 +36,9 @@ class LatentCodec:
     def serve(self, data: ImageData) -> None:
         """Let the data's readers look in the cache before they decode an image."""
         progress = self._run.progress
-        for samples in filter(None, data) if self._cache else ():
-            epochs = progress.total_steps / progress.plan.steps_per_epoch
-            samples.lookup = self._cache and LatentLookup(self._cache, self._identity, epochs)
+        epochs = progress.total_steps / progress.plan.steps_per_epoch
+        for samples in filter(None, data):
+            samples.lookup = LatentLookup(self._cache, self._identity, epochs) if self._cache else None
 
     def encode(self, batch: ImageBatch) -> torch.Tensor:
         """Sample each row's latent distribution, and scale the result as the denoiser expects it."""
@@ -84,7 +84,7 @@ class LatentCodec:
                 continue
             # Alone, so that its rounding does not depend on which of its neighbours happened to be cached.
             rows.append(encode_safely(self._use_vae(), image, run.dtype).parameters[0])
-            if key and rows[-1].isfinite().all():
+            if key and rows[-1].isfinite().all() and not has_tiled_for_memory(self._use_vae()):
                 cache.put(key, rows[-1:])
         return rows
 

@@ -68,7 +68,8 @@ class ModelFiles:
 
         destination.mkdir()
         weights, folder = self.weights(component, variant), self.folder(component)
-        small = [path for pattern in SMALL_FILE_PATTERNS for path in folder.glob(pattern) if ".index" not in path.name]
+        patterns = SMALL_FILE_PATTERNS
+        small = [path for path in folder.iterdir() if any(map(path.match, patterns)) and ".index" not in path.name]
         for path in (*weights, *small):
             shutil.copyfile(path, destination / plain(path.name))
         for index in folder.glob("*.index*.json"):

@@ -33,8 +33,10 @@ class Prompts(ABC):
 
     def encode_ahead(self, texts: Sequence[str] | None) -> None:
         """Let the frozen encoders do all their work, one after the other, before the denoiser takes up memory."""
-        for encoder in self.encoders if texts is not None else ():
-            encoder.encode_ahead(texts or ())
+        if texts is None:
+            return say("With this much data, the text encoders stay in memory and encode captions as they come.")
+        for encoder in self.encoders:
+            encoder.encode_ahead(texts)
 
     def unconditional(self, count: int) -> Conditioning:
         return self.encode([""] * count)

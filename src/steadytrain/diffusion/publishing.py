@@ -34,7 +34,7 @@ def image_model_card(options: ImageOptions, samples: Sequence[tuple[str, str]], 
         "widget": [{"text": prompt, "output": {"url": path}} for prompt, path in samples] or None,
         "instance_prompt": trigger,
     }
-    if options.dataset_name and not Path(options.dataset_name).exists():
+    if options.dataset_name and not Path(options.dataset_name).expanduser().exists():
         metadata["datasets"] = [options.dataset_name]
 
     usage = ["from diffusers import DiffusionPipeline", ""]

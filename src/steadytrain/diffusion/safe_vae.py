@@ -11,31 +11,28 @@ from steadytrain.core.stages import is_out_of_memory, stage
 
 # Some kernels index with 32-bit integers, and crash or compute nonsense on a larger tensor.
 MOST_ACTIVATION_ELEMENTS = 2**31 - 1
+TILING_WARNING = "The VAE ran out of memory, and encodes in tiles, which changes the latents a little."
 
 
-def encode_safely(
-    vae: Any, pixels: torch.Tensor, dtype: torch.dtype | None = None, most_at_once: int | None = None
-) -> DiagonalGaussianDistribution:
+def encode_safely(vae: Any, pixels: torch.Tensor, dtype: torch.dtype | None = None) -> DiagonalGaussianDistribution:
     """Stand in for `vae.encode(pixels).latent_dist`, computing in `dtype` (by default the VAE's) and returning float32.
 
     Images that overflow fp16 are encoded again in float32. A VAE whose weights are fp16 is cast for that, and stays so.
     """
     dtype = dtype or vae.dtype
-    moments = encode_in_chunks(vae, pixels, dtype, most_at_once)
+    moments = encode_in_chunks(vae, pixels, dtype)
     if dtype == torch.float16 and (overflowed := ~moments.flatten(1).isfinite().all(dim=1)).any():
         _warn_once(vae, "The VAE overflows in fp16, so it encodes in float32 wherever it does.")
-        moments[overflowed] = encode_in_chunks(vae.float(), pixels[overflowed], torch.float32, most_at_once)
+        moments[overflowed] = encode_in_chunks(vae.float(), pixels[overflowed], torch.float32)
     return DiagonalGaussianDistribution(moments)
 
 
 @stage("VAE encoding")
 @torch.no_grad()
-def encode_in_chunks(
-    vae: Any, pixels: torch.Tensor, dtype: torch.dtype, most_at_once: int | None = None
-) -> torch.Tensor:
+def encode_in_chunks(vae: Any, pixels: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Return the latents' means and log-variances, from as many images at a time as indices and memory allow."""
     fitting = MOST_ACTIVATION_ELEMENTS // largest_activation(vae, *pixels.shape[-2:])
-    chunk, tiled = max(1, min(fitting, len(pixels), most_at_once or fitting)), fitting == 0
+    chunk, tiled = max(1, min(fitting, len(pixels))), fitting == 0
     parts, done = [], 0
     while done < len(pixels):
         try:
@@ -45,8 +42,12 @@ def encode_in_chunks(
             if tiled or not is_out_of_memory(error):
                 raise
             chunk, tiled = max(1, chunk // 2), chunk == 1
-            _warn_once(vae, f"The VAE ran out of memory, and now encodes {'in tiles' if tiled else 'smaller chunks'}.")
+            _warn_once(vae, TILING_WARNING if tiled else "The VAE ran out of memory, and encodes smaller chunks.")
     return torch.cat(parts)
+
+
+def has_tiled_for_memory(vae: Any) -> bool:
+    return TILING_WARNING in vars(vae).get("_warnings_given", ())
 
 
 def largest_activation(vae: Any, height: int, width: int) -> int:

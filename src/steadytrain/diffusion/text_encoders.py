@@ -11,7 +11,7 @@ from steadytrain.core.precision import autocast_to
 from steadytrain.core.run import Run
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.base_model import BaseModel
-from steadytrain.diffusion.frozen import OnDemand, encoding_cache
+from steadytrain.diffusion.frozen import OnDemand
 
 Encoded = tuple[torch.Tensor, ...]
 
@@ -47,7 +47,7 @@ class TextEncoder:
             self._tokenizer.model_max_length, base.config(role).get("max_position_embeddings", 77)
         )
         self._model = OnDemand(run, base, role, run.dtype)
-        self._cache = encoding_cache(base.options)
+        self._cache = base.cache
         files = base.identity(role, tokenizer_role)
         self._identity = cache_key(files, read.__name__, self._length, run.dtype, run.device.type)
         self._is_trained = False
