@@ -17,7 +17,7 @@ class Checkpointer:
     def __init__(self, options: RunOptions, ranks: Ranks, folder: OutputFolder) -> None:
         self._options, self._ranks, self._folder = options, ranks, folder
         self.resumed = ranks.on_main(self._find_start)
-        manifest = self.resumed and self.resumed.manifest
+        manifest = self.resumed.manifest if self.resumed else None
         self.continues_this_folder = self.resumed is not None and folder.holds(self.resumed)
         self.protected: list[str] = list(manifest.protected) if manifest else []
         self.saved_step = self.resumed.step if self.resumed else 0

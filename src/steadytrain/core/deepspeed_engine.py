@@ -127,7 +127,7 @@ class DeepSpeedEngine(Engine):
             self.optimizer.state[shard]["step"] += steps
         for place, moments in state["state"].items():
             for key in ADAM_MOMENTS:
-                self.parameters[place].set_full_hp_param(moments[key], key)  # type: ignore[attr-defined]
+                self.parameters[place].set_full_hp_param(moments[key], key)
 
     def scaler_state(self) -> dict[str, Any]:
         scaler = self._zero.loss_scaler

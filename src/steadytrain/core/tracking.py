@@ -35,7 +35,10 @@ class Trackers:
             key: str(value) if isinstance(value, list) else value for key, value in options.public_values().items()
         }
         # TensorBoard hides what an interrupted run logged from the purge step on.
-        settings = {"tensorboard": {"purge_step": first_step}, "wandb": {"name": options.tracker_run_name}}
+        settings: dict[str, Any] = {
+            "tensorboard": {"purge_step": first_step},
+            "wandb": {"name": options.tracker_run_name},
+        }
         for name in self._names:
             kind = LOGGER_TYPE_TO_CLASS[name]
             folder = [str(Path(options.output_dir, options.logging_dir))] if kind.requires_logging_directory else []
