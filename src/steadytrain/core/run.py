@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, Self
 
 import diffusers
 import torch
@@ -20,8 +20,8 @@ from steadytrain.core.console import first_few, say, warn
 from steadytrain.core.cpu_kernels import use_onednn_layers
 from steadytrain.core.deepspeed_engine import reconcile_with_deepspeed
 from steadytrain.core.devices import create_accelerator, describe_devices, describe_precision, uses_deepspeed
-from steadytrain.core.errors import InputError, NumericalError, Stopped
-from steadytrain.core.guards import first_nonfinite_tensor
+from steadytrain.core.divergence import DivergenceWatch
+from steadytrain.core.errors import InputError, Stopped
 from steadytrain.core.hub import check_hub_access, upload_result
 from steadytrain.core.loading import load_steps
 from steadytrain.core.optimizers import import_extra
@@ -38,8 +38,14 @@ from steadytrain.core.step import LossFunction, Step, named_losses, weighted_sum
 from steadytrain.core.training_state import Progress, TrainingState, announce_changes
 from steadytrain.core.weights import Weights
 
-# A dynamic loss scale reaches 1 sooner than this; a fixed one never would.
-MOST_OVERFLOWS_IN_A_ROW = 50
+
+class RankReport(NamedTuple):
+    """What each rank tells the others at the end of a step."""
+
+    losses: dict[str, float]
+    details: dict[str, float]
+    signal: int | None
+    out_of_time: bool
 
 
 class Run:
@@ -63,7 +69,6 @@ class Run:
         self.frozen: dict[str, torch.nn.Module] = {}  # frozen models by role, searched too when a loss is not finite
         self._signals = StopSignals()
         self._started = time.monotonic()
-        self._overflows_in_a_row = 0
         self._out_of_time = False
         self._is_whole = False  # whether the state in memory is that of a completed step
 
@@ -142,7 +147,7 @@ class Run:
         self.ranks.gather(None)  # a rank that is still downloading must not keep the others waiting inside NCCL
         state = TrainingState(self.accelerator, weights, optimizer, self.progress, self.resumed)
         self._signals.immediate = False
-        self.state = state
+        self.state, self._divergence = state, DivergenceWatch(state, self.ranks, self.checkpoints)
 
         count = sum(parameter.numel() for parameter in state.parameters.values())
         print_table({"Trainable": f"{count:,} parameters in {first_few(list(weights.models))}"})
@@ -211,20 +216,15 @@ class Run:
         self._is_whole = False
         limit = 60 * (self.options.max_train_minutes or math.inf)
         out_of_time = time.monotonic() - self._started + 2 * step.seconds > limit
-        reports = self.ranks.gather((step.losses(), step.details, self._signals.received, out_of_time))
-        losses = _added_up([report[0] for report in reports])
-        if not math.isfinite(losses["loss"]):
-            causes = self.ranks.gather(step.explain_nonfinite_loss(progress.plan.samples, state.models, self.frozen))
-            self._fail(next(filter(None, causes), f"The loss overflows at step {step.number}."))
+        reports = self.ranks.gather(RankReport(step.losses(), step.details, self._signals.received, out_of_time))
+        losses = _added_up([report.losses for report in reports])
+        self._divergence.check_loss(step, losses["loss"], self.frozen)
 
         rates = state.schedule.rates(self.step)
         norm = state.engine.step(rates)
-        if math.isfinite(norm):
-            self._overflows_in_a_row = 0
+        if self._divergence.check_gradient(step, norm):
             state.weights.after_update()
             self.checkpoints.prune()
-        else:
-            self._tolerate_overflow(step)
         state.engine.clear_gradients()
         progress.step, progress.position = step.number, step.loaded.end
 
@@ -233,14 +233,14 @@ class Run:
         if self.dtype == torch.float16:
             row["skipped_steps"] = progress.skipped_steps
         self._reporter.step_done(
-            self.step, row, {name: value for report in reports for name, value in report[1].items()}
+            self.step, row, {name: value for report in reports for name, value in report.details.items()}
         )
         if self.step % self.options.checkpointing_steps == 0:
             self.checkpoints.save(state)
         self._is_whole = True
-        if not self.finished and (signal_number := next(filter(None, (report[2] for report in reports)), None)):
+        if not self.finished and (signal_number := next(filter(None, (report.signal for report in reports)), None)):
             raise Stopped(signal_number)
-        if not self.finished and any(report[3] for report in reports):
+        if not self.finished and any(report.out_of_time for report in reports):
             self._out_of_time = True
             say(f"The time of {self.options.flag('max_train_minutes')} is nearly up.")
             self._save_for_later()
@@ -304,32 +304,6 @@ class Run:
             is_here = (self._folder.path / f"checkpoint-{self.step}").is_dir()
             where = "latest" if is_here or not self.resumed else self.resumed.path
             say(f"Step {self.step} is saved. To continue, use --resume_from_checkpoint {where}")
-
-    def _tolerate_overflow(self, step: Step[Any]) -> None:
-        """Skip a step whose gradient overflowed fp16, as long as a smaller loss scale could still cure that."""
-        self._overflows_in_a_row += 1
-        curable = self.state.engine.loss_scale() > 1 and self._overflows_in_a_row < MOST_OVERFLOWS_IN_A_ROW
-        if self.dtype != torch.float16 or not curable:
-            gradients = {name: parameter.grad for name, parameter in self.state.parameters.items()}
-            where = first_nonfinite_tensor(dict(reversed(gradients.items())))
-            names = [name for part in self.ranks.gather(step.sample_names(self.progress.plan.samples)) for name in part]
-            repeats = f", after {self._overflows_in_a_row} overflows in a row" if self.dtype == torch.float16 else ""
-            self._fail(
-                f"At step {step.number} the loss is finite but its gradient is not{repeats}, on {first_few(names, 16)}."
-                f"\nThe first non-finite value is in the backward pass{f', at or after {where}' if where else ''}."
-            )
-        if not self.progress.skipped_steps and self.ranks.is_main:
-            warn(f"Step {step.number} overflowed fp16 and was skipped. A few such steps are normal.")
-        self.progress.skipped_steps += 1
-
-    def _fail(self, cause: str) -> NoReturn:
-        flag = self.options.flag
-        remedy = f"Try a lower {flag('learning_rate')}, and check the base model."
-        if self.dtype == torch.float16:
-            remedy = f"Try bf16 ({flag('mixed_precision')}), which has the range of float32, or a lower learning rate."
-        saved = self.checkpoints.saved_step
-        kept = f"The checkpoint of step {saved} is kept." if saved else "No checkpoint had been written."
-        raise NumericalError(f"{cause}\n{remedy}\nThis step was not applied. {kept}")
 
 
 def _added_up(parts: Sequence[Mapping[str, float]]) -> dict[str, float]:
