@@ -1,5 +1,7 @@
 import gc
 import os
+import shutil
+import sys
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "false"
@@ -10,6 +12,8 @@ import torch
 from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
+from tests.support.training import ROOT, as_flags, make_cuda_reproducible, run_command, train_in_process  # noqa: E402
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 
@@ -45,8 +49,6 @@ def isolated_run(monkeypatch, tmp_path_factory):
 def device(request, monkeypatch, isolated_run):
     monkeypatch.setenv("ACCELERATE_USE_CPU", str(request.param == "cpu").lower())
     if request.param == "cuda":
-        from tests.support.training import make_cuda_reproducible
-
         make_cuda_reproducible()
     return request.param
 
@@ -72,7 +74,6 @@ def pictures(tmp_path_factory):
 @pytest.fixture
 def flags(models, pictures, tmp_path):
     """Build a short image run's command line. It writes to `tmp_path / name`."""
-    from tests.support.training import as_flags
 
     def build(trainer="lora", name="out", **changes):
         data = {"train_data_dir": pictures}
@@ -96,7 +97,6 @@ def flags(models, pictures, tmp_path):
 @pytest.fixture
 def train(flags, tmp_path):
     """Do that run in this process, and return its output folder."""
-    from tests.support.training import train_in_process
 
     def run(trainer="lora", name="out", **changes):
         train_in_process(trainer, flags(trainer, name, **changes))
@@ -138,6 +138,32 @@ def hub(monkeypatch, tmp_path):
     )
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf" / "hub"))
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+    monkeypatch.setattr("datasets.config.HF_ENDPOINT", server.url)
+    monkeypatch.setattr("datasets.config.USE_PARQUET_EXPORT", False)  # which would ask a second host
     yield server
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture(scope="session")
+def repository(tmp_path_factory):
+    """What committing the working tree would publish. A build in the checkout could pick up stale files."""
+    folder = tmp_path_factory.mktemp("repository")
+    listed = run_command(["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"], cwd=ROOT).stdout
+    for name in listed.split("\0"):
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], ["commit", "--message=Everything"]):
+        run_command([*git, *command], cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def wheel(repository, tmp_path_factory):
+    """Built by way of the source archive, which is therefore checked too."""
+    folder = tmp_path_factory.mktemp("dist")
+    run_command([sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository], cwd=folder)
+    (built,) = folder.glob("*.whl")
+    return built

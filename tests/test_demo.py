@@ -16,6 +16,7 @@ from steadytrain.demo.picture import DEMO_COLUMNS, DEMO_TILE, draw_demo_row, loa
 from steadytrain.demo.run import DEMO_PICTURE_NAME, describe_eval_loss, run_demo
 from steadytrain.demo.shipped import DEMO_ASSETS, DEMO_HELD_OUT_PHOTOS, DEMO_PROMPT, DEMO_TRAINING_PHOTOS
 from steadytrain.diffusion.grids import GRID_MARGIN, LABEL_LINE_HEIGHT
+from tests.support.environments import Environment
 from tests.support.training import metrics, run_command, script_module
 
 
@@ -114,7 +115,7 @@ def test_the_summary_compares_the_first_evaluation_with_the_last(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_demo_teaches_trousers_and_can_be_repeated(tmp_path):
+def test_the_demo_teaches_trousers_and_the_installed_wheel_repeats_it(tmp_path, wheel):
     config = tmp_path / "home/accelerate/default_config.yaml"
     config.parent.mkdir(parents=True)
     config.write_text("compute_environment: LOCAL_MACHINE\ndistributed_type: DEEPSPEED\nmixed_precision: fp16\n")
@@ -136,6 +137,8 @@ def test_the_demo_teaches_trousers_and_can_be_repeated(tmp_path):
     assert after.mean() < 0.6 * before.mean()
 
     (output / DEMO_PICTURE_NAME).unlink()
-    run_command(command, env=environment, cwd=tmp_path)
+    installed = Environment(tmp_path / "environment")
+    installed.install(wheel)
+    installed.run(installed.python, *command[1:])
     assert metrics(output, "eval_loss") == losses
     assert Image.open(output / DEMO_PICTURE_NAME).tobytes() == picture.tobytes()

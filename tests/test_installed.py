@@ -1,41 +1,15 @@
 """The package as users get it: from a wheel or a git URL, in a new environment outside the checkout."""
 
-import shutil
-import sys
 import zipfile
 
 import pytest
 
 from tests.support.environments import Environment
-from tests.support.training import ROOT, SCRIPTS, accelerate_launch, assert_identical, run_command
+from tests.support.training import SCRIPTS, accelerate_launch, assert_identical
 
 pytestmark = pytest.mark.slow
 
 LORA_MODULE = "steadytrain.examples.text_to_image.train_text_to_image_lora"
-
-
-@pytest.fixture(scope="module")
-def repository(tmp_path_factory):
-    """What committing the working tree would publish. A build in the checkout could pick up stale files."""
-    folder = tmp_path_factory.mktemp("repository")
-    listed = run_command(["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"], cwd=ROOT).stdout
-    for name in listed.split("\0"):
-        if (ROOT / name).is_file():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name)
-    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-    for command in (["init"], ["add", "."], ["commit", "--message=Everything"]):
-        run_command([*git, *command], cwd=folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def wheel(repository, tmp_path_factory):
-    """Built by way of the source archive, which is therefore checked too."""
-    folder = tmp_path_factory.mktemp("dist")
-    run_command([sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository], cwd=folder)
-    (built,) = folder.glob("*.whl")
-    return built
 
 
 @pytest.fixture(params=["wheel", "git"])

@@ -13,6 +13,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.diffusion.single_file import unpack_single_file
 from tests.support.image_models import sd3_pipeline, sd_pipeline, sdxl_pipeline
 from tests.support.original_layout import original_tensors
+from tests.support.training import assert_identical
 
 
 class Release:
@@ -60,6 +61,15 @@ def test_every_weight_arrives(tmp_path, build, open_clip):
     loaded = release.load()
     torch.testing.assert_close(weights_of(loaded), weights_of(release.pipeline), rtol=0, atol=0)
     assert loaded.tokenizer("a cat") == release.pipeline.tokenizer("a cat")
+
+
+@pytest.mark.parametrize(
+    ("trainer", "build"), [("lora", sd_pipeline), ("full", sd_pipeline), ("sdxl", sdxl_pipeline), ("sd3", sd3_pipeline)]
+)
+def test_training_from_the_file_is_training_from_the_folder(train, tmp_path, trainer, build):
+    release = Release(tmp_path, build())
+    from_file = train(trainer, pretrained_model_name_or_path=release.file, single_file_config=release.config)
+    assert_identical(from_file, train(trainer, "folder"))
 
 
 def test_sd3_without_t5(tmp_path):

@@ -1,5 +1,6 @@
 """Downloads, uploads and trackers, against a stand-in Hub and the real offline libraries."""
 
+import datasets
 import pytest
 from accelerate.tracking import TensorBoardTracker
 from huggingface_hub import ModelCard
@@ -33,6 +34,25 @@ def test_a_model_on_the_hub_is_read_at_its_revision_and_then_offline(train, hub,
         train(revision="v3", **run)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert_identical(train(revision="v2", **run), tmp_path / "local")
+
+
+def test_a_data_set_on_the_hub_is_read_in_the_chosen_configuration(train, hub, pictures, tmp_path):
+    rows = {
+        "image": [{"bytes": (pictures / f"picture-{number}.png").read_bytes(), "path": None} for number in range(5)],
+        "text": [f"picture number {number}" for number in range(5)],
+    }
+    whole = datasets.Dataset.from_dict(rows).cast_column("image", datasets.Image())
+    whole.to_parquet(tmp_path / "set" / "all.parquet")
+    whole.select([0]).to_parquet(tmp_path / "set" / "one.parquet")
+    configs = [f"- config_name: {name}\n  data_files: {name}.parquet\n" for name in ("one", "all")]
+    (tmp_path / "set" / "README.md").write_text(f"---\nconfigs:\n{''.join(configs)}---\n")
+    hub.host("someone/pictures", tmp_path / "set")
+
+    output = train(
+        train_data_dir=None, dataset_name="someone/pictures", dataset_config_name="all", cache_dir=tmp_path / "cache"
+    )
+
+    assert_identical(output, train(name="folder"))
 
 
 @pytest.mark.parametrize("trainer", ["lora", "full", "sdxl", "sd3"])

@@ -1,7 +1,6 @@
 """Two real processes under DDP and DeepSpeed ZeRO-2."""
 
 import datetime
-import importlib.util
 import json
 import os
 import signal
@@ -18,6 +17,7 @@ from steadytrain.diffusion.base_model import BaseModel
 from steadytrain.diffusion.generating import Painter
 from steadytrain.diffusion.latents import LatentCodec
 from tests.support.image_models import write_pictures
+from tests.support.processes import deepspeed
 from tests.support.training import (
     assert_alike,
     assert_identical,
@@ -44,17 +44,6 @@ def two_devices(device):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     return device
-
-
-def deepspeed(device="cpu", **settings):
-    """The environment of `accelerate launch --use_deepspeed`."""
-    if not importlib.util.find_spec("deepspeed"):
-        pytest.skip("needs DeepSpeed")
-    chosen = {
-        f"ACCELERATE_{name.upper()}": str(value) for name, value in ({"deepspeed_zero_stage": 2} | settings).items()
-    }
-    chosen |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    return {"ACCELERATE_USE_DEEPSPEED": "true", "DS_ACCELERATOR": device, "ACCELERATE_USE_CPU": "false"} | chosen
 
 
 def die_before_the_fourth_update():

@@ -1,6 +1,5 @@
 """The Parler trainer on two real processes."""
 
-import importlib.util
 import json
 import os
 import signal
@@ -11,9 +10,8 @@ from safetensors.torch import load_file
 
 from steadytrain.core.run import Run
 from steadytrain.parler.codec import AudioCodec
+from tests.support.processes import deepspeed
 from tests.support.speech import column_of, parler_arguments, tiny_parler, train_parler, write_clips
-
-DEEPSPEED = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "2", "ACCELERATE_USE_CPU": "false"}
 
 
 def announce_encoding_and_die_at_the_third_update():
@@ -33,8 +31,6 @@ def announce_encoding_and_die_at_the_third_update():
 def test_two_ranks_share_the_encoding_resume_and_match_one(backend, trained, device, start, tmp_path):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    if backend == "deepspeed" and not importlib.util.find_spec("deepspeed"):
-        pytest.skip("needs DeepSpeed")
     clips = write_clips(tmp_path / "clips", count=8)
     (clips / "clip06.wav").write_bytes(b"not sound")  # which the second rank finds
     flags = trained | {
@@ -55,7 +51,7 @@ def test_two_ranks_share_the_encoding_resume_and_match_one(backend, trained, dev
         "compute_noise_level_metric": False,
     }
     arguments = parler_arguments(**flags, per_device_train_batch_size=1, output_dir=tmp_path / "two")
-    environment = DEEPSPEED | {"DS_ACCELERATOR": device} if backend == "deepspeed" else {}
+    environment = deepspeed(device) if backend == "deepspeed" else {}
 
     killed = start(
         "parler", arguments, ranks=2, environment=environment, prelude=announce_encoding_and_die_at_the_third_update

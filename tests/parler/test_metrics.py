@@ -61,7 +61,7 @@ def test_clap_scores_beside_judges_that_cannot_load(tmp_path, capsys, monkeypatc
     assert -1 <= rows[0]["clap"] != rows[1]["clap"] <= 1
     warnings = capsys.readouterr().err
     assert "absent is not a folder" in warnings
-    assert "steadytrain[noise]" in warnings
+    assert "pip install torchaudio" in warnings
 
 
 @pytest.mark.slow

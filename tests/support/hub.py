@@ -13,6 +13,10 @@ def _sha(data):
     return hashlib.sha1(data).hexdigest()
 
 
+def _listing(files):
+    return [{"type": "file", "path": name, "size": len(data), "oid": _sha(data)} for name, data in files.items()]
+
+
 class LocalHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _HubHandler)
@@ -50,16 +54,16 @@ class _HubHandler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
-        if match := re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path):
+        if match := re.fullmatch(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path):
             commit, files = self.server.find(match[1], match[2])
             if match[3] in files:
                 return self.reply(files[match[3]], ETag=_sha(files[match[3]]), X_Repo_Commit=commit)
-        elif match := re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?/?", path):
+            if commit:
+                return self.reply({"error": "not found"}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+        elif match := re.fullmatch(r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?/?", path):
             commit, files = self.server.find(match[1], match[3])
             if commit and match[2] == "tree":
-                return self.reply(
-                    [{"type": "file", "path": n, "size": len(d), "oid": _sha(d)} for n, d in files.items()]
-                )
+                return self.reply(_listing(files))
             if commit:
                 return self.reply({"id": match[1], "sha": commit, "siblings": [{"rfilename": name} for name in files]})
         return self.reply({"error": "not found"}, 404, X_Error_Code="RepoNotFound")
@@ -75,6 +79,9 @@ class _HubHandler(BaseHTTPRequestHandler):
         if path == "/api/repos/create":
             request = json.loads(body)
             return self.reply({"url": f"{hub.url}/{request.get('organization') or 'me'}/{request['name']}"})
+        if match := re.fullmatch(r"/api/datasets/(.+)/paths-info/(.+)", path):
+            _, files = hub.find(match[1], match[2])
+            return self.reply(_listing({name: files[name] for name in files if name in unquote(body.decode())}))
         if "/preupload/" in path:
             files = json.loads(body)["files"]
             return self.reply({"files": [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in files]})

@@ -1,11 +1,13 @@
 """Real processes that can be signalled and killed, forked from a server that has already imported the libraries."""
 
 import contextlib
+import importlib.util
 import multiprocessing
 import os
 import runpy
 import sys
 
+import pytest
 import torch
 
 from tests.support.training import SCRIPTS, free_port, make_cuda_reproducible, script_path
@@ -76,3 +78,14 @@ class Job:
             with contextlib.suppress(ValueError):
                 process.kill()
                 process.join()
+
+
+def deepspeed(device="cpu", **settings):
+    """The environment of `accelerate launch --use_deepspeed`."""
+    if not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs DeepSpeed")
+    chosen = {
+        f"ACCELERATE_{name.upper()}": str(value) for name, value in ({"deepspeed_zero_stage": 2} | settings).items()
+    }
+    chosen |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    return {"ACCELERATE_USE_DEEPSPEED": "true", "DS_ACCELERATOR": device, "ACCELERATE_USE_CPU": "false"} | chosen

@@ -75,7 +75,7 @@ def estimated_si_sdr(samples: Sequence[SpokenSample], device: torch.device) -> l
     try:
         bundle = import_module("torchaudio.pipelines").SQUIM_OBJECTIVE
     except ImportError as error:
-        raise ImportError("it needs torchaudio: pip install 'steadytrain[noise]'") from error
+        raise ImportError("it needs torchaudio: pip install torchaudio") from error
     squim, rate = bundle.get_model().to(device), int(bundle.sample_rate)
     clips = (torch.from_numpy(sample.heard_at(rate)[: SQUIM_SECONDS * rate]).to(device) for sample in samples)
     return [squim(clip[None])[2].nan_to_num(nan=-100).item() for clip in clips]  # silence gives NaN
