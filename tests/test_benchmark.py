@@ -6,7 +6,7 @@ import pytest
 from tests.support.training import ROOT, run_command
 
 BENCHMARK = [sys.executable, ROOT / "scripts" / "benchmark.py", "--size=toy", "--steps=1", "--rounds=1"]
-TINY_PICTURES = ["--sd_resolution=64", "--sd3_resolution=32"]
+TINY_PICTURES = ["--sd_resolution=128", "--sd3_resolution=32"]
 
 
 @pytest.fixture
