@@ -54,6 +54,7 @@ class TextEncoder:
 
     def for_training(self) -> Any:
         """Return the model, to be adapted. From now on every text goes through it."""
+        self._encode([""])  # transformers sets up its hooks in the first call, in a way that cannot be compiled
         self._is_trained, self._cache = True, None
         model = self._model.get()
         if self._run.options.gradient_checkpointing:
