@@ -56,13 +56,15 @@ def test_the_reporter_stops_with_ctrl_c_adds_a_validation_prompt_and_resumes(
         --checkpoints_total_limit 3 --lora_dropout=0.1""".split()
     stopped, unbroken = tmp_path / "sd3-dreambooth", tmp_path / "unbroken"
 
-    with subprocess.Popen([*accelerate_launch(), script_path("sd3"), *reported], start_new_session=True) as launcher:
+    command = [*accelerate_launch(), script_path("sd3"), *reported]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as launcher:
         try:
             wait_for_step(launcher, stopped, 3)
         finally:
             os.killpg(launcher.pid, signal.SIGINT)  # as a terminal does
+        printed = launcher.stdout.read()  # to the end, as accelerate 1.15's launcher does not wait for the script
     last = max(metrics(stopped))
-    assert launcher.returncode == 130
+    assert f"Step {last} is saved" in printed
     assert last < 10
     assert f"checkpoint-{last}" in checkpoint_names(stopped)
 
