@@ -25,10 +25,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
             run_demo(options.output_dir)
         else:
-            from steadytrain.diffusion.kohya import export_kohya
+            from steadytrain.diffusion.kohya import export_kohya, kohya_file_name
 
             folder = options.adapter if options.adapter.is_dir() else options.adapter.parent
-            destination = options.destination or folder / "kohya" / f"{folder.resolve().name}.safetensors"
+            destination = options.destination or folder / kohya_file_name(folder)
             export_kohya(options.adapter, destination)
             print(f"Wrote {destination}")
     except RunError as error:

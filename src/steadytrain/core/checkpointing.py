@@ -1,7 +1,5 @@
 """When a run's state goes to disk, and which state it starts from. All ranks call; the first one writes."""
 
-from pathlib import Path
-
 from steadytrain.core.checkpoint_format import Checkpoint, Manifest
 from steadytrain.core.console import say
 from steadytrain.core.output_folder import OutputFolder
@@ -25,15 +23,14 @@ class Checkpointer:
         self._may_prune = False
 
     @stage("saving a checkpoint")
-    def save(self, state: TrainingState) -> Path | None:
+    def save(self, state: TrainingState) -> None:
         """Write a checkpoint of the present step, unless there is one."""
         if state.progress.step == self.saved_step:
-            return None
+            return
         write = state.checkpoint_writer()
         with state.engine.full_precision():
-            path = self._ranks.on_main(lambda: self._folder.add_checkpoint(write, self._manifest(state)))
+            self._ranks.on_main(lambda: self._folder.add_checkpoint(write, self._manifest(state)))
         self.saved_step, self._may_prune = state.progress.step, True
-        return path
 
     def prune(self) -> None:
         """Call this once the newest checkpoint has proved usable: finite weights can still give a non-finite loss."""

@@ -1,7 +1,6 @@
 """`Run` does a training script's bookkeeping, and leaves the loop and the loss to the script."""
 
 import contextlib
-import itertools
 import math
 import secrets
 import time
@@ -136,8 +135,7 @@ class Run:
 
     def upcoming_draws(self) -> Iterator[Draw]:
         """Foresee every draw that the run has left, on all ranks."""
-        steps = itertools.islice(self.progress.plan.steps_from(self.progress.position), self.progress.steps_left)
-        return (draw for draws, _ in steps for draw in draws)
+        return (draw for draws, _ in self.progress.remaining_steps() for draw in draws)
 
     def prepare(self, weights: Weights, optimizer: torch.optim.Optimizer) -> None:
         """Restore the checkpoint, if any, and get the models ready to train. They must be on `device` by now."""
@@ -182,7 +180,7 @@ class Run:
         options, ranks, plan = self.options, self.ranks, self.progress.plan
         mine = (
             (deal_to_rank(split_step(plan.samples, draws, options.train_batch_size), ranks.index, ranks.count), end)
-            for draws, end in itertools.islice(plan.steps_from(self.progress.position), self.progress.steps_left)
+            for draws, end in self.progress.remaining_steps()
         )
         pin_memory = options.dataloader_pin_memory and self.device.type == "cuda"
         loader = load_steps(plan.samples, mine, options.dataloader_num_workers, pin_memory)

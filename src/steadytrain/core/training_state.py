@@ -1,6 +1,7 @@
 """Everything that a run needs in order to continue, and its way into and out of checkpoints."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from steadytrain.core.engine import Engine, TrainedModels
 from steadytrain.core.errors import InputError
 from steadytrain.core.guards import require_finite_weights
 from steadytrain.core.optimizers import adopt_optimizer_state, optimized_parameters
+from steadytrain.core.randomness import Draw
 from steadytrain.core.run_options import RunOptions
 from steadytrain.core.sampling import Position, StepPlan
 from steadytrain.core.schedule import RateSchedule
@@ -47,6 +49,9 @@ class Progress:
     @property
     def steps_left(self) -> int:
         return max(0, self.total_steps - self.step)
+
+    def remaining_steps(self) -> Iterator[tuple[list[Draw], Position]]:
+        return itertools.islice(self.plan.steps_from(self.position), self.steps_left)
 
     def manifest(self, parameters: list[str], protected: list[str]) -> Manifest:
         return Manifest(

@@ -37,6 +37,11 @@ _SD3_LAYER = re.compile(
 )
 
 
+def kohya_file_name(folder: Path) -> str:
+    """Name the export, relative to the adapter's folder. The tools list adapters by file name."""
+    return f"kohya/{folder.resolve().name}.safetensors"
+
+
 def export_kohya(adapter: Path, destination: Path) -> None:
     """Write an SD, SDXL or SD3 adapter, given as its file or the folder that holds it, to a .safetensors file."""
     source = read_adapter(adapter)

@@ -8,7 +8,7 @@ from steadytrain.core.console import say
 from steadytrain.core.hub import model_card, verbatim
 from steadytrain.core.run import Run
 from steadytrain.diffusion.image_options import ImageAdapterOptions, ImageOptions
-from steadytrain.diffusion.kohya import export_kohya
+from steadytrain.diffusion.kohya import export_kohya, kohya_file_name
 from steadytrain.diffusion.validation import Validator
 
 
@@ -18,7 +18,7 @@ def finish_image_run(run: Run, options: ImageOptions, validator: Validator, trig
     exports = []
     if isinstance(options, ImageAdapterOptions) and options.export_kohya:
         folder = Path(options.output_dir)
-        exports.append(f"kohya/{folder.resolve().name}.safetensors")
+        exports.append(kohya_file_name(folder))
         run.ranks.on_main(lambda: export_kohya(folder, folder / exports[0]))
         say(f"For ComfyUI and A1111: {folder / exports[0]}")
     samples = validator.finish()
