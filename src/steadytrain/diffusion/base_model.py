@@ -128,11 +128,13 @@ class BaseModel:
             raise InputError(f"The {role} of {files.source} has no ordinary weight files. Does it need --variant?")
         if variant != self._variant:
             say(f"The {role} has no {self._variant} variant, so its ordinary weights are used.")
+        kind = self._class_of(role)
+        settings = {"dtype": dtype, "variant": variant, "use_safetensors": weights[0].suffix == ".safetensors"}
+        if issubclass(kind, transformers.PreTrainedModel):
+            # On a GPU, each switch between training and evaluation would fetch code from the Hub and swap it in.
+            settings["use_kernels"] = False
         try:
-            is_safetensors = weights[0].suffix == ".safetensors"
-            model, report = self._class_of(role).from_pretrained(
-                folder, dtype=dtype, variant=variant, use_safetensors=is_safetensors, output_loading_info=True
-            )
+            model, report = kind.from_pretrained(folder, **settings, output_loading_info=True)
         except (OSError, ValueError, SafetensorError) as error:
             raise InputError(f"Cannot load the {role} from {folder}: {error}") from error
         if missing := sorted(report["missing_keys"]):

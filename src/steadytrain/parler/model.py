@@ -124,7 +124,9 @@ class ParlerTTS(nn.Module):
         model = cls(
             ParlerAssets.assemble(text_files, codec_files, prompt_files, prompt_cross_attention, decoder_settings)
         )
-        model.text_encoder = AutoModelForTextEncoding.from_pretrained(text_files.name, dtype=torch.float32)
+        model.text_encoder = AutoModelForTextEncoding.from_pretrained(
+            text_files.name, dtype=torch.float32, use_kernels=False
+        )
         for name, module in model.named_modules():
             if isinstance(module, nn.Linear | nn.Embedding) and not name.startswith("text_encoder"):
                 nn.init.normal_(module.weight, std=model.config.decoder.initializer_factor)
@@ -189,7 +191,8 @@ class ParlerTTS(nn.Module):
         if loss_only and not torch.compiler.is_compiling():  # one graph cannot hold shapes that depend on values
             steps_with_labels = (labels != LABEL_PADDING).any(dim=-1)
             wanted = steps_with_labels.flip(1).cumsum(1).flip(1) > 0
-            logits, targets = self.decoder.logits(self.decoder.stack(inputs, text, wanted)[wanted]), targets[wanted]
+            places = wanted.nonzero(as_tuple=True)  # this waits for a GPU, so it comes before the decoder's work
+            logits, targets = self.decoder.logits(self.decoder.stack(inputs, text, wanted)[places]), targets[places]
         else:
             logits = self.decoder.logits(self.decoder.stack(inputs, text))
         losses = codebook_cross_entropy(logits.flatten(0, -3), targets.flatten(0, -2), loss_reduction)

@@ -1,0 +1,95 @@
+"""Every trainer on a stand-in for a GPU, which fails wherever a tensor is on the wrong device."""
+
+import pytest
+import torch
+
+from steadytrain.core.run import Run
+from tests.support.pretend_gpu import pretend_gpu
+from tests.support.speech import tiny_parler, train_parler, write_clips
+from tests.support.training import assert_alike
+
+SAMPLES = {"validation_prompt": "x", "num_validation_images": 1, "validation_inference_steps": 2, "eval_steps": 2}
+FEATURES = {
+    "lora": {"snr_gamma": 5, "noise_offset": 0.1, "use_dora": True, "export_kohya": True},
+    "full": {"use_ema": True, "offload_ema": True, "foreach_ema": True, "dream_training": True},
+    "sdxl": {"train_text_encoder": True, "prediction_type": "v_prediction", "debug_loss": True},
+    "sd3": {"train_text_encoder": True, "with_prior_preservation": True, "class_prompt": "y", "num_class_images": 1},
+}
+
+
+@pytest.mark.parametrize(
+    ("trainer", "precision"), [("lora", "fp16"), ("full", "fp16"), ("sdxl", "bf16"), ("sd3", "no")]
+)
+def test_an_image_run_trains_validates_and_resumes(train, monkeypatch, tmp_path, capsys, trainer, precision):
+    run = FEATURES[trainer] | SAMPLES | {"mixed_precision": precision, "checkpointing_steps": 1, "center_crop": True}
+    run |= {"class_data_dir": tmp_path / "class"} if trainer == "sd3" else {}
+    with pretend_gpu(monkeypatch):
+        unbroken = train(trainer, **run)
+        resumed = train(trainer, "resumed", resume_from_checkpoint=unbroken / "checkpoint-1", **run)
+
+    assert "failed" not in capsys.readouterr().err
+    assert (resumed / "samples" / "step-000002.png").exists()
+    assert_alike(unbroken, resumed, 0)
+
+
+@pytest.mark.parametrize(
+    ("layout", "features"),
+    [
+        ("v1", {"dtype": "float16", "gradient_checkpointing": True}),
+        ("rope_gqa", {"dtype": "bfloat16", "freeze_text_encoder": True}),
+        ("v1", {"use_lora": True, "use_dora": True}),
+    ],
+    ids=["whole", "frozen T5", "LoRA"],
+)
+def test_a_speech_run_encodes_trains_speaks_and_resumes(monkeypatch, tmp_path, layout, features):
+    clips, model = write_clips(tmp_path / "clips", 4), tiny_parler(tmp_path / "model", layout, dropout=0.1)
+    run = {"model_name_or_path": model, "train_dataset_name": clips, "max_steps": 2, "save_steps": 1, **features}
+    speaking = {"do_train": True, "do_eval": True, "eval_split_name": "train", "predict_with_generate": True}
+    speaking |= {"max_length": 12, "asr_model_name_or_path": tmp_path / "none", "compute_clap_similarity_metric": False}
+    first, second = tmp_path / "unbroken", tmp_path / "resumed"
+    with pretend_gpu(monkeypatch):
+        train_parler(output_dir=first, **run, **speaking)
+        train_parler(output_dir=second, resume_from_checkpoint=first / "checkpoint-1", **run)
+
+    assert len(list((first / "samples").rglob("*.wav"))) == 4
+    assert_alike(first, second, 0)
+
+
+def waits_by_pass(monkeypatch, gpu):
+    """Return a list that gets, for each forward and backward pass, the lines at which it waited for the device."""
+    passes, backward = [], Run.backward
+
+    def watched(run, *arguments):
+        gpu.waits.clear()
+        backward(run, *arguments)
+        passes.append(list(gpu.waits))
+
+    monkeypatch.setattr(Run, "backward", watched)
+    return passes
+
+
+@pytest.mark.parametrize("trainer", FEATURES)
+def test_a_pass_over_cached_images_never_waits_for_the_device(train, monkeypatch, trainer):
+    with pretend_gpu(monkeypatch) as gpu:
+        passes = waits_by_pass(monkeypatch, gpu)
+        train(trainer, train_batch_size=5, mixed_precision="fp16", center_crop=True)
+
+    assert passes[0] != passes[1] == []
+
+
+def test_a_speech_pass_waits_only_to_find_the_padding(monkeypatch, tmp_path):
+    run = {"model_name_or_path": tiny_parler(tmp_path / "model"), "train_dataset_name": write_clips(tmp_path / "clips")}
+    with pretend_gpu(monkeypatch) as gpu:
+        passes = waits_by_pass(monkeypatch, gpu)
+        train_parler(output_dir=tmp_path / "out", max_steps=5, freeze_text_encoder=True, **run)
+
+    assert ["nonzero" in line for line in passes[-1]] == [True, True]
+
+
+def test_the_stand_in_refuses_what_a_gpu_refuses(monkeypatch):
+    with pretend_gpu(monkeypatch):
+        here, there = torch.ones(2), torch.ones(2).to("cuda")
+        for mistake in (lambda: here + there, there.numpy, lambda: here[there.long()]):
+            with pytest.raises(AssertionError, match="GPU"):
+                mistake()
+        assert (there * torch.tensor(2.0))[here.long()].cpu().numpy().tolist() == [2, 2]
