@@ -97,7 +97,7 @@ def test_deleting_the_cache_during_a_run_changes_nothing(train, monkeypatch):
     assert_identical(reference, train(**run))
 
 
-def test_t5_never_sits_beside_the_transformer_and_idle_encoders_leave(train, monkeypatch):
+def test_t5_is_never_loaded_whole_and_idle_encoders_leave(train, monkeypatch):
     in_memory, update = [], Run.update
     monkeypatch.setattr(Run, "update", lambda run: (in_memory.append(set(run.frozen)), update(run)))
     loads = count_calls(monkeypatch, BaseModel, "load")
@@ -111,8 +111,8 @@ def test_t5_never_sits_beside_the_transformer_and_idle_encoders_leave(train, mon
         **THREE_EPOCHS,
     )
 
-    assert [call[1] for call in loads][:4] == ["text_encoder_3", "text_encoder", "text_encoder_2", "transformer"]
-    assert {call[1] for call in loads[4:]} == {"vae"}
+    assert [call[1] for call in loads][:3] == ["text_encoder", "text_encoder_2", "transformer"]
+    assert {call[1] for call in loads[3:]} == {"vae"}
     assert (in_memory[0], in_memory[-1]) == ({"vae"}, set())
 
 

@@ -99,8 +99,12 @@ class BaseModel:
     def identity(self, role: str, *companions: str) -> str:
         """Return a key that changes whenever a model's files do, or those of companions such as its tokenizer."""
         files, component = self._whereabouts(role)
-        paths = [*files.weights(component, self._variant_of(files, component)), files.folder(component) / "config.json"]
+        paths = [*self.weight_files(role), files.folder(component) / "config.json"]
         return files_identity(paths + [path for name in companions for path in self._files.folder(name).glob("*")])
+
+    def weight_files(self, role: str) -> list[Path]:
+        files, component = self._whereabouts(role)
+        return files.weights(component, self._variant_of(files, component))
 
     def scheduler(self, **changes: Any) -> Any:
         """Return a new instance of the scheduler with which the pipeline draws images."""

@@ -11,6 +11,7 @@ from steadytrain.core.console import say
 from steadytrain.core.run import Run
 from steadytrain.diffusion.base_model import BaseModel
 from steadytrain.diffusion.text_encoders import (
+    T5TextEncoder,
     TextEncoder,
     final_states,
     penultimate_states,
@@ -87,7 +88,7 @@ class SD3Prompts(Prompts):
         self.clips = [TextEncoder(run, base, role, penultimate_states_and_pooled) for role in roles]
         self._t5 = None
         if base.has("text_encoder_3"):
-            self._t5 = TextEncoder(run, base, "text_encoder_3", final_states, t5_length)
+            self._t5 = T5TextEncoder(run, base, "text_encoder_3", t5_length)
         else:
             say("The model has no T5 encoder, so zeros take its place, as they do in the pipeline.")
         self.encoders = [self._t5, *self.clips] if self._t5 else self.clips

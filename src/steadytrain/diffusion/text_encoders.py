@@ -1,6 +1,6 @@
 """One text encoder with its tokenizer: cached while it is frozen, live while it is trained."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from steadytrain.core.run import Run
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.base_model import BaseModel
 from steadytrain.diffusion.frozen import OnDemand
+from steadytrain.diffusion.t5_by_blocks import T5ByBlocks
 
 Encoded = tuple[torch.Tensor, ...]
 
@@ -66,7 +67,9 @@ class TextEncoder:
     def __call__(self, texts: Sequence[str]) -> Encoded:
         if self._cache is None:
             return self._encode(texts)
-        known = {text: self._cache.get(self._key(text)) or self._encode_and_store(text) for text in set(texts)}
+        known = {
+            text: self._cache.get(self._key(text)) or self._store(text, self._encode([text])) for text in set(texts)
+        }
         columns = zip(*(known[text] for text in texts), strict=True)
         return tuple(torch.cat([row.to(self._run.device, non_blocking=True) for row in rows]) for rows in columns)
 
@@ -78,29 +81,54 @@ class TextEncoder:
         # The second round finds nothing to do, unless the ranks are on machines with separate caches.
         for share in (texts[ranks.index :: ranks.count], texts):
             with ranks.together():
-                for text in with_progress(share, f"Encoding captions ({self.role})"):
-                    if not cache.is_full and self._key(text) not in cache:
-                        self._encode_and_store(text)
+                new = [text for text in share if not cache.is_full and self._key(text) not in cache]
+                for text, encoded in with_progress(
+                    self._encode_each(new), f"Encoding captions ({self.role})", len(new)
+                ):
+                    self._store(text, encoded)
+                    if cache.is_full:
+                        break
         if not cache.is_full:
             self._model.release()
+
+    def _encode_each(self, texts: Sequence[str]) -> Iterator[tuple[str, Encoded]]:
+        """Encode each text alone, so that its rounding is the same whenever it is computed."""
+        return ((text, self._encode([text])) for text in texts)
 
     def _key(self, text: str) -> str:
         return cache_key(self._identity, text)
 
-    def _encode_and_store(self, text: str) -> Encoded:
-        """Encode a text alone, so that its rounding is the same whenever it is computed."""
-        encoded = self._encode([text])
+    def _store(self, text: str, encoded: Encoded) -> Encoded:
         if self._cache and all(part.isfinite().all() for part in encoded):
             self._cache.put(self._key(text), encoded)
         return encoded
 
+    def _tokenize(self, texts: Sequence[str]) -> torch.Tensor:
+        tokens = self._tokenizer(list(texts), padding="max_length", max_length=self._length, truncation=True).input_ids
+        return torch.tensor(tokens).to(self._run.device, non_blocking=True)
+
     @stage("text encoding")
     def _encode(self, texts: Sequence[str]) -> Encoded:
-        device = self._run.device
-        tokens = self._tokenizer(list(texts), padding="max_length", max_length=self._length, truncation=True).input_ids
-        tokens = torch.tensor(tokens).to(device, non_blocking=True)
+        tokens = self._tokenize(texts)
         if self._is_trained:
             return self._read(self._model.get(), tokens)
         # Autocast would undo the float32 layers with which T5 avoids overflow.
-        with torch.no_grad(), autocast_to(torch.float32, device):
+        with torch.no_grad(), autocast_to(torch.float32, self._run.device):
             return self._read(self._model.get(), tokens)
+
+
+class T5TextEncoder(TextEncoder):
+    """Works ahead block by block, so that T5 is loaded whole only for texts that the cache cannot hold."""
+
+    def __init__(self, run: Run, base: BaseModel, role: str, length: int) -> None:
+        super().__init__(run, base, role, final_states, length)
+        self._by_blocks = T5ByBlocks(base.config(role), base.weight_files(role), run.dtype, run.device)
+
+    def _encode_each(self, texts: Sequence[str]) -> Iterator[tuple[str, Encoded]]:
+        if not self._by_blocks.fits_its_files():
+            yield from super()._encode_each(texts)
+            return
+        count = self._by_blocks.texts_a_round(self._length)
+        for some in (texts[first : first + count] for first in range(0, len(texts), count)):
+            for text, states in zip(some, self._by_blocks(self._tokenize(some)), strict=True):
+                yield text, (states,)
