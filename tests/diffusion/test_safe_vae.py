@@ -39,12 +39,27 @@ def test_an_image_that_does_not_fit_alone_is_tiled_and_then_the_error_stands():
 
 
 def test_an_fp16_vae_that_overflows_moves_to_float32(device, capsys):
-    vae = make_overflow_in_fp16(tiny_vae()).to(device, torch.float16)
+    vae = make_overflow_in_fp16(tiny_vae()).to(device, torch.float16).requires_grad_(False)
     pixels = torch.randn(2, 3, 16, 16, device=device)
     assert not vae.encode(pixels.half()).latent_dist.mean.isfinite().all()
 
     with torch.autocast(device, torch.float16):
         first, second = encode_safely(vae, pixels), encode_safely(vae, pixels)
 
-    torch.testing.assert_close((first.mean, second.mean), (vae.encode(pixels).latent_dist.mean,) * 2)
+    assert vae.dtype == torch.float16
+    torch.testing.assert_close((first.mean, second.mean), (vae.float().encode(pixels).latent_dist.mean,) * 2)
     assert capsys.readouterr().err.count("overflows") == 1
+
+
+def test_a_trained_vae_gets_its_true_gradient_after_an_overflow():
+    vae, pixels = make_overflow_in_fp16(tiny_vae()), torch.randn(2, 3, 16, 16)
+    weight = vae.encoder.conv_in.weight
+
+    ours = torch.autograd.grad(encode_safely(vae, pixels, torch.float16).mean.sum(), weight)
+
+    torch.testing.assert_close(ours, torch.autograd.grad(vae.encode(pixels).latent_dist.mean.sum(), weight))
+
+
+def test_the_vae_is_not_blamed_for_a_nan_that_it_was_given(capsys):
+    assert encode_safely(tiny_vae(), torch.full((1, 3, 16, 16), torch.nan), torch.float16).mean.isnan().all()
+    assert "overflows" not in capsys.readouterr().err

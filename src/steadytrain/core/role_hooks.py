@@ -13,29 +13,41 @@ from steadytrain.core.weights import copy_strictly
 
 
 def checkpoint_by_role(accelerator: Accelerator, models: Mapping[str, torch.nn.Module]) -> None:
-    """Keep each model's trainable tensors in `<role>.safetensors`, in place of accelerate's own model files.
+    """Keep each model's trainable tensors and buffers in `<role>.safetensors`, in place of accelerate's model file.
 
-    List every model that goes through `prepare`. Loading is strict and in place, so float32 weights stay float32.
+    A model with nothing trainable, such as a running average, is kept whole, and those that are not listed are left
+    to accelerate. Loading is strict and in place, so float32 weights stay float32.
     """
+    listed = [_unwrapped(model) for model in models.values()]
 
     def save(prepared: list[Any], weights: list[Any], folder: str) -> None:
-        weights.clear()  # accelerate writes whatever is left in this list
+        # accelerate writes whatever is left in this list.
+        weights[:] = [state for model, state in zip(prepared, weights, strict=False) if _unwrapped(model) not in listed]
         for role, model in models.items() if accelerator.is_main_process else ():
-            tensors = {name: tensor.detach().contiguous() for name, tensor in trainable(model).items()}
+            tensors = {name: tensor.detach().contiguous() for name, tensor in _changing_tensors(model).items()}
             save_file(tensors, Path(folder, f"{role}.safetensors"))
 
     def load(prepared: list[Any], folder: str) -> None:
-        prepared.clear()
+        prepared[:] = [model for model in prepared if _unwrapped(model) not in listed]
         for role, model in models.items():
             try:
-                copy_strictly(trainable(model), load_file(Path(folder, f"{role}.safetensors")))
+                copy_strictly(_changing_tensors(model), load_file(Path(folder, f"{role}.safetensors")))
             except (InputError, FileNotFoundError) as error:
                 raise InputError(f"Cannot load the {role} from {folder}: {error}.") from error
 
-    def trainable(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-        while isinstance(model, torch.nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
-            model = model.get_submodule("_orig_mod" if hasattr(model, "_orig_mod") else "module")
-        return {name.replace("_orig_mod.", ""): item for name, item in model.named_parameters() if item.requires_grad}
-
     accelerator.register_save_state_pre_hook(save)
     accelerator.register_load_state_pre_hook(load)
+
+
+def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    while isinstance(model, torch.nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
+        model = model.get_submodule("_orig_mod" if hasattr(model, "_orig_mod") else "module")
+    return model
+
+
+def _changing_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    model = _unwrapped(model)
+    stored, parameters = model.state_dict().keys(), dict(model.named_parameters())
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
+    trainable = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+    return {name.replace("_orig_mod.", ""): tensor for name, tensor in ((trainable or parameters) | buffers).items()}

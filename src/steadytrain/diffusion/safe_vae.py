@@ -8,6 +8,7 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from steadytrain.core.console import warn
 from steadytrain.core.precision import autocast_to
 from steadytrain.core.stages import is_out_of_memory, stage
+from steadytrain.core.weights import swapped_values
 
 # Some kernels index with 32-bit integers, and crash or compute nonsense on a larger tensor.
 MOST_ACTIVATION_ELEMENTS = 2**31 - 1
@@ -17,18 +18,22 @@ TILING_WARNING = "The VAE ran out of memory, and encodes in tiles, which changes
 def encode_safely(vae: Any, pixels: torch.Tensor, dtype: torch.dtype | None = None) -> DiagonalGaussianDistribution:
     """Stand in for `vae.encode(pixels).latent_dist`, computing in `dtype` (by default the VAE's) and returning float32.
 
-    Images that overflow fp16 are encoded again in float32. A VAE whose weights are fp16 is cast for that, and stays so.
+    Images that overflow fp16 are encoded again in float32. The VAE is left as it was.
     """
     dtype = dtype or vae.dtype
     moments = encode_in_chunks(vae, pixels, dtype)
     if dtype == torch.float16 and (overflowed := ~moments.flatten(1).isfinite().all(dim=1)).any():
-        _warn_once(vae, "The VAE overflows in fp16, so it encodes in float32 wherever it does.")
-        moments[overflowed] = encode_in_chunks(vae.float(), pixels[overflowed], torch.float32)
+        with swapped_values(vae.parameters(), [parameter.data.float() for parameter in vae.parameters()]):
+            if moments.requires_grad:  # the first attempt would spoil the gradient, even of the rows that it got right
+                moments = encode_in_chunks(vae, pixels, torch.float32)
+            else:
+                moments[overflowed] = encode_in_chunks(vae, pixels[overflowed], torch.float32)
+        if moments.isfinite().all():
+            _warn_once(vae, "The VAE overflows in fp16, so it encodes in float32 wherever it does.")
     return DiagonalGaussianDistribution(moments)
 
 
 @stage("VAE encoding")
-@torch.no_grad()
 def encode_in_chunks(vae: Any, pixels: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Return the latents' means and log-variances, from as many images at a time as indices and memory allow."""
     fitting = MOST_ACTIVATION_ELEMENTS // largest_activation(vae, *pixels.shape[-2:])
