@@ -3,17 +3,21 @@
 import resource
 import signal
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 from diffusers import UNet2DConditionModel
 
+from steadytrain.core import time_limit
 from steadytrain.core.checkpoint_format import open_checkpoint
 from steadytrain.core.errors import InputError
 from steadytrain.core.output_folder import OutputFolder
 from steadytrain.core.run import Run
+from steadytrain.diffusion.generating import Painter
 from tests.support.training import ADAPTER, assert_identical, checkpoint_names, metrics, wait_for_step
+from tests.support.watching import count_calls
 
 ENDLESS = {"max_train_steps": 100_000}
 
@@ -90,6 +94,34 @@ def test_the_time_limit_stops_cleanly_with_a_checkpoint_and_an_adapter(train):
     assert (output / ADAPTER).exists()
     assert not (output / "samples").exists()
     assert_continues_to_the_unbroken_result(train, output)
+
+
+@pytest.fixture
+def paintings(monkeypatch):
+    """Stop the run's clock, but for a minute that each call of the painter takes. Returns those calls."""
+    calls = count_calls(monkeypatch, Painter, "paint")
+    monkeypatch.setattr(time_limit, "time", SimpleNamespace(monotonic=lambda: 60.0 * len(calls)))
+    return calls
+
+
+def test_the_time_limit_cuts_a_round_of_samples_short(train, paintings):
+    samples = {"validation_prompt": "x", "validation_steps": 2, "validation_inference_steps": 1}
+    output = train(max_train_minutes=2.9, **samples, **ENDLESS)
+
+    assert len(paintings) == 2
+    assert checkpoint_names(output) == {"checkpoint-2"}
+    assert_identical(output, output / "checkpoint-2")
+    assert_continues_to_the_unbroken_result(train, output)
+
+
+def test_the_time_limit_interrupts_the_class_images_and_the_next_run_goes_on(train, paintings, tmp_path):
+    prior = {"with_prior_preservation": True, "class_data_dir": tmp_path / "class", "class_prompt": "y"}
+    prior |= {"num_class_images": 3, "sample_batch_size": 1, "max_train_minutes": 2.9}
+
+    assert not (train("sd3", **prior) / ADAPTER).exists()
+    assert len(paintings) == 2
+    assert (train("sd3", **prior) / ADAPTER).exists()
+    assert len(paintings) == 3
 
 
 @pytest.mark.parametrize("room", [1_000, 60_000], ids=["in the weights", "in the optimizer"])

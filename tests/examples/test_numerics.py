@@ -171,3 +171,16 @@ def test_only_a_gpu_gets_pinned_batches_tf32_and_channels_last_weights(device, t
     assert (passes[0].batch.pixels.is_pinned(), uses_tf32) == (on_gpu, on_gpu)
     assert weight.is_contiguous(memory_format=torch.channels_last) == (on_gpu and precision == "bf16")
     assert updates[0].groups[0]["fused"]
+
+
+def test_a_model_that_the_last_step_ruins_does_not_end_in_success(train, tmp_path):
+    with pytest.raises(NumericalError, match="last eval_loss is nan"):
+        train(learning_rate=1e30, max_train_steps=1, eval_steps=1)
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+def test_the_summary_says_when_a_cpu_emulates_the_precision(train, monkeypatch, capsys, is_native):
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: is_native)
+    train(mixed_precision="bf16", max_train_steps=0)
+
+    assert ("no bf16 arithmetic" in capsys.readouterr().out) != is_native

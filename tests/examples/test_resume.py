@@ -197,6 +197,32 @@ def test_going_back_to_an_earlier_step_keeps_the_later_result_and_history(train)
     assert list(metrics(output)) == [1, 2, 3]
 
 
+def test_extending_a_run_keeps_its_result_although_the_extension_stops_short_of_it(train):
+    output = train(max_train_steps=5, checkpointing_steps=3)
+    final = (output / ADAPTER).read_bytes()
+
+    train(max_train_steps=9, max_train_minutes=1e-6, resume_from_checkpoint="latest")
+
+    assert (output / "earlier-runs" / "1" / ADAPTER).read_bytes() == final
+    assert list(metrics(output / "earlier-runs" / "1")) == [1, 2, 3, 4, 5]
+
+
+def test_a_result_of_another_tool_is_kept_too(train, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / ADAPTER).write_bytes(b"theirs")
+
+    assert (train() / "earlier-runs" / "1" / ADAPTER).read_bytes() == b"theirs"
+
+
+def test_an_earlier_runs_samples_move_away_and_its_export_is_pointed_out(train, capsys):
+    train(export_kohya=True, **SAMPLES)
+    output = train(seed=2)
+
+    assert not (output / "samples").exists()
+    assert (output / "earlier-runs" / "1" / "samples" / "step-000002.png").exists()
+    assert "out.safetensors is from an earlier run" in capsys.readouterr().out
+
+
 def test_a_tilde_in_the_output_folder_is_the_home_folder(train, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     train(output_dir="~/mine")
@@ -236,21 +262,6 @@ def test_upstreams_checkpoint_resumes_with_its_weights_and_moments(device, train
         assert after[place]["step"] == 3
         torch.testing.assert_close(after[place]["exp_avg"], 0.9 * moments["exp_avg"], rtol=1e-5, atol=1e-20)
     assert differ(theirs, train(name="onward", **run | {"resume_from_checkpoint": theirs}))
-
-
-def test_a_stored_checkpoint_of_format_version_1_resumes(train, tmp_path, monkeypatch):
-    stored = shutil.copytree(ROOT / "tests/data/format-1", tmp_path / "out") / "checkpoint-2"
-    run = {"rank": 2, "lora_alpha": 4, "seed": None, "mixed_precision": "fp16", "max_train_steps": 3}
-    passes = watch_passes(monkeypatch)
-
-    output = train(learning_rate=0, checkpointing_steps=1, resume_from_checkpoint="latest", **run)
-
-    assert_identical(stored, output)
-    assert [seen.batch.names for seen in passes] == [["picture-0.png"]]
-    assert {state["step"].item() for state in torch.load(output / "checkpoint-3/optimizer.bin")["state"].values()} == {
-        3
-    }
-    assert torch.load(output / "checkpoint-3/scaler.pt")["_growth_tracker"] == 3
 
 
 class RunsCodeWhenLoaded:

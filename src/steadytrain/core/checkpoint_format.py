@@ -102,6 +102,8 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{folder} has format version {values['format_version']}, and this steadytrain reads up to "
                 f"{FORMAT_VERSION}. Upgrade steadytrain."
             )
+        if any(Path(name).anchor or ".." in Path(name).parts for name in values["files"]):
+            raise ValueError("a file lies outside the folder")
         return Manifest(**values)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DamagedCheckpointError(f"{folder} is damaged: {MANIFEST_NAME} cannot be read.") from error

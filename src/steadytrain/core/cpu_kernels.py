@@ -34,6 +34,11 @@ def onednn_pays_off() -> bool:
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
+def cpu_computes_in(precision: str) -> bool:
+    """Tell whether this CPU has fast kernels for 'fp16' or 'bf16'. Without them a step can take 100 times as long."""
+    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported")()
+
+
 class OneDnnLinear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
         return _onednn_linear(inputs, self.weight, self.bias)

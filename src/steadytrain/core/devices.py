@@ -6,6 +6,7 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, InitProcessGroupKwargs
 
 from steadytrain.core.console import say
+from steadytrain.core.cpu_kernels import cpu_computes_in
 from steadytrain.core.errors import InputError
 from steadytrain.core.precision import COMPUTE_DTYPES
 from steadytrain.core.run_options import RunOptions
@@ -72,7 +73,11 @@ def describe_precision(accelerator: Accelerator, options: RunOptions) -> str:
         source = "from accelerate launch or its config file"
     else:
         source = "the default" if precision == "no" else "from the DeepSpeed config"
-    return f"float32 ({source})" if precision == "no" else f"{precision} ({source}), trained weights in float32"
+    if precision == "no":
+        return f"float32 ({source})"
+    is_emulated = accelerator.device.type == "cpu" and not cpu_computes_in(precision)
+    slow = f"; this CPU has no {precision} arithmetic, so float32 would be far faster" if is_emulated else ""
+    return f"{precision} ({source}), trained weights in float32{slow}"
 
 
 def _launcher_says(variable: str) -> bool:

@@ -31,3 +31,9 @@ class Stopped(BaseException):
         super().__init__(signal_number)
         self.signal_name = signal.Signals(signal_number).name
         self.exit_code = 128 + signal_number
+
+
+class OutOfTime(BaseException):
+    """The time limit fell within work between steps. `Run` takes this for a clean end."""
+
+    on_all_ranks = True

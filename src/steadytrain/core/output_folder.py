@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 import filelock
@@ -37,6 +38,8 @@ class OutputFolder:
         self.path = path
         self._staging = path / ".staging"
         self._discard = path / ".discard"
+        self._superseded: list[str] = []  # the files of an earlier result
+        self._is_foreign = False  # whether the folder may hold a result that no manifest lists, such as upstream's
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -98,19 +101,18 @@ class OutputFolder:
         result = None
         with contextlib.suppress(DamagedCheckpointError):
             result = read_manifest(self.path)
-        superseded = result.files if result and (step < 0 or result.step > max(step, last_step)) else {}
-        if later or superseded:
-            places = (self.path / EARLIER_RUNS / str(number) for number in itertools.count(1))
-            shelf = next(place for place in places if not place.exists())
-            shelf.mkdir(parents=True)
+        self._superseded = list(result.files) if result and result.step > step else []
+        self._is_foreign = result is None and not (self.path / f"checkpoint-{step}" / MANIFEST_NAME).exists()
+        if later or self._superseded:
             if history.exists():
-                shutil.copy(history, shelf)
-            for name in superseded:
-                _link_or_copy(self.path / name, shelf / name)  # it stays in place until there is a new one
+                shutil.copy(history, self._shelf)
+            self._keep_copies(self._superseded)  # the result stays in place until there is a new one
             for path in reversed(later):
-                path.rename(shelf / path.name.replace("checkpoint", "step"))
-            names = first_few([path.name for path in later] + ["the result"] * bool(superseded))
-            say(f"{shelf} keeps what this run does not continue from: {names}.")
+                path.rename(self._shelf / path.name.replace("checkpoint", "step"))
+            if step < 0 and (self.path / "samples").is_dir():
+                (self.path / "samples").rename(self._shelf / "samples")
+            names = first_few([path.name for path in later] + ["the result"] * bool(self._superseded))
+            say(f"{self._shelf} keeps what this run does not continue from: {names}.")
         if result and will_train:
             (self.path / MANIFEST_NAME).unlink()
 
@@ -128,9 +130,14 @@ class OutputFolder:
         with self._staged("the result"):
             write(self._staging)
             manifest = seal_folder(self._staging, manifest)
+            if self._is_foreign and (in_the_way := [name for name in manifest.files if (self.path / name).exists()]):
+                self._keep_copies(in_the_way)
+                say(f"{self._shelf} keeps the earlier {first_few(in_the_way)}.")
             for name in (*manifest.files, MANIFEST_NAME):
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                 (self._staging / name).replace(self.path / name)
+            for name in set(self._superseded) - manifest.files.keys():
+                (self.path / name).unlink(missing_ok=True)
             flush_to_disk(self.path)
         return manifest
 
@@ -142,6 +149,17 @@ class OutputFolder:
                 remove_tree(self._discard)
             except OSError as error:
                 warn(f"Could not remove {path}: {error.strerror}.")
+
+    @cached_property
+    def _shelf(self) -> Path:
+        places = (self.path / EARLIER_RUNS / str(number) for number in itertools.count(1))
+        shelf = next(place for place in places if not place.exists())
+        shelf.mkdir(parents=True)
+        return shelf
+
+    def _keep_copies(self, names: Iterable[str]) -> None:
+        for name in names:
+            _link_or_copy(self.path / name, self._shelf / name)
 
     @contextlib.contextmanager
     def _staged(self, what: str) -> Iterator[None]:

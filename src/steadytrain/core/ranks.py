@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch.distributed
 from accelerate import Accelerator
 
-from steadytrain.core.errors import RunError, Stopped
+from steadytrain.core.errors import OutOfTime, RunError, Stopped
 
 Gathered = TypeVar("Gathered")
 
@@ -40,7 +40,7 @@ class Ranks:
         """Leave the block when all ranks have. If it failed on any, it fails on all, with the same cause."""
         try:
             yield
-        except (RunError, Stopped) as error:
+        except (RunError, Stopped, OutOfTime) as error:
             error.on_all_ranks = True
             self.gather(error)
             raise

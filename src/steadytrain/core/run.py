@@ -20,7 +20,7 @@ from steadytrain.core.cpu_kernels import use_onednn_layers
 from steadytrain.core.deepspeed_engine import reconcile_with_deepspeed
 from steadytrain.core.devices import create_accelerator, describe_devices, describe_precision, uses_deepspeed
 from steadytrain.core.divergence import DivergenceWatch
-from steadytrain.core.errors import InputError, Stopped
+from steadytrain.core.errors import InputError, NumericalError, OutOfTime, Stopped
 from steadytrain.core.hub import check_hub_access, upload_result
 from steadytrain.core.loading import load_steps
 from steadytrain.core.optimizers import import_extra
@@ -34,6 +34,7 @@ from steadytrain.core.sampling import Samples, StepPlan, deal_to_rank, split_ste
 from steadytrain.core.signals import StopSignals
 from steadytrain.core.stages import stage
 from steadytrain.core.step import LossFunction, Step, named_losses, weighted_sums
+from steadytrain.core.time_limit import TimeLimit
 from steadytrain.core.training_state import Progress, TrainingState, announce_changes
 from steadytrain.core.weights import Weights
 
@@ -66,9 +67,9 @@ class Run:
     def __init__(self, options: RunOptions) -> None:
         self.options = options
         self.frozen: dict[str, torch.nn.Module] = {}  # frozen models by role, searched too when a loss is not finite
+        self.time_limit = TimeLimit(options.max_train_minutes)
+        self.out_of_time = False
         self._signals = StopSignals()
-        self._started = time.monotonic()
-        self._out_of_time = False
         self._is_whole = False  # whether the state in memory is that of a completed step
 
     def __enter__(self) -> Self:
@@ -105,16 +106,23 @@ class Run:
             self._cleanup = cleanup.pop_all()
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         with self._cleanup:
             all_are_here = self.ranks.count == 1 or getattr(error, "on_all_ranks", False)  # saving takes them all
-            if error and all_are_here and self._is_whole and self.checkpoints.result is None:
+            has_unsaved_steps = self._is_whole and self.checkpoints.result is None
+            if isinstance(error, OutOfTime):
+                say(f"The time of {self.options.flag('max_train_minutes')} is nearly up.")
+                if has_unsaved_steps:
+                    self._save_for_later()
+                    self.save_result()
+            elif error and all_are_here and has_unsaved_steps:
                 try:
                     self._save_for_later()
                 except Exception as failure:  # the first error is the one to report
                     warn(f"The steps after {self.checkpoints.saved_step} could not be saved. {failure}")
-        if error is None:
+        if is_clean := error is None or isinstance(error, OutOfTime):
             self.accelerator.end_training()
+        return is_clean
 
     def plan(self, samples: Samples[Any]) -> None:
         """Lay out the steps over the training data, and print the run's summary."""
@@ -132,6 +140,8 @@ class Run:
                 "Seed": str(self.seed),
             }
         )
+        if options.lr_scheduler != "constant" and options.lr_warmup_steps > self.progress.total_steps > 0:
+            say(f"The run ends before the {options.lr_warmup_steps} steps of {options.flag('lr_warmup_steps')} do.")
 
     def upcoming_draws(self) -> Iterator[Draw]:
         """Foresee every draw that the run has left, on all ranks."""
@@ -185,7 +195,7 @@ class Run:
         pin_memory = options.dataloader_pin_memory and self.device.type == "cuda"
         loader = load_steps(plan.samples, mine, options.dataloader_num_workers, pin_memory)
         self._cleanup.callback(loader.close)
-        while not self.finished and not self._out_of_time:
+        while not self.finished and not self.out_of_time:
             started = time.perf_counter()
             with self._signals.interruptible(ranks.count == 1):
                 loaded = next(loader)
@@ -212,8 +222,7 @@ class Run:
         """End the step: check, clip, update the weights, log, and write a checkpoint if one is due."""
         step, state, progress = self._step, self.state, self.progress
         self._is_whole = False
-        limit = 60 * (self.options.max_train_minutes or math.inf)
-        out_of_time = time.monotonic() - self._started + 2 * step.seconds > limit
+        out_of_time = not self.time_limit.allows_steps_of(step.seconds)
         reports = self.ranks.gather(RankReport(step.losses(), step.details, self._signals.received, out_of_time))
         losses = _added_up([report.losses for report in reports])
         self._divergence.check_loss(step, losses["loss"], self.frozen)
@@ -239,7 +248,7 @@ class Run:
         if not self.finished and (signal_number := next(filter(None, (report.signal for report in reports)), None)):
             raise Stopped(signal_number)
         if not self.finished and any(report.out_of_time for report in reports):
-            self._out_of_time = True
+            self.out_of_time = True
             say(f"The time of {self.options.flag('max_train_minutes')} is nearly up.")
             self._save_for_later()
 
@@ -266,13 +275,20 @@ class Run:
         """Return the mean losses over `samples`, as `eval_loss` and so on. Every call draws the same numbers."""
         draws = [Draw(index, derive_seed("evaluation", index)) for index in range(len(samples))]
         mine = split_step(samples, draws, batch_size)[self.ranks.index :: self.ranks.count]
+        parts = self.time_limit.pace(mine) if self.step else mine  # however short its time, a run takes a step
         with self.evaluating():
-            sums = weighted_sums([(named_losses(loss_of(samples.batch(part.draws))), part.share) for part in mine])
+            sums = weighted_sums([(named_losses(loss_of(samples.batch(part.draws))), part.share) for part in parts])
         return {f"eval_{name}": value for name, value in _added_up(self.ranks.gather(sums)).items()}
 
     def log(self, values: Mapping[str, float]) -> None:
         """Add a row for the present step to metrics.jsonl and the trackers."""
         self._reporter.evaluated(self.step, values)
+        # Earlier, the next step would tell whether the model is at fault.
+        if self.finished and not math.isfinite(loss := values.get("eval_loss", 0)):
+            raise NumericalError(
+                f"The last eval_loss is {loss}, so the model is probably unusable. "
+                f"Try an earlier checkpoint, or a lower {self.options.flag('learning_rate')}."
+            )
 
     def save_result(self) -> None:
         """Write the trained weights to the output folder. Do this before anything else that could fail."""

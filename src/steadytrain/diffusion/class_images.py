@@ -60,7 +60,7 @@ class ClassImages:
         mine = numbers[run.ranks.index :: run.ranks.count]
         with run.ranks.together(), autocast_to(dtype, run.device):
             painter = Painter(base, base.load("transformer", dtype).to(run.device), prompts, LatentCodec(run, base))
-            for first in with_progress(range(0, len(mine), batch_size), "Class images"):
+            for first in run.time_limit.pace(with_progress(range(0, len(mine), batch_size), "Class images")):
                 group = mine[first : first + batch_size]
                 seeds = [derive_seed(self._prompt, number) for number in group]
                 for number, image in zip(group, painter.paint(self._prompt, seeds, CLASS_IMAGE_STEPS), strict=True):

@@ -15,12 +15,14 @@ from steadytrain.diffusion.validation import Validator
 def finish_image_run(run: Run, options: ImageOptions, validator: Validator, trigger: str | None = None) -> None:
     """Save, export, validate a last time and upload. `trigger` is the prompt that calls up what was learned."""
     run.save_result()
-    exports = []
+    folder = Path(options.output_dir)
+    kohya, exports = kohya_file_name(folder), []
     if isinstance(options, ImageAdapterOptions) and options.export_kohya:
-        folder = Path(options.output_dir)
-        exports.append(kohya_file_name(folder))
-        run.ranks.on_main(lambda: export_kohya(folder, folder / exports[0]))
-        say(f"For ComfyUI and A1111: {folder / exports[0]}")
+        exports.append(kohya)
+        run.ranks.on_main(lambda: export_kohya(folder, folder / kohya))
+        say(f"In kohya's format: {folder / kohya}")
+    elif (folder / kohya).exists():
+        say(f"{folder / kohya} is from an earlier run. --export_kohya would renew it.")
     samples = validator.finish()
     run.publish(lambda: image_model_card(options, samples, trigger), exports + [path for _, path in samples])
 

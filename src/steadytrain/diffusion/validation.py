@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ class Validator:
     def check(self) -> None:
         """Do what is due at this step. The last step's turn comes in `finish`, once the result is safe."""
         run, options = self._run, self._options
-        if run.finished:
+        if run.finished or run.out_of_time:
             return
         if run.step == 0 or run.due(options.eval_steps):
             self._measure_loss()
@@ -76,10 +77,9 @@ class Validator:
     def _paint_and_store(self, title: str) -> list[tuple[str, str]]:
         run, options = self._run, self._options
         seeds = [derive_seed(run.seed, "sample", number) for number in range(options.num_validation_images)]
-        gallery: Gallery = [
-            (prompt, [self._painter.paint(prompt, [seed], options.validation_inference_steps)[0] for seed in seeds])
-            for prompt in options.sample_prompts
-        ]
+        gallery: Gallery = [(prompt, []) for prompt in options.sample_prompts]
+        for (prompt, images), seed in run.time_limit.pace(itertools.product(gallery, seeds)):
+            images += self._painter.paint(prompt, [seed], options.validation_inference_steps)
         stem, stored = f"samples/step-{run.step:06d}", []
         for row, (prompt, images) in enumerate(gallery):
             for column, image in enumerate(images):
