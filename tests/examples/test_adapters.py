@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from diffusers import DiffusionPipeline
+from diffusers import DiffusionPipeline, UNet2DConditionModel
+from peft import LoraConfig, get_peft_model
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -83,8 +84,32 @@ def test_init_lora_never_drops_part_of_the_file(train):
 
     with pytest.raises(InputError, match="Add --train_text_encoder"):
         train("sdxl", init_lora=first)
-    with pytest.raises(InputError, match="does not train"):
-        train("sdxl", init_lora=first, train_text_encoder=True, lora_layers="to_q")
+    wider = trained_weights(train("sdxl", init_lora=first, train_text_encoder=True, lora_layers="ff.net.2"))
+    added = wider.keys() - trained_weights(first).keys()
+    assert wider.keys() > trained_weights(first).keys()
+    assert all(".ff.net.2." in key for key in added)
+
+
+@pytest.mark.parametrize("writer", ["peft", "save_lora_adapter"])
+def test_init_lora_takes_the_adapter_of_a_lone_unet_at_its_strength(train, models, tmp_path, writer):
+    unet = UNet2DConditionModel.from_pretrained(models["lora"] / "unet")
+    config = LoraConfig(r=2, lora_alpha=6, target_modules=["to_q"], init_lora_weights=False)
+    if writer == "peft":
+        get_peft_model(unet, config).save_pretrained(tmp_path / "theirs")
+    else:
+        unet.add_adapter(config)
+        unet.save_lora_adapter(tmp_path / "theirs")
+    pipeline = DiffusionPipeline.from_pretrained(models["lora"])
+
+    pipeline.load_lora_weights(train(init_lora=tmp_path / "theirs", learning_rate=0), weight_name=ADAPTER)
+
+    inputs = (torch.randn(1, 4, 8, 8), 5, torch.randn(1, 77, 32))
+    torch.testing.assert_close(pipeline.unet(*inputs).sample, unet(*inputs).sample)
+
+
+def test_dora_on_int8_is_refused(train):
+    with pytest.raises(InputError, match="Use nf4"):
+        train(use_dora=True, quantize_base="int8")
 
 
 def test_the_flag_and_the_command_export_the_same_kohya_file(train, tmp_path):

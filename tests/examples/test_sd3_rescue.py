@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from steadytrain.core.errors import InputError
+from steadytrain.diffusion.kohya import export_kohya
 from tests.support.training import ADAPTER, ROOT, assert_identical, metrics, trained_weights
 
 RESUME = {"train_batch_size": 1, "train_text_encoder": True, "resume_from_checkpoint": "latest", "max_train_steps": 3}
@@ -89,3 +90,16 @@ def test_encoders_can_join_a_run_that_began_without_them(train):
     with pytest.raises(InputError, match="--recover_checkpoint"):
         train("sd3", **RESUME)
     assert list(metrics(train("sd3", recover_checkpoint=True, **RESUME))) == [1, 2, 3]
+
+
+def test_neither_init_lora_nor_the_export_takes_encoder_2_for_encoder_1(train, damaged, tmp_path):
+    start = {"name": "new", "init_lora": damaged, "train_text_encoder": True}
+    with pytest.raises(InputError, match="--recover_checkpoint"):
+        export_kohya(damaged, tmp_path / "exported.safetensors")
+    with pytest.raises(InputError, match="--recover_checkpoint"):
+        train("sd3", **start)
+
+    recovered = trained_weights(train("sd3", recover_checkpoint=True, **start, **STAND_STILL))
+
+    truth = load_file(damaged.parent / "true_weights_at_step_2.safetensors")
+    assert all(torch.equal(recovered[key], truth[key]) for key in truth if not key.startswith("text_encoder."))

@@ -98,3 +98,10 @@ def test_settings_that_would_fail_or_do_harm_are_refused(train, models, tmp_path
         train("full", dream_training=True, prediction_type="v_prediction")
     with pytest.raises(InputError, match="another trainer"):
         train("full", resume_from_checkpoint=train(name="lora", checkpointing_steps=2) / "checkpoint-2")
+
+
+def test_a_base_model_stored_in_fp16_gives_a_pipeline_that_runs_as_loaded(train, tmp_path):
+    sd_pipeline().to(torch.float16).save_pretrained(tmp_path / "half", variant="fp16")
+    output = train("full", pretrained_model_name_or_path=tmp_path / "half", variant="fp16")
+
+    assert StableDiffusionPipeline.from_pretrained(output)("x", num_inference_steps=1).images[0].size == (16, 16)

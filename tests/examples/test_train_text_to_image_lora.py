@@ -142,6 +142,7 @@ def test_the_summary_opens_the_run(train, capsys):
         "revision",
         "lr_warmup_steps",
         "hub_model_id",
+        "num_train_epochs",
     ],
 )
 def test_a_flag_that_cannot_matter_says_so(train, capsys, flag):

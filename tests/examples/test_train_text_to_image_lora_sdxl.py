@@ -1,5 +1,6 @@
 """The SDXL trainer's conditioning and flags."""
 
+import numpy as np
 import pytest
 import torch
 from diffusers import StableDiffusionXLPipeline
@@ -9,6 +10,7 @@ from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from steadytrain.core.errors import InputError
+from steadytrain.core.randomness import derive_seed, seeded_generator
 from tests.support.image_models import tiny_vae
 from tests.support.training import ADAPTER, differ, metrics, trained_weights
 from tests.support.watching import resized_mirrored_cropped, watch_passes
@@ -105,3 +107,15 @@ def test_debug_loss_reports_each_images_own_loss(train):
 def test_npu_attention_is_refused_elsewhere(train):
     with pytest.raises(InputError, match="needs an Ascend NPU"):
         train("sdxl", enable_npu_flash_attention=True)
+
+
+def test_samples_follow_a_model_that_encodes_the_empty_prompt(train, models, tmp_path):
+    pipeline = StableDiffusionXLPipeline.from_pretrained(models["sdxl"], force_zeros_for_empty_prompt=False)
+    pipeline.save_pretrained(tmp_path / "base")
+    samples = {"validation_prompt": "x", "num_validation_images": 1, "validation_inference_steps": 2}
+
+    output = train("sdxl", pretrained_model_name_or_path=tmp_path / "base", learning_rate=0, **samples)
+
+    drawn = pipeline("x", num_inference_steps=2, generator=seeded_generator(derive_seed(1, "sample", 0))).images[0]
+    ours = Image.open(output / "samples" / "step-000002-prompt-0-0.png")
+    assert np.abs(np.asarray(drawn, dtype=int) - np.asarray(ours)).max() <= 1

@@ -20,7 +20,11 @@ from steadytrain.core.errors import InputError
 ADAPTER_FILE = "pytorch_lora_weights.safetensors"
 ADAPTER_METADATA_KEY = "lora_adapter_metadata"
 ADAPTER_KEY = re.compile(r"(?P<layer>\w+\..+)\.(?:lora_[AB]\.weight|lora_magnitude_vector)")
+PEFT_ADAPTER_FILE = "adapter_model.safetensors"
 KEY_RESPELLINGS = (
+    # The file of a single model, from peft or `save_lora_adapter`, names no role.
+    (r"^(base_model\.model\.)?(?=(down_blocks|mid_block|up_blocks)\.)", "unet."),
+    (r"^(base_model\.model\.)?(?=transformer_blocks\.)", "transformer."),
     (r"\.(lora_[AB]|lora_magnitude_vector)\.default\b", r".\1"),
     (r"\.lora_magnitude_vector\.weight$", ".lora_magnitude_vector"),
     (r"^(text_encoder\w*\..*)\.to_(q|k|v|out)_lora\.", r"\1.\2_proj.lora."),
@@ -64,7 +68,8 @@ def canonical_adapter_key(key: str) -> str:
 
 def read_adapter(path: Path) -> AdapterFile:
     """Read an adapter file, or the one in a folder."""
-    path = path / ADAPTER_FILE if path.is_dir() else path
+    if path.is_dir():
+        path /= next((name for name in (ADAPTER_FILE, PEFT_ADAPTER_FILE) if (path / name).exists()), ADAPTER_FILE)
     try:
         with safe_open(path, "pt") as file:
             tensors = {canonical_adapter_key(key): file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
@@ -74,6 +79,8 @@ def read_adapter(path: Path) -> AdapterFile:
     except (OSError, SafetensorError, ValueError) as error:
         raise InputError(f"{path} is not a whole safetensors file ({error})") from error
 
+    if path.name == PEFT_ADAPTER_FILE:
+        config = _peft_config(path.with_name("adapter_config.json"))
     stored_alphas = {key.removesuffix(".alpha"): tensors.pop(key) for key in list(tensors) if key.endswith(".alpha")}
     alphas = {}
     for key in tensors:
@@ -109,10 +116,18 @@ def write_adapter(path: Path, tensors: Mapping[str, torch.Tensor], rank: int, al
     )
 
 
+def _peft_config(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}, which holds the adapter's alpha, cannot be read") from error
+
+
 def _configured_alpha(config: Mapping[str, Any], layer: str, rank: int) -> float:
     """Read a layer's alpha from the header, folding in rsLoRA so that the scale is always alpha / rank."""
     role = layer.partition(".")[0]
-    patterns = config.get(f"{role}.alpha_pattern") or {}
+    config = {key.removeprefix(f"{role}."): value for key, value in config.items()}
+    patterns = config.get("alpha_pattern") or {}
     matching = (value for pattern, value in patterns.items() if re.fullmatch(rf".*\.({pattern.lstrip('^')})", layer))
-    alpha = next(matching, config.get(f"{role}.lora_alpha", rank))
-    return alpha * rank**0.5 if config.get(f"{role}.use_rslora") else alpha
+    alpha = next(matching, config.get("lora_alpha", rank))
+    return alpha * rank**0.5 if config.get("use_rslora") else alpha

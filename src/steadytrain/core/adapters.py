@@ -73,6 +73,7 @@ class Adapters(Weights):
         """Freeze the model and adapt the layers whose names end in `chosen`.
 
         Without a choice, the layers are those of the adapter that the run continues from, or else `layers`.
+        With `--init_lora`, a choice adds to those of the file.
         `idle` names modules that cannot reach the loss; nothing in them is adapted. `within` names the only modules
         in which anything is.
         """
@@ -81,11 +82,13 @@ class Adapters(Weights):
         for name in [name for name in candidates if _lies_in(name, idle)]:
             self._idle_layers.add(candidates.pop(name))
         names = _layers_ending_in(candidates, chosen or layers, role, strict=bool(chosen))
-        if not chosen and not within and self.start and (saved := self.start.layers(role)):
-            saved_names = [name for name, key in candidates.items() if key in saved]
-            if saved_names and saved_names != names:
-                say(f"The {role} keeps the {len(saved_names)} adapted layers of {self.start.path}.")
-                names = saved_names
+        saved = set(self.start.layers(role)) if self.start else set()
+        saved_names = [name for name, key in candidates.items() if key in saved]
+        if chosen and self.options.init_lora:
+            names = [name for name in candidates if name in names or name in saved_names]
+        elif not chosen and not within and self.start and saved_names and saved_names != names:
+            say(f"The {role} keeps the {len(saved_names)} adapted layers of {self.start.path}.")
+            names = saved_names
 
         options = self.options
         config = LoraConfig(

@@ -29,6 +29,11 @@ class LengthOptions(BaseOptions):
     max_train_minutes: float | None = option(None, "Write a checkpoint and stop before this time is up.", above=0)
     seed: int | None = option(None, "Source of all randomness. Without it one is drawn, printed and stored.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_train_steps is not None and self.max_train_steps > 0:
+            self.note_unused(f"beside {self.flag('max_train_steps')}", "num_train_epochs")
+
 
 @dataclass(kw_only=True)
 class OptimizerOptions(BaseOptions):
@@ -143,3 +148,8 @@ class AdapterOptions(BaseOptions):
     quantize_base: str | None = option(
         None, "Hold the frozen blocks' linear layers in few bits. Needs bitsandbytes.", choices=("nf4", "int8")
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.use_dora and self.quantize_base == "int8":
+            raise InputError("--use_dora does not work on --quantize_base int8. Use nf4.")

@@ -1,6 +1,7 @@
 """The pretrained pipeline, read one component at a time."""
 
 import json
+import pickle
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,11 @@ from steadytrain.core.console import first_few, say
 from steadytrain.core.errors import InputError
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.image_options import ImageOptions
-from steadytrain.diffusion.model_files import ModelFiles, locate_model
+from steadytrain.diffusion.model_files import ModelFiles, locate_model, refuse_lfs_pointers
 from steadytrain.diffusion.single_file import unpack_single_file
 
 MODEL_FLAG = "--pretrained_model_name_or_path"
+VOCABULARY_NAMES = ("tokenizer.json", "vocab.json", "spiece.model")
 # The components by which the three families are told apart, and the trainer for each.
 MODEL_FAMILIES = {
     "StableDiffusion3Pipeline": ("transformer", "Stable Diffusion 3", "train_dreambooth_lora_sd3.py"),
@@ -54,16 +56,29 @@ class BaseModel:
         self._files = ModelFiles(self._source, options, options.revision)
         self._vae_files = None
         if separate_vae:
-            self._vae_files = ModelFiles(locate_model(separate_vae, "--pretrained_vae_model_name_or_path"), options)
+            flag = "--pretrained_vae_model_name_or_path"
+            if Path(vae_source := locate_model(separate_vae, flag)).is_file():
+                raise InputError(f"{flag}: {separate_vae} is a file. Name a folder or repository with its config.json.")
+            self._vae_files = ModelFiles(vae_source, options)
 
-        self._index = self._files.read_json("model_index.json")
-        listed = [role for role, entry in self._index.items() if isinstance(entry, list) and entry[1] is not None]
+        self.index = self._files.read_json("model_index.json")
+        listed = [role for role, entry in self.index.items() if isinstance(entry, list) and entry[1] is not None]
         self._roles = [role for role in listed if not self.is_local or self._files.folder(role).is_dir()]
         family = next((name for name, (role, _, _) in MODEL_FAMILIES.items() if self.has(role)), None)
         if family != pipeline_name:
             hint = " It looks like {}: use {}.".format(*MODEL_FAMILIES[family][1:]) if family else ""
             wanted = MODEL_FAMILIES[pipeline_name][1]
             raise InputError(f"{MODEL_FLAG}: {options.pretrained_model_name_or_path} is no {wanted} model.{hint}")
+        given, taken = self.config("vae").get("latent_channels", 4), self.config(self.denoiser).get("in_channels")
+        if taken not in (None, given):
+            raise InputError(
+                f"{MODEL_FLAG}: its {self.denoiser} takes {taken} channels, and the VAE gives {given}. "
+                "Inpainting, depth and editing models cannot be trained here."
+            )
+
+    @property
+    def denoiser(self) -> str:
+        return "transformer" if self.has("transformer") else "unet"
 
     @property
     def pipeline_class(self) -> Any:
@@ -103,8 +118,7 @@ class BaseModel:
         return files_identity(paths + [path for name in companions for path in self._files.folder(name).glob("*")])
 
     def weight_files(self, role: str) -> list[Path]:
-        files, component = self._whereabouts(role)
-        return files.weights(component, self._variant_of(files, component))
+        return self._weights_in(*self._whereabouts(role), role)
 
     def scheduler(self, **changes: Any) -> Any:
         """Return a new instance of the scheduler with which the pipeline draws images."""
@@ -116,8 +130,13 @@ class BaseModel:
             return self._class_of(role).from_config(self.config(role))
 
     def tokenizer(self, role: str) -> Any:
+        kind, folder = self._class_of(role), self._files.folder(role)
+        # Without one, transformers builds a tokenizer that knows no word, and says nothing.
+        if not (vocabularies := [folder / name for name in VOCABULARY_NAMES if (folder / name).is_file()]):
+            raise InputError(f"{MODEL_FLAG}: {folder} holds no vocabulary. Download the {role} again.")
+        refuse_lfs_pointers(vocabularies)
         try:
-            return self._class_of(role).from_pretrained(self._files.folder(role))
+            return kind.from_pretrained(folder)
         except (OSError, ValueError) as error:
             raise InputError(f"{MODEL_FLAG}: cannot load the {role}: {error}") from error
 
@@ -128,8 +147,7 @@ class BaseModel:
             (ModelFiles(self._source, self.options, revision), role) if revision else self._whereabouts(role)
         )
         variant, folder = self._variant_of(files, component), files.folder(component)
-        if not (weights := files.weights(component, variant)):
-            raise InputError(f"The {role} of {files.source} has no ordinary weight files. Does it need --variant?")
+        weights = self._weights_in(files, component, role)
         if variant != self._variant:
             say(f"The {role} has no {self._variant} variant, so its ordinary weights are used.")
         kind = self._class_of(role)
@@ -139,7 +157,7 @@ class BaseModel:
             settings["use_kernels"] = False
         try:
             model, report = kind.from_pretrained(folder, **settings, output_loading_info=True)
-        except (OSError, ValueError, SafetensorError) as error:
+        except (OSError, ValueError, SafetensorError, pickle.UnpicklingError) as error:
             raise InputError(f"Cannot load the {role} from {folder}: {error}") from error
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"The {role} in {folder} lacks weights: {first_few(missing, 3)}.")
@@ -155,7 +173,7 @@ class BaseModel:
 
     def copy_to(self, folder: Path, leaving_out: Collection[str]) -> None:
         """Write the pipeline's index and components as they are, without loading them."""
-        index = {key: value for key, value in self._index.items() if key != "_name_or_path"}
+        index = {key: value for key, value in self.index.items() if key != "_name_or_path"}
         for role in [role for role, value in index.items() if isinstance(value, list) and role not in leaving_out]:
             if self.has(role):
                 self._files.copy(role, self._variant_of(self._files, role), folder / role)
@@ -166,18 +184,24 @@ class BaseModel:
     def _whereabouts(self, role: str) -> tuple[ModelFiles, str]:
         return (self._vae_files, "") if role == "vae" and self._vae_files else (self._files, role)
 
+    def _weights_in(self, files: ModelFiles, component: str, role: str) -> list[Path]:
+        if not (weights := files.weights(component, self._variant_of(files, component))):
+            raise InputError(f"The {role} of {files.source} has no ordinary weight files. Does it need --variant?")
+        refuse_lfs_pointers(weights)
+        return weights
+
     def _variant_of(self, files: ModelFiles, component: str) -> str | None:
         """Repositories often have a variant of their large components only, but the denoiser must have it."""
         if not self._variant or files.weights(component, self._variant):
             return self._variant
-        if not self._files.weights("transformer" if self.has("transformer") else "unet", self._variant):
+        if not self._files.weights(self.denoiser, self._variant):
             raise InputError(f"--variant: {self._source} has no weight files of the variant {self._variant!r}.")
         return None
 
     def _class_of(self, role: str) -> Any:
         if not self.has(role):
             raise InputError(f"{MODEL_FLAG}: {self.options.pretrained_model_name_or_path} has no {role}.")
-        library, name = self._index[role]
+        library, name = self.index[role]
         found = getattr({"diffusers": diffusers, "transformers": transformers}.get(library), name, None)
         if found is None:
             raise InputError(f"{MODEL_FLAG}: its {role} is a {library}.{name}, which diffusers does not know.")

@@ -74,7 +74,8 @@ class UNetWeights(Weights):
             copy_strictly(average, _read_model_folder(folder / "unet_ema"))
             self._ema.load_state_dict(json.loads((folder / "unet_ema" / "config.json").read_bytes()))
         else:
-            say(f"{folder} has no unet_ema, so the average starts from its UNet.")
+            if not (folder / "model_index.json").exists():  # a result's UNet is the average
+                say(f"{folder} has no unet_ema, so the average starts from its UNet.")
             copy_strictly(average, dict(self._unet.named_parameters()))
 
     def export(self, folder: Path) -> None:
@@ -87,5 +88,5 @@ class UNetWeights(Weights):
 def _read_model_folder(folder: Path) -> dict[str, torch.Tensor]:
     tensors = {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
     if not tensors:
-        raise InputError(f"it has no weights in {folder.name}/. Is it from another trainer?")
+        raise InputError(f"it has no weights in {folder.name}/, so it may be from another trainer")
     return tensors

@@ -14,6 +14,7 @@ from steadytrain.core.adapter_files import AdapterFile, read_adapter
 from steadytrain.core.console import first_few, warn
 from steadytrain.core.errors import InputError, NumericalError
 from steadytrain.core.files import write_atomically
+from steadytrain.diffusion.sd3_rescue import has_misplaced_encoder
 
 _KOHYA_PREFIXES = {
     "sd1": {"unet": "lora_unet", "text_encoder": "lora_te"},
@@ -52,6 +53,12 @@ def export_kohya(adapter: Path, destination: Path) -> None:
     if broken := [key for key, tensor in source.tensors.items() if not tensor.isfinite().all()]:
         raise NumericalError(
             f"{source.path} has NaN or infinite values in {first_few(broken)}. Use an earlier checkpoint."
+        )
+
+    if has_misplaced_encoder(source):
+        raise InputError(
+            f"{source.path} has text encoder 2's adapter filed under encoder 1's name. Resume it with the SD3 "
+            "trainer's --recover_checkpoint, and export what that saves."
         )
 
     family = _adapter_family(source)

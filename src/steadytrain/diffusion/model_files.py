@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,12 @@ def locate_model(name: str, flag: str) -> Path | str:
         raise InputError(f"{flag}: there is no file {name}.")
     could_be_on_hub = name.count("/") <= 1 and name[:1].isalnum() and name.isascii() and not set(name) & set("\"' \\")
     return name if could_be_on_hub else existing_folder(name, flag)
+
+
+def refuse_lfs_pointers(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is only Git LFS's pointer to the file. Run `git lfs pull` in its repository.")
 
 
 class ModelFiles:
@@ -61,7 +68,7 @@ class ModelFiles:
         return []
 
     def copy(self, component: str, variant: str | None, destination: Path) -> None:
-        """Copy a component so that it loads without naming a variant."""
+        """Copy a component so that it loads without naming a variant, and in float32 as diffusers' own models do."""
 
         def plain(text: str) -> str:
             return text.replace(f".{variant}.", ".").replace(f".{variant}-", "-") if variant else text
@@ -75,6 +82,9 @@ class ModelFiles:
         for index in folder.glob("*.index*.json"):
             if weights and weights[0].name in (listing := index.read_text()):
                 (destination / plain(index.name)).write_text(plain(listing))
+        config = destination / "config.json"
+        if config.exists() and "model_type" in (values := json.loads(config.read_bytes())):
+            config.write_text(json.dumps(values | {"dtype": "float32", "torch_dtype": "float32"}, indent=2))
 
     def _provide(self, component: str, patterns: tuple[str, ...]) -> Path:
         if isinstance(self.source, Path):

@@ -69,6 +69,7 @@ class SDXLPrompts(Prompts):
             TextEncoder(run, base, "text_encoder", penultimate_states),
             TextEncoder(run, base, "text_encoder_2", penultimate_states_and_pooled),
         ]
+        self._zeros_for_no_prompt = base.index.get("force_zeros_for_empty_prompt", True)
 
     def encode(self, texts: Sequence[str]) -> Conditioning:
         (first,), (second, pooled) = (encoder(texts) for encoder in self.encoders)
@@ -76,7 +77,9 @@ class SDXLPrompts(Prompts):
 
     def unconditional(self, count: int) -> Conditioning:
         """SDXL was trained with zeros in place of a missing prompt."""
-        return Conditioning(*(torch.zeros_like(part) for part in super().unconditional(count) if part is not None))
+        empty = super().unconditional(count)
+        zeros = (torch.zeros_like(part) for part in empty if part is not None)
+        return Conditioning(*zeros) if self._zeros_for_no_prompt else empty
 
 
 class SD3Prompts(Prompts):

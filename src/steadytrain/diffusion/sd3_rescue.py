@@ -8,6 +8,7 @@ import dataclasses
 
 from steadytrain.core.adapter_files import AdapterFile
 from steadytrain.core.adapters import Adapters
+from steadytrain.core.checkpoint_format import OPTIMIZER_FILE
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.run import Run
@@ -15,26 +16,31 @@ from steadytrain.core.run import Run
 CLIP_ROLES = ("text_encoder", "text_encoder_2")
 
 
+def has_misplaced_encoder(adapter: AdapterFile) -> bool:
+    """The bug struck only checkpoints. Elsewhere, an adapter may well be for the first encoder alone."""
+    return adapter.roles == ["text_encoder", "transformer"] and adapter.path.with_name(OPTIMIZER_FILE).exists()
+
+
 def rescue_text_encoders(run: Run, adapters: Adapters, train_text_encoder: bool, recover: bool) -> None:
     """Refuse such a checkpoint with an account of it, or with `recover` repair the copy in memory."""
-    saved, checkpoint = adapters.start, run.resumed
-    held = [role for role in CLIP_ROLES if saved and role in saved.roles]
-    misplaced = held == ["text_encoder"]
-    if not (saved and checkpoint and (misplaced or (train_text_encoder and not held))):
+    saved = adapters.start
+    misplaced = saved is not None and has_misplaced_encoder(saved)
+    lacks_both = run.resumed and train_text_encoder and saved and not set(CLIP_ROLES) & set(saved.roles)
+    if not (saved and (misplaced or lacks_both)):
         if recover:
             say("--recover_checkpoint has no effect: there is no damaged checkpoint to resume from.")
         return
 
-    layers = len(saved.layers("transformer"))
+    checkpoint, layers = saved.path.parent, len(saved.layers("transformer"))
     if misplaced:
         account = (
-            f"{checkpoint.path} was damaged by a bug in the script that wrote it (diffusers#8955).\n"
+            f"{checkpoint} was damaged by a bug in the script that wrote it (diffusers#8955).\n"
             f"It holds the transformer's adapter ({layers} layers), text encoder 2's adapter filed under encoder 1's "
             "name, and the optimizer's state.\nText encoder 1's adapter was overwritten and is lost."
         )
     else:
         account = (
-            f"{checkpoint.path} holds the transformer's adapter ({layers} layers) and none for the text encoders.\n"
+            f"{checkpoint} holds the transformer's adapter ({layers} layers) and none for the text encoders.\n"
             "If they were being trained, what they had learned is lost."
         )
     fresh = "text encoder 1 starts" if misplaced else "both text encoders start"
@@ -46,7 +52,7 @@ def rescue_text_encoders(run: Run, adapters: Adapters, train_text_encoder: bool,
     adapters.fresh_roles = CLIP_ROLES[:1] if misplaced else CLIP_ROLES
     adapters.start = _moved_to_second_encoder(saved)
     if run.checkpoints.continues_this_folder:
-        run.checkpoints.protected.append(checkpoint.path.name)
+        run.checkpoints.protected.append(checkpoint.name)
 
 
 def _moved_to_second_encoder(adapter: AdapterFile) -> AdapterFile:

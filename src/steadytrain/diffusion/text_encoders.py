@@ -59,7 +59,9 @@ class TextEncoder:
         self._is_trained, self._cache = True, None
         model = self._model.get()
         if self._run.options.gradient_checkpointing:
-            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+            # transformers is renaming the method, and warns about the old name.
+            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
             # That also asks for gradients of the embeddings, which only the reentrant kind needs.
             model.disable_input_require_grads()
         return model

@@ -1,0 +1,40 @@
+"""A base model that cannot be trained as it lies is refused with the reason, before the denoiser loads."""
+
+import shutil
+
+import pytest
+
+from steadytrain.core.errors import InputError
+from steadytrain.diffusion.base_model import BaseModel
+from tests.support.image_models import sd_pipeline
+from tests.support.watching import count_calls
+
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("tokenizer/tokenizer.json", None, "holds no vocabulary"),
+        ("tokenizer/tokenizer.json", LFS_POINTER, "git lfs pull"),
+        ("text_encoder/model.safetensors", LFS_POINTER, "git lfs pull"),
+        ("vae/diffusion_pytorch_model.safetensors", None, "no ordinary weight files"),
+    ],
+)
+def test_an_incomplete_download(train, models, tmp_path, monkeypatch, name, content, message):
+    path = shutil.copytree(models["lora"], tmp_path / "base") / name
+    path.write_text(content) if content else path.unlink()
+    loads = count_calls(monkeypatch, BaseModel, "load")
+
+    with pytest.raises(InputError, match=message):
+        train(pretrained_model_name_or_path=tmp_path / "base")
+    assert "unet" not in [call[1] for call in loads]
+
+
+def test_an_inpainting_model_and_a_vae_in_one_file(train, models, tmp_path):
+    sd_pipeline(in_channels=9).save_pretrained(tmp_path / "inpainting")
+
+    with pytest.raises(InputError, match="takes 9 channels, and the VAE gives 4"):
+        train(pretrained_model_name_or_path=tmp_path / "inpainting")
+    with pytest.raises(InputError, match="is a file"):
+        train("sdxl", pretrained_vae_model_name_or_path=models["sdxl"] / "vae" / "diffusion_pytorch_model.safetensors")
