@@ -5,11 +5,14 @@ import json
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from steadytrain.core import time_limit
 from steadytrain.core.errors import InputError
 from steadytrain.core.run import Run
 from steadytrain.diffusion import image_report
@@ -135,6 +138,53 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one(two_devices, flags, train, tmp
     assert "devices 2" in done.stdout
     assert_alike(two, one, tolerance)
     assert metrics(one) == pytest.approx({step: metrics(two)[step] for step in (3, 4, 5)}, rel=5 * tolerance)
+
+
+@pytest.mark.slow
+def test_two_machines_with_caches_of_their_own_match_one_process(flags, train, tmp_path):
+    run = {"max_train_steps": 4, "checkpointing_steps": 2, "caption_column": "text", **SAMPLES}
+    launcher = [*torchrun(processes=1), "--nnodes=2"]
+
+    def machine(number):
+        arguments = flags("sd3", train_batch_size=1, cache_dir=tmp_path / f"cache-{number}", **run)
+        return run_command([*launcher, f"--node_rank={number}", script_path("sd3"), *arguments]).stdout
+
+    with ThreadPoolExecutor(2) as machines:
+        first, _ = machines.map(machine, range(2))
+
+    assert "devices 2" in first
+    assert_alike(tmp_path / "out", train("sd3", "alone", **run))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings", [{"deepspeed_zero_stage": 1}, {"deepspeed_offload_optimizer_device": "cpu"}], ids=["ZeRO-1", "offload"]
+)
+def test_other_deepspeed_set_ups_resume_and_match_one_process(two_devices, start, flags, train, tmp_path, settings):
+    run = {"max_train_steps": 4, "checkpointing_steps": 2, "max_grad_norm": 0.01, "gradient_accumulation_steps": 2}
+    job = {"ranks": 2, "environment": deepspeed(two_devices, **settings)}
+    resume = {"name": "resumed", "resume_from_checkpoint": tmp_path / "out" / "checkpoint-2"}
+
+    start("lora", flags(train_batch_size=1, **run), **job).succeed()
+    start("lora", flags(train_batch_size=1, **resume, **run), **job).succeed()
+
+    assert_alike(tmp_path / "out", tmp_path / "resumed", 0 if "deepspeed_zero_stage" in settings else 1e-6)
+    assert_alike(tmp_path / "out", train(name="alone", **run))
+
+
+def let_each_picture_take_a_minute():
+    paint, painted = Painter.paint, []
+    Painter.paint = lambda *arguments: (painted.append(1), paint(*arguments))[1]
+    time_limit.time = SimpleNamespace(monotonic=lambda: 60.0 * len(painted))
+
+
+def test_time_that_runs_out_on_the_painting_rank_ends_all_cleanly(start, flags, tmp_path):
+    run = SAMPLES | {"num_validation_images": 4, "max_train_minutes": 2.9, "max_train_steps": 9}
+
+    start("lora", flags(train_batch_size=1, **run), ranks=2, prelude=let_each_picture_take_a_minute).succeed()
+
+    assert checkpoint_names(tmp_path / "out") == {"checkpoint-2"}
+    assert_identical(tmp_path / "out", tmp_path / "out" / "checkpoint-2")
 
 
 def poison_the_second_rank():
