@@ -166,6 +166,24 @@ def test_other_splits_rows_and_tables_do_not_count(tmp_path):
     assert pairs(open_clips(fill(tmp_path, "train/a.wav", "test/b.wav", texts=texts))) == [("train/a.wav", "x")]
 
 
+def test_rows_keep_their_order_only_on_request(tmp_path):
+    texts = {"z/metadata.csv": table("b.wav,first", "a.wav,second"), "c.txt": "loose"}
+    root = fill(tmp_path, "z/a.wav", "z/b.wav", "c.wav", texts=texts)
+    assert [text for _, text in pairs(open_clips(root))] == ["loose", "second", "first"]
+    assert [text for _, text in pairs(open_clips(root, in_row_order=True))] == ["first", "second", "loose"]
+
+
+def test_unwanted_subfolders_are_passed_over_even_if_a_table_lists_them(tmp_path):
+    root = fill(tmp_path, "a.wav", "held/b.wav", texts={"metadata.csv": table("a.wav,one", "held/b.wav,two")})
+    assert pairs(open_clips(root, without=[root / "held", root, root.parent])) == [("a.wav", "one")]
+
+
+def test_the_samples_of_any_run_are_passed_over(tmp_path):
+    root = fill(tmp_path, "samples/a.wav", "run/samples/b.wav", "run/options.json", "run/metrics.jsonl")
+    folder = open_clips(root, [])
+    assert [folder.name(index) for index in range(len(folder))] == ["samples/a.wav"]
+
+
 def test_an_absent_split_is_refused(tmp_path):
     with pytest.raises(InputError, match="no folder for the split 'test'"):
         open_clips(fill(tmp_path, "a.wav"), split="test")

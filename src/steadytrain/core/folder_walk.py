@@ -15,12 +15,18 @@ from steadytrain.core.errors import InputError
 
 _SYSTEM_FOLDERS = {"@eadir", "@recycle", "#recycle", "$recycle.bin", "system volume information", "lost+found"}
 _THUMBNAIL_FOLDERS = {"thumbs", "thumbnails", "_thumbs", "_thumbnails"}
+_RUN_RECORDS = {"options.json", "metrics.jsonl"}  # they mark an output folder
+_GENERATED_FOLDERS = {"samples", "earlier-runs"}
 # The words by which the `datasets` library recognises a split's folder.
 _SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
+
+
+class AbsentSplitError(InputError):
+    """The data has no such split."""
 
 
 def file_suffix(name: str) -> str:
@@ -34,15 +40,19 @@ def fold_name(name: str) -> str:
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 
-def walk_folder(root: Path, suffixes: Collection[str]) -> Iterator[tuple[str, list[str]]]:
+def walk_folder(
+    root: Path, suffixes: Collection[str], without: Collection[Path] = ()
+) -> Iterator[tuple[str, list[str]]]:
     """Give each folder's prefix ('' or 'a/b/') and its visible files, without touching the files themselves.
 
-    Thumbnail folders beside files with these suffixes are passed over. Links are followed, but not in a circle.
+    Thumbnail folders beside files with these suffixes are passed over, as are a run's generated samples and the
+    folders in `without`. Links are followed, but not in a circle.
     """
+    unwanted = {folder.resolve() for folder in without} - {root.resolve()}
     pending: list[tuple[str, frozenset[Path]]] = [("", frozenset())]
     while pending:
         prefix, ancestors = pending.pop()
-        if (real := (root / prefix).resolve()) in ancestors:
+        if (real := (root / prefix).resolve()) in ancestors or real in unwanted:
             continue
         files, folders = [], []
         try:
@@ -60,7 +70,8 @@ def walk_folder(root: Path, suffixes: Collection[str]) -> Iterator[tuple[str, li
         yield prefix, files
         for folder in sorted(folders, reverse=True):
             thumbnails = folder.lower() in _THUMBNAIL_FOLDERS and any(file_suffix(name) in suffixes for name in files)
-            if not thumbnails and not folder.startswith("__"):
+            generated = folder in _GENERATED_FOLDERS and _RUN_RECORDS.issubset(files)
+            if not thumbnails and not generated and not folder.startswith("__"):
                 pending.append((f"{prefix}{folder}/", ancestors | {real}))
 
 
@@ -81,7 +92,7 @@ def folders_in_split(prefixes: Collection[str], split: str, root: Path) -> set[s
     if not chosen and wanted == "train":
         chosen = {prefix for prefix in prefixes if not named[prefix]} or set(prefixes)
     if not chosen and prefixes:
-        raise InputError(f"{root} has no folder for the split '{split}'. Make one, or ask for the split 'train'.")
+        raise AbsentSplitError(f"{root} has no folder for the split '{split}'.")
     return chosen
 
 

@@ -18,8 +18,8 @@ from steadytrain.core.tables import TABLE_SUFFIXES, Column, place_in_table, read
 from steadytrain.core.text_files import read_text_file
 
 _PATH_QUOTES = "\"'`\u2018\u2019\u201c\u201d\u201e\u00ab\u00bb"
-_TEXT_FILE_SUFFIXES = (".txt", ".caption")
-_METADATA_NAMES = tuple(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)
+TEXT_FILE_SUFFIXES = (".txt", ".caption")
+METADATA_NAMES = tuple(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)
 
 
 def existing_folder(path: str, flag: str) -> Path:
@@ -43,7 +43,7 @@ def existing_folder(path: str, flag: str) -> Path:
 
 @dataclass(frozen=True)
 class MediaFolder:
-    """Samples in the order of their names. A file that has several rows is several samples.
+    """The samples of a folder. A file that has several rows is several samples.
 
     Names and texts are packed in Arrow arrays, which loader workers share and which pickle quickly.
     """
@@ -52,6 +52,7 @@ class MediaFolder:
     missing: numpy.ndarray  # the samples whose row names a file that is not there
     without_text: list[str]  # files left out, as they have neither a row nor a text file
     other_splits: list[str]  # folders left out, as they are not part of the split
+    outside_split: int  # how many files those folders hold
     other_files: list[str]  # every visible file that is no sample, table or text
     _names: pyarrow.Array
     _text_files: pyarrow.Array
@@ -96,16 +97,20 @@ def open_media_folder(
     text_columns: Sequence[Column],
     split: str = "train",
     keep_without_text: bool = False,
+    in_row_order: bool = False,
+    without: Collection[Path] = (),
 ) -> MediaFolder:
     """List the files with these lower-case suffixes, at any depth, and pair them with their texts.
 
     A metadata table decides which files in and below its folder are samples. Elsewhere a text file beside a file
     fills the first text column, and a file without one is kept only with `keep_without_text`. With no `text_columns`,
-    tables and text files are not read and every file is a sample.
+    tables and text files are not read and every file is a sample. Nothing in the subfolders `without` is one.
+
+    Samples are sorted by name. With `in_row_order`, those from tables come first and keep the order of their rows.
     """
     media: dict[str, list[str]] = {}
     others: dict[str, list[str]] = {}
-    for prefix, files in walk_folder(root, suffixes):
+    for prefix, files in walk_folder(root, suffixes, without):
         if names := [prefix + name for name in files if file_suffix(name) in suffixes]:
             media[prefix] = names
         others[prefix] = [name for name in files if file_suffix(name) not in suffixes]
@@ -113,8 +118,11 @@ def open_media_folder(
     other_splits = sorted(media.keys() - chosen)
 
     tables = _metadata_tables(root, others, chosen, other_splits) if text_columns else {}
-    samples = list(_files_with_rows(root, tables, media, set(other_splits), [file_column, *text_columns]))
+    rows = _files_with_rows(root, tables, media, set(other_splits), [file_column, *text_columns])
+    unwanted = _prefixes_inside(root, without)
+    samples = [sample for sample in rows if not sample.name.startswith(unwanted)]
     listed = {sample.name for sample in samples}
+    unsorted = len(samples) if in_row_order else 0
     without_text: list[str] = []
     no_cells = ((),) * len(text_columns)
     for prefix in chosen:
@@ -128,7 +136,9 @@ def open_media_folder(
                 samples.append(_PairedFile(name, no_cells, text_file))
             else:
                 without_text.append(name)
-    samples.sort(key=lambda sample: (unicodedata.normalize("NFC", sample.name), sample.name, sample.cells))
+    samples[unsorted:] = sorted(
+        samples[unsorted:], key=lambda sample: (unicodedata.normalize("NFC", sample.name), sample.name, sample.cells)
+    )
 
     texts_type = pyarrow.large_list(pyarrow.large_string())
     return MediaFolder(
@@ -136,11 +146,12 @@ def open_media_folder(
         missing=numpy.flatnonzero([not sample.exists for sample in samples]),
         without_text=sorted(without_text),
         other_splits=[prefix or "./" for prefix in other_splits],
+        outside_split=sum(len(media[prefix]) for prefix in other_splits),
         other_files=sorted(
             prefix + name
             for prefix, names in others.items()
             for name in names
-            if file_suffix(name) not in _TEXT_FILE_SUFFIXES and name.lower() not in _METADATA_NAMES
+            if file_suffix(name) not in TEXT_FILE_SUFFIXES and name.lower() not in METADATA_NAMES
         ),
         _names=_packed_names([sample.name for sample in samples]),
         _text_files=_packed_names([sample.text_file for sample in samples]),
@@ -149,6 +160,11 @@ def open_media_folder(
             for column in range(len(text_columns))
         ),
     )
+
+
+def _prefixes_inside(root: Path, folders: Collection[Path]) -> tuple[str, ...]:
+    root, resolved = root.resolve(), (folder.resolve() for folder in folders)
+    return tuple(f"{folder.relative_to(root).as_posix()}/" for folder in resolved if root in folder.parents)
 
 
 def _packed_names(names: Sequence[str | None]) -> pyarrow.Array:
@@ -161,7 +177,7 @@ def _metadata_tables(
 ) -> dict[str, Path]:
     tables = {}
     for prefix, names in files.items():
-        found = sorted(name for name in names if name.lower() in _METADATA_NAMES)
+        found = sorted(name for name in names if name.lower() in METADATA_NAMES)
         if not found:
             continue
         in_other_split = any(folder.startswith(prefix) for folder in other_splits)
@@ -200,7 +216,7 @@ def _files_with_text_files(
     """Pair `a.png` with `a.png.txt`, `a.txt` or `a.caption`; with the exact spelling if there are several."""
     exact: dict[str, str] = {}
     folded: dict[str, str] = {}
-    for suffix in _TEXT_FILE_SUFFIXES:
+    for suffix in TEXT_FILE_SUFFIXES:
         for other in sorted(other for other in others if file_suffix(other) == suffix):
             text_file = prefix + other
             stem = text_file[: -len(suffix)]

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import pyarrow
 import pyarrow.parquet
 
-from steadytrain.core.console import first_few
+from steadytrain.core.console import first_few, say
 from steadytrain.core.errors import InputError
 from steadytrain.core.text_files import MAX_TEXT_CHARACTERS, read_lines, tidy_text
 
@@ -244,9 +245,7 @@ def _ljspeech_rows(path: Path, columns: Sequence[Column], opening: Sequence[str]
     for column in columns[2:]:
         if column.required:
             raise InputError(f"{path} has LJSpeech's layout, which has no column '{column.name}'. Add a header line.")
-    # The third cell is the text with numbers spelled out, except in sets that put a speaker's name there.
-    triples = [cells for line in opening if len(cells := line.strip().split("|")) == 3 and cells[2]]
-    third_is_speaker = 2 * len({cells[2] for cells in triples}) <= len({cells[1] for cells in triples})
+    text_is_third = _text_is_third_cell(path, opening)
     in_title = True
     for number, line in enumerate(read_lines(path), 1):
         name, *texts = _ljspeech_cells(line)
@@ -255,8 +254,31 @@ def _ljspeech_rows(path: Path, columns: Sequence[Column], opening: Sequence[str]
             continue
         if not texts or any(texts[2:]):
             raise InputError(f"{path}, line {number}: expected `name|text` or `name|text|normalized text`.")
-        text = texts[1] if len(texts) > 1 and texts[1] and not (triples and third_is_speaker) else texts[0]
+        text = texts[1] if len(texts) > 1 and texts[1] and text_is_third else texts[0]
         yield number, [name, text, *[None] * len(columns)][: len(columns)]
+
+
+def _text_is_third_cell(path: Path, opening: Sequence[str]) -> bool:
+    """LJSpeech's third cell is the second with its numbers spelled out. In other sets it is something else."""
+    pairs = [cells[1:3] for line in opening if len(cells := _ljspeech_cells(line)) >= 3 and cells[2]]
+    if 2 * sum(_spells_out(*pair) for pair in pairs) > len(pairs) or not pairs:
+        return True
+    seconds, thirds = ({pair[place] for pair in pairs} for place in (0, 1))
+    word_then_phrase = not any(" " in cell for cell in seconds) and 2 * sum(" " in c for c in thirds) > len(thirds)
+    speaker_first = word_then_phrase and len(seconds) < len(thirds)
+    if not speaker_first and (word_then_phrase or 2 * len(seconds) <= len(thirds)):
+        raise InputError(
+            f"{path}: the text could be the second cell or the third, as in {'|'.join(pairs[0])[:80]!r}. Add a header "
+            "line such as `file_name|text|speaker`."
+        )
+    layout = "name|speaker|text" if speaker_first else "name|text|unused"
+    say(f"{path} is read as `{layout}`. A header line such as `file_name|text|description` names the cells.")
+    return speaker_first
+
+
+def _spells_out(written: str, spelled: str) -> bool:
+    first, second = ("".join(filter(str.isalpha, text[:200].casefold())) for text in (written, spelled))
+    return not first or SequenceMatcher(None, first, second, autojunk=False).ratio() >= 0.6
 
 
 def _ljspeech_cells(line: str) -> list[str]:
