@@ -13,10 +13,13 @@ from transformers.models.t5.modeling_t5 import T5Stack
 from steadytrain.core.errors import InputError, NumericalError, Stopped
 from steadytrain.core.run import Run
 from steadytrain.parler import ParlerTTS
+from steadytrain.parler.generation import IncrementalDecoder
 from steadytrain.parler.labels import undelay_codes
 from steadytrain.parler.prepared import PreparedClips
 from steadytrain.parler.tokenizer import pad_token_rows
-from tests.support.speech import GOLDEN, column_of, tiny_parler, train_parler, write_clips
+from steadytrain.parler.weights import ParlerWeights
+from tests.support.speech import GOLDEN, column_of, spoil_tensor, tiny_parler, train_parler, write_clips
+from tests.support.training import metrics
 
 
 @pytest.fixture
@@ -172,8 +175,51 @@ def test_what_a_second_run_does_with_the_output_folder(train, tmp_path):
     assert sorted(path.name for path in (tmp_path / "out").glob("*checkpoint*")) == ["checkpoint-2", "checkpoint-3"]
     assert train(max_steps=3) == first
     assert column_of(train(max_steps=1, overwrite_output_dir=True), "step") == [1]
+
+
+@pytest.mark.parametrize("weights", ["model.safetensors", "model.safetensors.index.json"])
+def test_a_model_in_the_output_folder_is_neither_replaced_nor_shadowed(weights, train, tmp_path):
+    other = tiny_parler(tmp_path / "other")
+    (other / "model.safetensors").rename(other / weights)
     with pytest.raises(InputError, match=r"holds a model.*--overwrite_output_dir"):
-        train("model")
+        train("other")
+    with pytest.raises(InputError, match="--output_dir is the folder of --model_name_or_path"):
+        train("other", model_name_or_path=f"{other}/", overwrite_output_dir=True)
+
+
+def test_a_finished_run_can_be_extended(train, tmp_path):
+    first = train(max_steps=3)
+    assert (tmp_path / "out/checkpoint-3").is_dir()
+    longer = train(max_steps=4)
+    assert (longer[:3], column_of(longer, "step")) == (first, [1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_an_adapter_resumes_only_on_the_model_that_it_was_trained_on(use_dora, train, tmp_path, monkeypatch):
+    flags = {"use_lora": True, "use_dora": use_dora, "learning_rate": 5e-5, "save_steps": 1}
+    train(max_steps=1, **flags)
+    with pytest.raises(InputError, match="already merged"):
+        train(max_steps=2, model_name_or_path=tmp_path / "out/checkpoint-1", **flags)
+
+    merged = ParlerWeights.merged  # as a machine that rounds otherwise would compute it
+    monkeypatch.setattr(ParlerWeights, "merged", lambda *given: {k: v * (1 + 1e-6) for k, v in merged(*given).items()})
+    assert column_of(train(max_steps=2, **flags), "step") == [1, 2]
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_an_evaluation_scores_the_named_model_and_leaves_a_runs_records_alone(
+    overwrite, train, held_out, tmp_path, capsys
+):
+    def files():
+        return {path: path.read_bytes() for path in (tmp_path / "out").rglob("[!.]*") if path.is_file()}
+
+    at_start, at_end = column_of(train(**held_out, max_steps=2, save_steps=1, eval_on_start=True), "eval_loss")
+    before = files()
+    for number, (model, loss) in enumerate([("model", at_start), ("out", at_end)], 1):
+        train(**held_out | {"do_train": None}, model_name_or_path=tmp_path / model, overwrite_output_dir=overwrite)
+        assert metrics(tmp_path / f"out/evaluation-{number}", "eval_loss") == {0: pytest.approx(loss)}
+        assert f"evaluation-{number}" in capsys.readouterr().out
+    assert files().items() >= before.items()
 
 
 @pytest.mark.parametrize(
@@ -299,6 +345,21 @@ def test_a_non_finite_loss_stops_the_run_and_names_the_layer_and_the_clips(train
     with pytest.raises(NumericalError, match=r"(?s)clip0\d\.wav.*layers\.1\.fc1.*--dtype"):
         train(dtype="float16")
     assert not (tmp_path / "out/model.safetensors").exists()
+
+
+def test_a_non_finite_frozen_text_encoder_is_named(train, tmp_path):
+    spoil_tensor(tmp_path / "model", "text_encoder.encoder.final_layer_norm.weight")
+    with pytest.raises(NumericalError, match=r"text_encoder\.encoder\.final_layer_norm"):
+        train(freeze_text_encoder=True, per_device_train_batch_size=8)
+
+
+def test_speech_that_fails_costs_only_a_warning(train, held_out, tmp_path, capsys, monkeypatch):
+    next_logits = IncrementalDecoder.next_logits
+    monkeypatch.setattr(IncrementalDecoder, "next_logits", lambda *given: next_logits(*given) * torch.nan)
+    rows = train(**held_out, max_steps=2, eval_steps=1, predict_with_generate=True)
+    assert len(column_of(rows, "eval_loss")) == 2
+    assert capsys.readouterr().err.count("logits are NaN") == 2
+    assert not (tmp_path / "out/samples").exists()
 
 
 @pytest.mark.parametrize(

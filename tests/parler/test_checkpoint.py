@@ -40,6 +40,36 @@ def test_saving_over_the_source(tmp_path):
     assert_same_tensors(load_file(folder / "model.safetensors"), load_file(GOLDEN / "v1/model.safetensors"))
 
 
+def test_a_model_with_a_compiled_part_is_saved_under_the_usual_names(tmp_path):
+    model = ParlerTTS.from_pretrained(GOLDEN / "v1")
+    model.decoder = torch.compile(model.decoder, backend="eager")
+    model.save_pretrained(tmp_path)
+    assert_same_tensors(load_file(tmp_path / "model.safetensors"), load_file(GOLDEN / "v1/model.safetensors"))
+
+
+@pytest.mark.parametrize("keyword", [{"torch_dtype": torch.bfloat16}, {"dtype": "bfloat16"}])
+def test_the_idioms_of_parler_tts(keyword):
+    model = ParlerTTS.from_pretrained(GOLDEN / "v1", **keyword)
+    assert model.embed_prompts.weight.dtype == torch.bfloat16
+    assert model.config.sampling_rate == 44_100
+
+
+@pytest.mark.parametrize(
+    "setting", [{"activation_function": "nope"}, {"num_attention_heads": 0}, {"ffn_dim": "8"}, {"num_codebooks": 10}]
+)
+def test_an_impossible_decoder_is_refused_by_the_name_of_the_setting(setting, tmp_path):
+    with pytest.raises(InputError, match=next(iter(setting))):
+        ParlerTTS.from_pretrained(tiny_parler(tmp_path / "model", **setting))
+
+
+def test_a_tokenizer_without_its_vocabulary_is_refused(tmp_path):
+    folder = tiny_parler(tmp_path / "model")
+    for name in ("tokenizer.json", "spiece.model"):
+        (folder / name).unlink()
+    with pytest.raises(InputError, match="has no vocabulary"):
+        ParlerTTS.from_pretrained(folder)
+
+
 def test_shards_and_the_other_name_of_the_t5_embedding(tmp_path):
     folder = tiny_parler(tmp_path / "model")
     tensors = load_file(GOLDEN / "v1/model.safetensors")

@@ -12,31 +12,25 @@ import pytest
 import soundfile
 import torch
 
-from steadytrain.core.command_line import parse_options
-from steadytrain.core.errors import InputError
+from steadytrain.core.errors import InputError, NumericalError
 from steadytrain.core.randomness import Draw
-from steadytrain.core.run import Run
 from steadytrain.core.sampling import StepPlan
 from steadytrain.parler.audio import read_recording
 from steadytrain.parler.codec import AudioCodec
-from steadytrain.parler.corpus import SpeechSplit
 from steadytrain.parler.labels import LABEL_PADDING, undelay_codes
-from steadytrain.parler.options import ParlerOptions
-from steadytrain.parler.samples import SpeechSamples
 from steadytrain.parler.settings import read_assets
-from tests.support.speech import GOLDEN, chirp, parler_arguments, wav_bytes, write_clips, write_speech_dataset
-
-
-@pytest.fixture
-def prepare(tmp_path):
-    def samples_of(data, split="train", **flags):
-        usual = {"model_name_or_path": GOLDEN / "v1", "output_dir": tmp_path / "out", "cache_dir": tmp_path / "cache"}
-        options = parse_options(ParlerOptions, parler_arguments(**usual | flags, train_dataset_name=data))
-        with Run(options) as run:
-            source, assets = SpeechSplit(split, options, run), read_assets(options)
-            return SpeechSamples(source.prepare(assets), assets, options)
-
-    return samples_of
+from tests.support.speech import (
+    GOLDEN,
+    chirp,
+    letter_tokenizer,
+    spoil_tensor,
+    spoken,
+    texts,
+    tiny_parler,
+    wav_bytes,
+    write_clips,
+    write_speech_dataset,
+)
 
 
 @pytest.fixture
@@ -52,19 +46,8 @@ def encoded(monkeypatch):
     return lengths
 
 
-def texts(samples, column="prompt"):
-    return samples.clips.table[column].to_pylist()
-
-
 def labels_by_prompt(samples):
     return dict(zip(texts(samples), texts(samples, "labels"), strict=True))
-
-
-def spoken(count, **columns):
-    return [
-        {"audio": (index, 0.1), "text": f"clip {index}"} | {name: values[index] for name, values in columns.items()}
-        for index in range(count)
-    ]
 
 
 def test_any_format_rate_and_channel_count_with_text_files(prepare, tmp_path, capsys):
@@ -78,7 +61,7 @@ def test_any_format_rate_and_channel_count_with_text_files(prepare, tmp_path, ca
     assert texts(samples) == ["say a", "say b", "say c", "say d"]
     assert texts(samples, "description") == ["A deep voice."] * 4
     assert (samples.label_steps - 9).tolist() == [44] * 4
-    assert "4 train clips have no description" in capsys.readouterr().out
+    assert "No description for 4 train clips" in capsys.readouterr().out
 
 
 def test_channels_are_averaged_and_a_long_file_is_not_read_to_its_end(tmp_path):
@@ -197,7 +180,7 @@ def test_held_out_data(prepare, tmp_path):
 
     folder = write_clips(tmp_path / "clips", count=2)
     assert texts(prepare(data, "eval", eval_dataset_name=folder)) == ["one", "two quick"]
-    with pytest.raises(InputError, match="no folder for the split 'test'"):
+    with pytest.raises(InputError, match=r"no folder for the split 'test'.*--eval_dataset_name"):
         prepare(folder, "eval")
 
 
@@ -278,6 +261,85 @@ def test_prepared_data_serves_without_its_source(prepare, tmp_path):
     assert (theirs.label_steps + 1).tolist() == ours.label_steps.tolist()  # parler-tts drops the last, partial frame
     with pytest.raises(InputError, match="another model's codec"):
         prepare(None, save_to_disk=tmp_path / "table", model_name_or_path=GOLDEN / "rope_gqa")
+
+
+def test_prepared_data_is_refused_for_another_tokenizer(prepare, tmp_path):
+    prepare(write_clips(tmp_path / "clips", count=2), save_to_disk=tmp_path / "table")
+    letters = letter_tokenizer(tmp_path / "letters")
+    for table in (tmp_path / "table", GOLDEN / "written_by_parler_tts/prepared"):
+        for role in ("prompt", "description"):
+            with pytest.raises(InputError, match=f"another {role} tokenizer"):
+                prepare(None, save_to_disk=table, **{f"{role}_tokenizer_name": letters})
+
+
+def test_prepared_data_says_what_it_is_and_which_flags_come_too_late(prepare, tmp_path, capsys):
+    prepare(write_clips(tmp_path / "clips", count=2), save_to_disk=tmp_path / "table", max_text_length=99)
+    assert len(prepare(None, save_to_disk=tmp_path / "table", max_train_samples=1, overwrite_cache=True)) == 2
+    said = capsys.readouterr().out
+    assert f"2 clips from {tmp_path / 'clips'} --max_text_length 99" in said
+    assert "--max_train_samples has no effect" in said
+    assert "--overwrite_cache has no effect" in said
+
+
+def test_of_several_prepared_sets_only_a_lone_fitting_one_is_taken(prepare, tmp_path):
+    table, first, second = tmp_path / "table", write_clips(tmp_path / "first", 1), write_clips(tmp_path / "second", 2)
+    prepare(first, save_to_disk=table)
+    prepare(second, save_to_disk=table, model_name_or_path=GOLDEN / "rope_gqa")
+    assert len(prepare(None, save_to_disk=table)) == 1
+    prepare(second, save_to_disk=table)
+    with pytest.raises(InputError, match=r"(?s)several sets(?=.*1 clip from \S*first)(?=.*2 clips from \S*second)"):
+        prepare(None, save_to_disk=table)
+
+
+def test_absent_data_points_to_what_was_prepared(prepare, tmp_path):
+    prepare(write_clips(tmp_path / "clips", count=1), save_to_disk=tmp_path / "table")
+    shutil.rmtree(tmp_path / "clips")
+    with pytest.raises(InputError, match=r"(?s)does not exist.*leave out --train_dataset_name"):
+        prepare(tmp_path / "clips", save_to_disk=tmp_path / "table")
+
+
+def test_prepared_data_of_a_later_format_is_refused(prepare, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("steadytrain.parler.prepared.PREPARED_FORMAT_VERSION", 99)
+        prepare(write_clips(tmp_path / "clips", count=1), save_to_disk=tmp_path / "table")
+    with pytest.raises(InputError, match=r"format version 99.*Upgrade"):
+        prepare(None, save_to_disk=tmp_path / "table")
+
+
+def test_the_codes_of_a_non_finite_codec_are_not_kept(prepare, tmp_path):
+    model = spoil_tensor(tiny_parler(tmp_path / "model", "rope_gqa"), "audio_encoder.encoder.conv1.bias")
+    with pytest.raises(NumericalError, match=r"clip00\.wav.*audio_encoder\.encoder\.conv1 "):
+        prepare(write_clips(tmp_path / "clips", count=1), model_name_or_path=model)
+    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+
+def test_transcripts_that_the_tokenizer_cannot_read_are_counted_in_every_run(prepare, tmp_path, capsys):
+    folder = write_clips(tmp_path / "clips", count=2)
+    rows = "file_name,text\nclip00.wav,你好世界 hi\nclip01.wav,hello there 世\n"
+    (folder / "metadata.csv").write_text(rows, encoding="utf-8")
+    for _ in range(2):
+        assert len(prepare(folder)) == 2
+        assert "1 with a transcript that is mostly <unk>" in capsys.readouterr().err
+
+
+def test_one_short_clip_is_described_in_plain_words(prepare, tmp_path):
+    assert prepare(write_clips(tmp_path / "clips", count=1, seconds=0.5)).description == "1 clip, 0.5 seconds of speech"
+
+
+def test_a_flac_file_needs_no_length_in_its_header(tmp_path):
+    soundfile.write(tmp_path / "a.flac", chirp(0, 1), 16_000)
+    piped = bytearray((tmp_path / "a.flac").read_bytes())
+    piped[22:26] = bytes(4)
+    assert read_recording(bytes(piped), max_seconds=5).seconds == 1
+
+
+@pytest.mark.parametrize("subtype", ["VORBIS", "OPUS"])
+def test_a_torn_ogg_file_is_unreadable(subtype, tmp_path):
+    soundfile.write(tmp_path / "a.ogg", chirp(0, 3), 16_000, subtype)
+    whole = (tmp_path / "a.ogg").read_bytes()
+    assert read_recording(whole, max_seconds=5).seconds == 3
+    with pytest.raises(ValueError, match="cut short"):
+        read_recording(whole[:-50], max_seconds=5)
 
 
 def test_padding(prepare, tmp_path):

@@ -54,6 +54,18 @@ def test_the_resolved_options_can_be_read_back(parse, tmp_path):
     assert parse_options(Options, [str(tmp_path / "options.json")]) == options
 
 
+def test_a_flag_overrides_the_precision_in_the_resolved_options(parse, tmp_path):
+    (tmp_path / "options.json").write_text(json.dumps(parse("--bf16").public_values()))
+    assert parse_options(Options, [str(tmp_path / "options.json")]).mixed_precision == "bf16"
+    assert parse_options(Options, [str(tmp_path / "options.json"), "--dtype=float32"]).mixed_precision == "no"
+
+
+def test_shares_in_place_of_row_counts_take_every_row(parse, capsys):
+    options = parse("--train_dataset_name=a+b", "--train_dataset_samples=0.7+0.3")
+    assert [source.rows for source in options.source_names("train")] == [None, None]
+    assert "--train_dataset_samples 0.7+0.3 has no effect" in capsys.readouterr().out
+
+
 def test_parallel_lists(parse):
     options = parse(
         "--train_dataset_name=a+b",
@@ -74,6 +86,7 @@ def test_parallel_lists(parse):
         (["--train_split_name=a+b"], "--train_split_name comes to 2 values, but there are 1"),
         (["--train_dataset_samples=many"], "--train_dataset_samples takes row counts"),
         (["--dtype=float16", "--bf16"], "disagree"),
+        (["--do_eval", "--resume_from_checkpoint=latest"], "name it with --model_name_or_path"),
         (["--do_train=false"], "nothing to do"),
         (["--train_dataset_name="], "--train_dataset_name is required"),
         (["--codebook_weights", "0", "0"], "all zero"),

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import soundfile
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
@@ -110,3 +111,22 @@ def train_parler(*arguments: str, **flags) -> list[dict]:
 
 def column_of(rows: list[dict], name: str = "loss") -> list[float]:
     return [row[name] for row in rows if name in row]
+
+
+def texts(samples, column="prompt"):
+    return samples.clips.table[column].to_pylist()
+
+
+def spoken(count, **columns):
+    return [
+        {"audio": (index, 0.1), "text": f"clip {index}"} | {name: values[index] for name, values in columns.items()}
+        for index in range(count)
+    ]
+
+
+def spoil_tensor(folder: Path, name: str) -> Path:
+    """Put a NaN into one of a model's tensors."""
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
+    tensors[name].view(-1)[0] = float("nan")
+    save_file(tensors, folder / "model.safetensors")
+    return folder

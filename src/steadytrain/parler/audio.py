@@ -3,14 +3,16 @@
 import io
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy
 import soundfile
 import soxr
 import xxhash
 
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aiff", ".aif", ".au", ".caf", ".sph", ".w64")
+UNSUPPORTED_AUDIO_SUFFIXES = (".m4a", ".m4b", ".mp4", ".aac", ".wma", ".webm", ".mka", ".amr", ".3gp", ".ape", ".wv")
+LONGEST_OGG_PAGE = 2**16
 
 
 class Recording(NamedTuple):
@@ -29,6 +31,23 @@ class Recording(NamedTuple):
         return f"{xxhash.xxh3_128_hexdigest(self.samples.tobytes())}@{self.rate}"
 
 
+class _ForwardSoundFile(soundfile.SoundFile):
+    """soundfile seeks after each read, which fails in a FLAC file that was piped and so has no length in its header."""
+
+    def seekable(self) -> bool:
+        return False
+
+
+def _is_torn_ogg(file: BinaryIO) -> bool:
+    """libsndfile would read it in part, or as empty. The header of the last page tells how long that should be."""
+    if file.read(4) != b"OggS":
+        return False
+    file.seek(max(0, file.seek(0, os.SEEK_END) - LONGEST_OGG_PAGE))
+    tail = file.read()
+    page = tail[tail.rfind(b"OggS") :]
+    return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+
+
 def read_recording(stored: Any, max_seconds: float) -> Recording:
     """Decode a cell of an audio column, stopping just past `max_seconds`. Raises ValueError with the cause."""
     if not isinstance(stored, dict):
@@ -41,12 +60,13 @@ def read_recording(stored: Any, max_seconds: float) -> Recording:
     else:
         try:
             in_row = stored.get("bytes") is not None
-            with (
-                io.BytesIO(stored["bytes"]) if in_row else Path(os.fsdecode(stored["path"])).open("rb") as file,
-                soundfile.SoundFile(file) as sound,
-            ):
-                wanted = int(min(sound.frames, max_seconds * sound.samplerate + 1))
-                recording = Recording(sound.read(wanted, "float32", always_2d=True).mean(axis=1), sound.samplerate)
+            with io.BytesIO(stored["bytes"]) if in_row else Path(os.fsdecode(stored["path"])).open("rb") as file:
+                if _is_torn_ogg(file):
+                    raise ValueError("the file is cut short")
+                file.seek(0)
+                with _ForwardSoundFile(file) as sound:
+                    wanted = int(min(sound.frames, max_seconds * sound.samplerate + 1))
+                    recording = Recording(sound.read(wanted, "float32", always_2d=True).mean(axis=1), sound.samplerate)
         except soundfile.LibsndfileError as error:
             raise ValueError(error.error_string.rstrip(".") or "it cannot be decoded") from error
         except OSError as error:

@@ -30,6 +30,10 @@ class ParlerAssets:
     tokenizers: SpeechTokenizers
     generation_config: dict[str, Any]
 
+    def __post_init__(self) -> None:
+        if (codebooks := self.config.decoder.num_codebooks) > self.codec.num_codebooks:
+            raise InputError(f"num_codebooks is {codebooks}, but the codec has {self.codec.num_codebooks}.")
+
     @classmethod
     def read(
         cls, files: PretrainedFiles, description_tokenizer: str | None = None, prompt_tokenizer: str | None = None
@@ -65,8 +69,6 @@ class ParlerAssets:
             "max_position_embeddings": 4096,
         }
         decoder = DecoderConfig(**(tokens | sizes | decoder_settings))
-        if decoder.num_codebooks > codec.num_codebooks:
-            raise InputError(f"num_codebooks is {decoder.num_codebooks}, but the codec has {codec.num_codebooks}.")
         stored = {
             "architectures": ["ParlerTTSForConditionalGeneration"],
             "model_type": "parler_tts",
@@ -107,6 +109,11 @@ class ParlerAssets:
         if self.codec.is_legacy:
             return common | {"feature_extractor_type": "EncodecFeatureExtractor"}
         return common | {"feature_extractor_type": "DacFeatureExtractor", "hop_length": self.codec.hop_length}
+
+
+def uncompiled_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`torch.compile` wraps a module, which adds a level to its tensors' names."""
+    return {name.replace("_orig_mod.", ""): tensor for name, tensor in tensors.items()}
 
 
 def network_tensors(stored: dict[str, Tensor]) -> dict[str, Tensor]:

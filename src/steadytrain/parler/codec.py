@@ -1,7 +1,7 @@
 """The frozen audio codec: transformers' `DacModel`, loaded from either layout that Parler-TTS checkpoints use."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,8 @@ import xxhash
 from torch import Tensor, nn
 from transformers import DacConfig, DacModel
 
+from steadytrain.core.errors import NumericalError
+from steadytrain.core.guards import find_first_nonfinite
 from steadytrain.parler.files import require_matching_tensors
 
 WEIGHT_NORM_SPELLINGS = [
@@ -114,8 +116,16 @@ class AudioCodec:
         frames = [self.frames_in(len(waveform)) for waveform in waveforms]
         batch = torch.stack([F.pad(wave.float(), (0, max(frames) * self.hop_length - len(wave))) for wave in waveforms])
         with torch.autocast(device.type, enabled=False), self.hiding_padding(frames):
-            codes = self.network.to(device).encode(batch[:, None]).audio_codes
+            # NaN has a nearest code like any other value, so the codes themselves would not show it.
+            codes = self.checked(lambda: self.network.to(device).encode(batch[:, None])).audio_codes
         return [clip[:, :length] for clip, length in zip(codes, frames, strict=True)]
+
+    def checked(self, forward: Callable[[], Any]) -> Any:
+        output = forward()
+        if not all(tensor.isfinite().all() for name, tensor in output.items() if name != "loss"):
+            origin = find_first_nonfinite({"audio_encoder": self.network}, forward) or "its quantizer"
+            raise NumericalError(f"The codec gives NaN or infinite values, first in {origin}. Check the base model.")
+        return output
 
     @contextmanager
     def hiding_padding(self, frames: list[int]) -> Iterator[None]:
@@ -138,4 +148,4 @@ class AudioCodec:
         if not codes.numel():
             return torch.zeros(1, device=codes.device)
         with torch.autocast(codes.device.type, enabled=False):
-            return self.network.to(codes.device).decode(audio_codes=codes[None]).audio_values[0]
+            return self.checked(lambda: self.network.to(codes.device).decode(audio_codes=codes[None])).audio_values[0]

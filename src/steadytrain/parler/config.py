@@ -3,7 +3,21 @@
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
+from transformers.activations import ACT2FN
+
 from steadytrain.core.errors import InputError
+
+DECODER_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "ffn_dim",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "num_cross_attention_key_value_heads",
+    "num_codebooks",
+    "max_position_embeddings",
+)
 
 
 @dataclass
@@ -37,6 +51,14 @@ class DecoderConfig:
     def __post_init__(self) -> None:
         self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
         self.num_cross_attention_key_value_heads = self.num_cross_attention_key_value_heads or self.num_key_value_heads
+        for name in DECODER_SIZES:
+            if not isinstance(size := getattr(self, name), int) or size < 1:
+                raise InputError(f"The decoder's {name} must be a whole number above zero, not {size!r}.")
+        if self.activation_function not in ACT2FN:
+            raise InputError(
+                f"The decoder's activation_function, {self.activation_function!r}, is not known. Use one that "
+                "transformers has, such as 'gelu'."
+            )
         for whole, part in [
             ("hidden_size", "num_attention_heads"),
             ("num_attention_heads", "num_key_value_heads"),
@@ -95,6 +117,10 @@ class ParlerConfig:
             decoder_start_token_id=decoder.bos_token_id if start is None else start,
             stored=stored,
         )
+
+    @property
+    def sampling_rate(self) -> int:
+        return self.stored["audio_encoder"].get("sampling_rate", 44_100)
 
     def to_dict(self) -> dict[str, Any]:
         """`transformers_version` stays as it was loaded, because parler-tts picks the codec's class by it."""

@@ -1,10 +1,10 @@
 """Preparing a split once, with the work shared between ranks, and finding it again in later runs."""
 
 import contextlib
+import os
 import secrets
 import time
 from collections.abc import Iterator
-from dataclasses import fields
 from pathlib import Path
 
 import numpy
@@ -15,11 +15,12 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.randomness import derive_seed
 from steadytrain.core.run import Run
 from steadytrain.parler.checkpoint import ParlerAssets
-from steadytrain.parler.data_options import ClipFilterOptions
-from steadytrain.parler.encoding import UNREADABLE_CLIP, ClipEncoder, DroppedClips
+from steadytrain.parler.encoding import UNREADABLE_CLIP, ClipEncoder, ClipTally
 from steadytrain.parler.options import ParlerOptions
-from steadytrain.parler.prepared import PreparedClips, join_prepared_parts, write_prepared_rows
-from steadytrain.parler.sources import ClipSource, SourceReader
+from steadytrain.parler.prepared import PREPARED_FORMAT_VERSION, PreparedClips, join_prepared_parts, write_prepared_rows
+from steadytrain.parler.prepared_folder import choose_prepared_set, preparation_settings, prepared_sets_in
+from steadytrain.parler.source_reader import SourceReader
+from steadytrain.parler.sources import ClipSource, count_of_clips
 
 ABANDONED_AFTER_SECONDS = 7 * 24 * 3600
 
@@ -35,25 +36,35 @@ class SpeechSplit:
         for my_turn in (run.ranks.is_main, not run.ranks.is_main):  # the first rank downloads for all
             with run.ranks.together():
                 if my_turn:
-                    self.sources = list(self.open_sources())
+                    self.sources = self.open_sources()
 
-    def open_sources(self) -> Iterator[ClipSource]:
-        options = self.options
-        reader = SourceReader(
-            options.target_audio_column_name,
-            options.prompt_column_name,
-            options.description_column_name,
-            options.id_column_name,
-            options.cache_dir,
-            options.model_files.token,
-            options.preprocessing_num_workers,
+    def open_sources(self) -> list[ClipSource]:
+        options, other = self.options, "eval" if self.split == "train" else "train"
+        other_role = "+".join(
+            getattr(options, f"{other}_{kind}_name") or "" for kind in ("dataset", "metadata_dataset")
         )
-        training_names = (options.train_dataset_name or "").split("+")
-        for name, config, split, metadata, _ in self.names:
-            held_out_whole = (
-                self.split == "eval" and name not in training_names and not options.changed("eval_split_name")
-            )
-            yield reader.open(f"--{self.split}_dataset_name", name, config, split, metadata, held_out_whole)
+        reader = SourceReader(
+            role=self.split,
+            audio_column=options.target_audio_column_name,
+            prompt_column=options.prompt_column_name,
+            description_column=options.description_column_name,
+            id_column=options.id_column_name,
+            other_role=tuple(filter(None, other_role.split("+"))),
+            output_dir=options.output_dir,
+            cache_dir=options.cache_dir,
+            token=options.model_files.token,
+            workers=options.preprocessing_num_workers,
+        )
+        try:
+            return [reader.open(wanted) for wanted in self.names]
+        except InputError as error:
+            is_here = all(os.path.exists(wanted.name) for wanted in self.names)  # noqa: PTH110 - Path may raise
+            if is_here or not (options.save_to_disk and prepared_sets_in(self.folder, self.split)):
+                raise
+            raise InputError(
+                f"{error}\n{self.folder} holds prepared {self.split} data. To use it as it is, leave out "
+                "--train_dataset_name and --eval_dataset_name."
+            ) from error
 
     def prepare(self, assets: ParlerAssets) -> PreparedClips:
         """Return the split's tokens and labels, encoding whatever has not been encoded before."""
@@ -64,19 +75,18 @@ class SpeechSplit:
                 self.write(path, assets)
             clips = PreparedClips([path])
         else:
-            clips = PreparedClips(ranks.on_main(self.files_left_earlier))
+            clips = ranks.on_main(lambda: choose_prepared_set(self.folder, self.split, assets, self.options))
         with ranks.together():
-            self.review(clips, assets)
+            self.review(clips)
         return clips
 
     def path_for(self, assets: ParlerAssets) -> Path:
         """Name the file after all that went into it: first the settings, then the state of the data's files."""
         options, decoder = self.options, assets.config.decoder
         recipe = cache_key(
+            PREPARED_FORMAT_VERSION,
             self.names,
-            [getattr(options, setting.name) for setting in fields(ClipFilterOptions) if setting.init],
-            (options.target_audio_column_name, options.prompt_column_name, options.description_column_name),
-            options.default_description,
+            [getattr(options, name) for name in preparation_settings(self.split)],
             self.run.seed if self.split == "eval" and options.max_eval_samples else None,
             (assets.codec.fingerprint, decoder.num_codebooks, decoder.bos_token_id, decoder.eos_token_id),
             *(content for tokenizer in assets.tokenizers.both() for content in tokenizer.files.values()),
@@ -118,7 +128,7 @@ class SpeechSplit:
             with ranks.together(), self.writing():
                 rows = encoder.rows(with_progress(clips, f"Encoding the {self.split} clips", len(mine)))
                 write_prepared_rows(parts[ranks.index], rows, rows_at_once)
-            reports = ranks.gather((encoder.dropped, encoder.undescribed))
+            reports = ranks.gather((encoder.dropped, encoder.doubtful, encoder.undescribed))
             with ranks.together(), self.writing():
                 if ranks.is_main:
                     join_prepared_parts(parts, whole, self.notes(reports, assets))
@@ -141,16 +151,23 @@ class SpeechSplit:
                 "has room, and that all machines share."
             ) from error
 
-    def notes(self, reports: list[tuple[DroppedClips, int]], assets: ParlerAssets) -> dict[str, object]:
-        dropped = DroppedClips()
-        for name in (name for source in self.sources for name in source.without_text):
-            dropped.add("without a transcript", name)
-        for part, _ in reports:
-            dropped.absorb(part)
+    def notes(self, reports: list[tuple[ClipTally, ClipTally, int]], assets: ParlerAssets) -> dict[str, object]:
+        options, dropped, doubtful = self.options, ClipTally(), ClipTally()
+        for source in self.sources:
+            for reason, names in source.left_out.items():
+                for name in names:
+                    dropped.add(reason, name)
+        for dropped_by_rank, doubted_by_rank, _ in reports:
+            dropped.absorb(dropped_by_rank)
+            doubtful.absorb(doubted_by_rank)
+        changed = filter(options.changed, preparation_settings(self.split))
         return {
-            "dropped": {reason: [count, dropped.names[reason]] for reason, count in dropped.counts.most_common()},
-            "undescribed": sum(count for _, count in reports),
+            "sources": [source.name for source in self.sources],
+            "settings": {name: getattr(options, name) for name in changed},
             "codec": assets.codec.fingerprint,
+            "dropped": dropped.summary(),
+            "doubtful": doubtful.summary(),
+            "undescribed": [sum(count for *_, count in reports), options.default_description],
         }
 
     def remove_outdated(self, path: Path) -> None:
@@ -163,33 +180,24 @@ class SpeechSplit:
             if other != path:
                 other.unlink(missing_ok=True)
 
-    def files_left_earlier(self) -> list[Path]:
-        """With no data set named, `--save_to_disk` is taken as it is, whether we or parler-tts wrote it."""
-        ours = sorted(self.folder.glob(f"{self.split}-*.arrow"), key=lambda path: path.stat().st_mtime)[-1:]
-        paths = ours or sorted((self.folder / self.split).glob("data-*.arrow"))
-        if not paths:
-            raise InputError(
-                f"--save_to_disk: {self.folder} holds no prepared {self.split} data. Add --{self.split}_dataset_name."
-            )
-        say(f"No {self.split} data set is named, so {paths[0] if ours else paths[0].parent} is used as it is.")
-        return paths
-
-    def review(self, clips: PreparedClips, assets: ParlerAssets) -> None:
-        """Tell what was left out, in every run that uses the data, and refuse data that cannot be trained on."""
+    def review(self, clips: PreparedClips) -> None:
+        """Tell what was left out or is in doubt, in every run that uses the data, and refuse data with no clips."""
         notes = clips.notes
-        dropped = []
-        for reason, (count, names) in notes.get("dropped", {}).items():
-            shown = names if reason == UNREADABLE_CLIP else names[:3]
-            dropped.append(f"  {count:,} {reason}: {', '.join(shown)}{', ...' if count > len(shown) else ''}")
+        dropped, doubtful = (tally_lines(notes.get(kind, {})) for kind in ("dropped", "doubtful"))
         if not len(clips):
-            raise InputError("\n".join([f"--{self.split}_dataset_name: no usable clip is left. Dropped:", *dropped]))
+            raise InputError(f"--{self.split}_dataset_name: no usable clip is left.{dropped and ' Dropped:'}{dropped}")
         if dropped and self.run.ranks.is_main:
-            warn("\n".join([f"{len(clips):,} {self.split} clips are kept. Dropped:", *dropped]))
-        if count := notes.get("undescribed"):
-            say(f"{count:,} {self.split} clips have no description, and get {self.options.default_description!r}")
-        fingerprint, codebooks = assets.codec.fingerprint, assets.config.decoder.num_codebooks
-        if notes.get("codec", fingerprint) != fingerprint or clips.labels(0).shape[1] != codebooks:
-            raise InputError(
-                f"--save_to_disk: {clips.paths[0]} was prepared for another model's codec. "
-                f"Add --{self.split}_dataset_name to prepare the data again."
-            )
+            warn(f"Keeping {count_of_clips(len(clips), self.split)}. Dropped:{dropped}")
+        if doubtful and self.run.ranks.is_main:
+            warn(f"Check these {self.split} clips, which are kept:{doubtful}")
+        count, description = notes.get("undescribed", (0, ""))
+        if count:
+            say(f"No description for {count_of_clips(count, self.split)}; using {description!r}")
+
+
+def tally_lines(summary: dict[str, tuple[int, list[str]]]) -> str:
+    lines = ""
+    for reason, (count, names) in summary.items():
+        shown = names if reason == UNREADABLE_CLIP else names[:3]
+        lines += f"\n  {count:,} {reason}: {', '.join(shown)}{', ...' if count > len(shown) else ''}"
+    return lines

@@ -1,10 +1,19 @@
 """The Parler-TTS trainer's flags for finding, filtering and batching speech."""
 
+import contextlib
+import math
+import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.options import BaseOptions, option
+
+
+def same_place(name: str, other: str) -> bool:
+    """Compare two folders however they are spelled, or two names on the Hub."""
+    return len({os.path.realpath(os.path.expanduser(path)) for path in (name, other)}) == 1  # noqa: PTH111
 
 
 class SourceName(NamedTuple):
@@ -36,6 +45,22 @@ class SpeechSourceOptions(BaseOptions):
     id_column_name: str | None = option(None, "Pair rows with their metadata by this column, and not by position.")
     default_description: str = option("A person speaks clearly.", "The description of clips that have none.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if any(count is not None and count % 1 for count in self.row_counts()):
+            say(
+                f"--train_dataset_samples {self.train_dataset_samples} has no effect: it takes row counts, and data "
+                "sets are joined whole and never weighted, as in parler-tts."
+            )
+            self.train_dataset_samples = None
+
+    def row_counts(self) -> list[float | None]:
+        with contextlib.suppress(ValueError):
+            counts = [float(part) if part.strip() else None for part in (self.train_dataset_samples or "").split("+")]
+            if all(count is None or 0 <= count < math.inf for count in counts):
+                return counts
+        raise InputError(f"--train_dataset_samples takes row counts such as 100+20, not {self.train_dataset_samples}.")
+
     def source_names(self, split: str) -> list[SourceName]:
         """Resolve the parallel lists for 'train' or 'eval'. A single config or split serves all data sets."""
         borrowed = split == "eval" and not self.eval_dataset_name
@@ -50,18 +75,12 @@ class SpeechSourceOptions(BaseOptions):
                 )
             return [part.strip() for part in parts] * (len(names) // len(parts))
 
-        same_sets = split == "eval" and (borrowed or self.eval_dataset_name == self.train_dataset_name)
+        training = (self.train_dataset_name or "").split("+")
+        same_sets = split == "eval" and len(names) == len(training) and all(map(same_place, names, training))
         configs = values(f"{split}_dataset_config_name", self.train_dataset_config_name if same_sets else None)
         metadata = values(f"{split}_metadata_dataset_name", self.train_metadata_dataset_name if same_sets else None)
         counts = values("train_dataset_samples") if split == "train" else [""] * len(names)
-        try:
-            rows = [int(float(count)) if count else None for count in counts]
-            if any(count is not None and count < 0 for count in rows):
-                raise ValueError(rows)
-        except (ValueError, OverflowError):
-            raise InputError(
-                f"--train_dataset_samples takes row counts such as 100+20, not {'+'.join(counts)}."
-            ) from None
+        rows = [int(float(count)) if count else None for count in counts]
         columns = zip(names, configs, values(f"{split}_split_name"), metadata, rows, strict=True)
         return [SourceName(name, config or None, part, texts or None, n) for name, config, part, texts, n in columns]
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from steadytrain.core.cache import TensorCache, cache_key, cache_root
-from steadytrain.core.console import warn
+from steadytrain.core.console import first_few, warn
+from steadytrain.core.errors import NumericalError
 from steadytrain.core.stages import stage
 from steadytrain.parler.audio import read_recording
 from steadytrain.parler.checkpoint import ParlerAssets
@@ -27,8 +28,8 @@ NAMES_KEPT_PER_REASON = 20
 
 
 @dataclass
-class DroppedClips:
-    """How many were dropped for each reason, and the first few of them."""
+class ClipTally:
+    """How many clips were singled out for each reason, and the first few of them."""
 
     counts: Counter[str] = field(default_factory=Counter)
     names: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
@@ -38,10 +39,13 @@ class DroppedClips:
         if len(self.names[reason]) < NAMES_KEPT_PER_REASON:
             self.names[reason].append(name)
 
-    def absorb(self, other: "DroppedClips") -> None:
+    def absorb(self, other: "ClipTally") -> None:
         self.counts.update(other.counts)
         for reason, names in other.names.items():
             self.names[reason] += names
+
+    def summary(self) -> dict[str, tuple[int, list[str]]]:
+        return {reason: (count, self.names[reason]) for reason, count in self.counts.most_common()}
 
 
 @dataclass
@@ -57,7 +61,7 @@ class ClipEncoder:
 
     def __init__(self, options: ParlerOptions, assets: ParlerAssets, device: torch.device) -> None:
         self.options, self.assets, self.device = options, assets, device
-        self.dropped = DroppedClips()
+        self.dropped, self.doubtful = ClipTally(), ClipTally()
         self.undescribed = 0
         if options.temporary_save_to_disk:
             self.cache = TensorCache(Path(options.temporary_save_to_disk).expanduser() / "codes", math.inf)
@@ -75,6 +79,8 @@ class ClipEncoder:
                     if isinstance(heard, PendingClip):
                         pending.append(heard)
                         self.undescribed += not clip.description
+                        if self.assets.tokenizers.both()[1].loses_most_of(clip.prompt):
+                            self.doubtful.add("with a transcript that is mostly <unk> to the tokenizer", clip.name)
                     else:
                         reason, detail = heard
                         self.dropped.add(reason, f"{clip.name} ({detail})")
@@ -137,7 +143,11 @@ class ClipEncoder:
             most = 1 if self.device.type == "cpu" else self.options.audio_encoder_per_device_batch_size
             size = max(1, min(most, int(0.95 * 2**31) // widest))
             batch, clips = clips[:size], clips[size:]
-            encoded = self.assets.codec.encode([clip.waveform.to(self.device) for clip in batch])
+            try:
+                encoded = self.assets.codec.encode([clip.waveform.to(self.device) for clip in batch])
+            except NumericalError as error:
+                names = first_few([clip.row["name"] for clip in batch], 8)
+                raise NumericalError(f"Cannot encode {names}. {error}") from error
             for clip, codes in zip(batch, encoded, strict=True):
                 clip.codes = codes.to("cpu", torch.int16)
                 self.cache.put(clip.key, [clip.codes])

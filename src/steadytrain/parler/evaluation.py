@@ -55,12 +55,18 @@ class SpeechEvaluator:
         mine = batches[run.ranks.index :: run.ranks.count]
         folder = Path(self.options.output_dir, "samples", f"step-{run.step:06}")
         with run.evaluating():
-            spoken = {index: sample for batch in with_progress(mine, "Speaking") for index, sample in self.speak(batch)}
+            try:
+                spoken = dict(pair for batch in with_progress(mine, "Speaking") for pair in self.speak(batch))
+            except Exception as error:
+                warn(f"The speech of step {run.step} failed, which does not affect the training: {error!r}")
+                spoken = {}
             self.model.codec.release()
             with torch.autocast(run.device.type, enabled=False):
                 scores = self.judges.score(list(spoken.values()), run.device)
         named = [{"file_name": f"{index:04}.wav"} | score for index, score in zip(spoken, scores, strict=True)]
         rows = sorted((row for part in run.ranks.gather(named) for row in part), key=lambda row: row["file_name"])
+        if len(rows) < len(self.samples):  # scores of a part could not be compared with those of other steps
+            return {}
 
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -17,6 +17,7 @@ from steadytrain.core.console import first_few
 from steadytrain.core.errors import InputError
 
 SMALL_MODEL_FILES = ["*.json", "*.model", "vocab.txt", "merges.txt"]
+MODEL_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class PretrainedFiles:
 
     def tensors(self) -> dict[str, Tensor]:
         """Every stored tensor, mapped from disk rather than read into memory."""
-        for file_name in ("model.safetensors", "pytorch_model.bin"):
+        for file_name in MODEL_WEIGHT_FILES:
             index = self.read_json(f"{file_name}.index.json", required=False)
             if (self.folder([file_name]) / file_name).is_file():
                 shards = [file_name]
@@ -84,6 +85,10 @@ class PretrainedFiles:
             folder = self.folder(shards)
             return {name: tensor for shard in shards for name, tensor in read_tensor_file(folder / shard).items()}
         raise InputError(f"{self.name} has no model.safetensors. Name the folder that the model was saved to.")
+
+
+def holds_model_weights(folder: str) -> bool:
+    return any(Path(folder, name + ending).exists() for name in MODEL_WEIGHT_FILES for ending in ("", ".index.json"))
 
 
 def read_tensor_file(path: Path) -> dict[str, Any]:

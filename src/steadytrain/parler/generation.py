@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from steadytrain.core.errors import InputError
+from steadytrain.core.errors import InputError, NumericalError
 from steadytrain.parler.attention import AttentionContext, KeyValueCache, TokenGrid, rotation_at
 from steadytrain.parler.config import ParlerConfig
 from steadytrain.parler.decoder import CodeDecoder, TextConditioning
@@ -101,6 +101,8 @@ def generate_delayed_codes(
 
     for column in range(1, limit):
         scores = steps.next_logits(columns[-1]).float()
+        if not scores.isfinite().all():
+            raise NumericalError(f"The model's logits are NaN or infinite at step {column} of generation.")
         # Codebooks end in order, one a step at most, so that each of them covers the same frames.
         may_end = (codebook <= ended.sum(dim=1, keepdim=True)) & (column > settings.min_new_tokens)
         scores[..., end_token].masked_fill_(~may_end, -torch.inf)

@@ -38,12 +38,16 @@ class FrozenDescriptions:
         batch = torch.zeros(*input_ids.shape, self.width, pin_memory=self.device.type == "cuda")
         for row, ids, mask in zip(batch, input_ids, attention_mask.bool(), strict=True):
             tokens = tuple(ids[mask].tolist())
-            if tokens not in self.states:
-                self.states[tokens] = encode_description(self.encoder, ids[mask][None].to(self.device), None)[0].cpu()
-                if len(self.states) == len(self.distinct):
-                    self.encoder.to("meta")  # its work is done, and its memory is of more use to the decoder
-            row[mask] = self.states[tokens]
+            row[mask] = self.states[tokens] if tokens in self.states else self.encode_alone(tokens)
         return batch.to(self.device, non_blocking=True)
+
+    def encode_alone(self, tokens: tuple[int, ...]) -> Tensor:
+        states = encode_description(self.encoder, torch.tensor([tokens], device=self.device), None)[0].cpu()
+        if states.isfinite().all():  # others are computed again, so that the search for their cause can watch
+            self.states[tokens] = states
+        if len(self.states) == len(self.distinct):
+            self.encoder.to("meta")  # its work is done, and its memory is of more use to the decoder
+        return states
 
 
 class SpeechInputs:

@@ -10,8 +10,15 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForTextEncoding
 
+from steadytrain.core.errors import InputError
 from steadytrain.parler.attention import SinusoidalPositions, sinusoid_table
-from steadytrain.parler.checkpoint import T5_EMBEDDING, T5_EMBEDDING_ALIAS, ParlerAssets, network_tensors
+from steadytrain.parler.checkpoint import (
+    T5_EMBEDDING,
+    T5_EMBEDDING_ALIAS,
+    ParlerAssets,
+    network_tensors,
+    uncompiled_names,
+)
 from steadytrain.parler.decoder import CodeDecoder, TextConditioning
 from steadytrain.parler.files import PretrainedFiles, require_matching_tensors
 from steadytrain.parler.generation import SamplingSettings, generate_delayed_codes
@@ -75,7 +82,8 @@ class ParlerTTS(nn.Module):
         cls,
         name_or_path: str | PathLike[str],
         *,
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | str = torch.float32,
+        torch_dtype: torch.dtype | str | None = None,  # the same, as transformers 4 and parler-tts call it
         description_tokenizer: str | None = None,
         prompt_tokenizer: str | None = None,
         revision: str | None = None,
@@ -83,10 +91,12 @@ class ParlerTTS(nn.Module):
         token: str | None = None,
     ) -> Self:
         """Load a model and its tokenizers from a folder or the Hub, in evaluation mode."""
+        wanted = torch_dtype or dtype
+        if not isinstance(chosen := getattr(torch, wanted, None) if isinstance(wanted, str) else wanted, torch.dtype):
+            raise InputError(f"dtype must be float32, bfloat16 or float16, not {wanted!r}.")
         files = PretrainedFiles(str(name_or_path), revision, cache_dir, token)
-        return cls.from_tensors(
-            ParlerAssets.read(files, description_tokenizer, prompt_tokenizer), files.tensors(), dtype
-        )
+        assets = ParlerAssets.read(files, description_tokenizer, prompt_tokenizer)
+        return cls.from_tensors(assets, files.tensors(), chosen)
 
     @classmethod
     def from_tensors(cls, assets: ParlerAssets, stored: dict[str, Tensor], dtype: torch.dtype = torch.float32) -> Self:
@@ -134,7 +144,7 @@ class ParlerTTS(nn.Module):
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:
         """Write a folder that `from_pretrained` and parler-tts both load."""
-        self.assets.write(Path(folder), self.state_dict())
+        self.assets.write(Path(folder), uncompiled_names(self.state_dict()))
 
     @property
     def device(self) -> torch.device:

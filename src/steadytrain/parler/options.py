@@ -1,6 +1,7 @@
 """The Parler-TTS trainer's flags, which keep the names and defaults of parler-tts's own."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,9 +12,10 @@ from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.options import BaseOptions, option
 from steadytrain.core.output_folder import CHECKPOINT_NAME
+from steadytrain.core.reporting import OPTIONS_FILE
 from steadytrain.core.run_options import AdapterOptions, RunOptions
-from steadytrain.parler.data_options import ClipFilterOptions, SpeechBatchOptions, SpeechSourceOptions
-from steadytrain.parler.files import PretrainedFiles
+from steadytrain.parler.data_options import ClipFilterOptions, SpeechBatchOptions, SpeechSourceOptions, same_place
+from steadytrain.parler.files import PretrainedFiles, holds_model_weights
 from steadytrain.parler.inherited_flags import PARLER_IGNORED_FLAGS, PARLER_REFUSED_FLAGS
 
 PRECISION_OF_DTYPE = {"float32": "no", "float16": "fp16", "bfloat16": "bf16"}
@@ -159,13 +161,44 @@ class ParlerOptions(
         if len(precisions) > 1:
             raise InputError("--dtype, --fp16 and --bf16 disagree. Give only --dtype.")
         self.mixed_precision = precisions.pop() if precisions else None
+        self.fp16 = self.bf16 = False  # so that options.json states the precision once, and --dtype can override it
 
+        if self.trains:
+            self._settle_training_folder()
+        elif not self.preprocessing_only:
+            self._settle_evaluation_folder()
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.do_train) and not self.preprocessing_only
+
+    def _settle_training_folder(self) -> None:
+        if same_place(self.output_dir, self.model_name_or_path):
+            raise InputError(
+                f"--output_dir is the folder of --model_name_or_path, {self.model_name_or_path}. The result would "
+                "replace the model that the run needs in order to resume. Choose another --output_dir; or, to "
+                "continue the run in this one, name the model that it started from."
+            )
         if not (self.resume_from_checkpoint or self.overwrite_output_dir) and self._folder_holds_a_run():
             self.resume_from_checkpoint = "latest"
 
+    def _settle_evaluation_folder(self) -> None:
+        """An evaluation scores the model that was named, and leaves the records of any other run as they are."""
+        if self.resume_from_checkpoint:
+            raise InputError(
+                "--resume_from_checkpoint needs --do_train. To evaluate a checkpoint, name it with "
+                "--model_name_or_path instead."
+            )
+        self.note_unused("without --do_train", "overwrite_output_dir")
+        if self._folder_holds_a_run() or Path(self.output_dir, OPTIONS_FILE).exists():
+            places = (Path(self.output_dir, f"evaluation-{number}") for number in itertools.count(1))
+            free = next(place for place in places if not place.exists())
+            say(f"{self.output_dir} is in use, so the evaluation of {self.model_name_or_path} goes to {free}.")
+            self.output_dir = str(free)
+
     def _folder_holds_a_run(self) -> bool:
-        names = [path.name for path in Path(self.output_dir).glob("*")]
-        return any(name == "model.safetensors" or CHECKPOINT_NAME.fullmatch(name) for name in names)
+        names = (path.name for path in Path(self.output_dir).glob("*"))
+        return holds_model_weights(self.output_dir) or any(map(CHECKPOINT_NAME.fullmatch, names))
 
     @cached_property
     def model_files(self) -> PretrainedFiles:

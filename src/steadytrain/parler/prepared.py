@@ -18,6 +18,7 @@ from torch import Tensor
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import flush_to_disk
 
+PREPARED_FORMAT_VERSION = 1
 PREPARED_SCHEMA = pyarrow.schema(
     {
         "name": pyarrow.string(),
@@ -42,11 +43,17 @@ def write_prepared_rows(path: Path, rows: Iterator[dict[str, Any]], rows_at_once
 
 
 def join_prepared_parts(parts: Iterable[Path], whole: Path, notes: dict[str, Any]) -> None:
+    notes = {"format_version": PREPARED_FORMAT_VERSION} | notes
     with pyarrow.ipc.new_stream(str(whole), PREPARED_SCHEMA.with_metadata({"notes": json.dumps(notes)})) as writer:
         for part in parts:
             for batch in mapped_batches(part):
                 writer.write_batch(batch)
     flush_to_disk(whole)
+
+
+def notes_of_table(table: pyarrow.Table) -> dict[str, Any]:
+    """Where the clips came from, what was dropped, and which codec was used. parler-tts's files say none of it."""
+    return json.loads((table.schema.metadata or {}).get(b"notes", "{}"))
 
 
 class PreparedClips:
@@ -64,17 +71,22 @@ class PreparedClips:
     @cached_property
     def table(self) -> pyarrow.Table:
         try:
-            return pyarrow.concat_tables(mapped_batches(path).read_all() for path in self.paths)
+            table = pyarrow.concat_tables(mapped_batches(path).read_all() for path in self.paths)
         except (OSError, pyarrow.ArrowException) as error:
             raise InputError(
                 f"The prepared data {self.paths[0]} cannot be read ({error}). Add --overwrite_cache to write it again. "
                 "Several machines must share its folder, which --save_to_disk chooses."
             ) from error
+        if (version := notes_of_table(table).get("format_version", 0)) > PREPARED_FORMAT_VERSION:
+            raise InputError(
+                f"The prepared data {self.paths[0]} has format version {version}, and this steadytrain reads up to "
+                f"{PREPARED_FORMAT_VERSION}. Upgrade steadytrain."
+            )
+        return table
 
     @property
     def notes(self) -> dict[str, Any]:
-        """What was dropped, and which codec was used. parler-tts's files say neither."""
-        return json.loads((self.table.schema.metadata or {}).get(b"notes", "{}"))
+        return notes_of_table(self.table)
 
     def text(self, column: str, row: int) -> str | None:
         return self.table[column][row].as_py() if column in self.table.column_names else None

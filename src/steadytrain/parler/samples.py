@@ -13,6 +13,7 @@ from steadytrain.parler.checkpoint import ParlerAssets
 from steadytrain.parler.labels import LABEL_PADDING
 from steadytrain.parler.options import ParlerOptions
 from steadytrain.parler.prepared import PreparedClips
+from steadytrain.parler.sources import count_of_clips
 from steadytrain.parler.tokenizer import pad_token_rows
 
 STEPS_SORTED_TOGETHER = 50  # more would pad less, but make each epoch's steps more alike
@@ -43,9 +44,9 @@ class SpeechSamples(Samples[SpeechBatch]):
             self.least_steps = int(self.label_steps.max())
 
         frames = self.label_steps.sum(dtype=numpy.int64) - self.codebooks * len(clips)
-        minutes = frames * assets.codec.hop_length / assets.codec.sampling_rate / 60
-        duration = f"{minutes:.3g} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"
-        self.description = f"{len(clips):,} clips, {duration} of speech"
+        seconds = frames * assets.codec.hop_length / assets.codec.sampling_rate
+        unit, size = ("seconds", 1) if seconds < 120 else ("minutes", 60) if seconds < 7200 else ("hours", 3600)
+        self.description = f"{count_of_clips(len(clips))}, {seconds / size:,.1f} {unit} of speech"
 
     def __len__(self) -> int:
         return len(self.label_steps)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from pathlib import Path
 
 from accelerate.utils import DynamoBackend
 
@@ -10,6 +9,7 @@ from steadytrain.core.console import warn
 from steadytrain.core.errors import InputError
 from steadytrain.core.run import Run
 from steadytrain.parler.checkpoint import ParlerAssets
+from steadytrain.parler.files import holds_model_weights
 from steadytrain.parler.options import ParlerOptions
 
 
@@ -54,12 +54,7 @@ def check_feature_extractor(name: str, options: ParlerOptions, codec_rate: int) 
 
 def apply_run_flags(run: Run, options: ParlerOptions) -> None:
     """Settle the flags that transformers' Trainer has and `Run` has not, all but `--warmup_ratio`."""
-    holds_a_model = Path(options.output_dir, "model.safetensors").exists()
-    if (
-        options.do_train
-        and holds_a_model
-        and not (run.resumed or options.overwrite_output_dir or options.preprocessing_only)
-    ):
+    if options.trains and holds_model_weights(options.output_dir) and not (run.resumed or options.overwrite_output_dir):
         raise InputError(
             f"{options.output_dir} holds a model, and no checkpoint to continue from. Choose another --output_dir, or "
             "add --overwrite_output_dir to replace it."

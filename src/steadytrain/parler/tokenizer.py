@@ -50,6 +50,11 @@ class CopiedTokenizer:
             )
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise InputError(f"The tokenizer in {folder} cannot be loaded ({error}). Restore its files.") from error
+        # Only a tokenizer of bytes needs no vocabulary. For any other, transformers makes up an empty one.
+        if self.tokenizer.vocab_files_names and self.files.keys().isdisjoint(VOCABULARY_FILES):
+            raise InputError(
+                f"The tokenizer in {folder} has no vocabulary, such as a tokenizer.json. Restore its files."
+            )
         self.pad_token_id: int = self.tokenizer.pad_token_id or 0
 
     def __len__(self) -> int:
@@ -60,6 +65,13 @@ class CopiedTokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def loses_most_of(self, text: str) -> bool:
+        """Count characters, because a whole run of unknown ones becomes a single token."""
+        tokens = self.encode(text)
+        if self.tokenizer.unk_token_id not in tokens:
+            return False
+        return 2 * len("".join(self.decode(tokens).split())) < len("".join(text.split()))
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)

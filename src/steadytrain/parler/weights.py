@@ -11,7 +11,7 @@ from steadytrain.core.adapters import Adapters
 from steadytrain.core.checkpoint_format import OPTIMIZER_FILE
 from steadytrain.core.errors import InputError
 from steadytrain.core.weights import Weights, copy_strictly
-from steadytrain.parler.checkpoint import T5_EMBEDDING_ALIAS, network_tensors
+from steadytrain.parler.checkpoint import T5_EMBEDDING_ALIAS, network_tensors, uncompiled_names
 from steadytrain.parler.files import PretrainedFiles
 from steadytrain.parler.model import ParlerTTS
 
@@ -54,8 +54,7 @@ class ParlerWeights(Weights):
     def load(self, folder: Path) -> None:
         if not self.adapters and (folder / ADAPTER_FILE).exists() and (folder / OPTIMIZER_FILE).exists():
             raise InputError("it was trained with --use_lora, and this run is not")
-        tensors = PretrainedFiles(str(folder.absolute())).tensors().items()
-        stored = {name.replace("_orig_mod.", ""): tensor for name, tensor in tensors}  # parler-tts's compiled runs
+        stored = uncompiled_names(PretrainedFiles(str(folder.absolute())).tensors())
         saved = {name: tensor for name, tensor in network_tensors(stored).items() if "embed_positions" not in name}
         trained = self.trained()
         changing = {name.replace(".lora_A.", ".") for name in trained}
@@ -69,9 +68,20 @@ class ParlerWeights(Weights):
                 )
         if self.adapters:
             self.adapters.load(folder)
+            self.require_same_merge(self.adapters, saved)
         else:
             copy_strictly(trained, saved)
         self._saved_order = [name for name in stored if name != T5_EMBEDDING_ALIAS]
+
+    def require_same_merge(self, adapters: Adapters, saved: dict[str, Tensor]) -> None:
+        """A merged model has the base's frozen tensors too, so only the adapted layers can tell the two apart."""
+        for name, merged in self.merged(adapters).items():
+            rounding = 1e-5 * merged.norm() + 1e-2 * (merged - self.base[name]).norm()  # machines differ in it
+            if name not in saved or (saved[name] - merged).norm() > rounding:
+                raise InputError(
+                    f"its adapter was not trained on the {name} of --model_name_or_path. Name the model that the run "
+                    "started from, and not a checkpoint or a result, into which the adapter is already merged"
+                )
 
     def upstream_order(self, group_sizes: Sequence[int]) -> list[str]:
         """parler-tts hands its optimizer every tensor, frozen or not, in the order in which it also saves them."""

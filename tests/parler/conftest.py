@@ -1,0 +1,21 @@
+import pytest
+
+from steadytrain.core.command_line import parse_options
+from steadytrain.core.run import Run
+from steadytrain.parler.corpus import SpeechSplit
+from steadytrain.parler.options import ParlerOptions
+from steadytrain.parler.samples import SpeechSamples
+from steadytrain.parler.settings import read_assets
+from tests.support.speech import GOLDEN, parler_arguments
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    def samples_of(data, split="train", **flags):
+        usual = {"model_name_or_path": GOLDEN / "v1", "output_dir": tmp_path / "out", "cache_dir": tmp_path / "cache"}
+        options = parse_options(ParlerOptions, parler_arguments(**usual | flags, train_dataset_name=data))
+        with Run(options) as run:
+            source, assets = SpeechSplit(split, options, run), read_assets(options)
+            return SpeechSamples(source.prepare(assets), assets, options)
+
+    return samples_of

@@ -1,0 +1,130 @@
+"""Which clips a name stands for, and in which order."""
+
+import datasets
+import pytest
+
+from steadytrain.core.errors import InputError
+from tests.support.speech import spoken, texts, wav_bytes, write_clips, write_speech_dataset
+
+
+def saved_dataset(folder, rows):
+    datasets.Dataset.from_list(rows).save_to_disk(folder)
+    return folder
+
+
+def test_a_folders_rows_are_paired_and_counted_in_the_order_of_its_table(prepare, tmp_path):
+    folder = write_clips(tmp_path / "clips", count=3)
+    (folder / "metadata.csv").write_text("file_name,text\nclip02.wav,two\nclip00.wav,zero\nclip01.wav,one\n")
+    metadata = write_speech_dataset(tmp_path / "texts", {"train": [{"text": f"clip0{n}.wav"} for n in (2, 0, 1)]})
+
+    samples = prepare(folder, train_metadata_dataset_name=metadata)
+    assert texts(samples, "name") == [str(folder / text) for text in texts(samples)]
+    assert texts(prepare(folder, max_train_samples=1)) == texts(prepare(folder, train_dataset_samples=1)) == ["two"]
+
+
+@pytest.mark.parametrize("output", ["out", "."])
+def test_generated_and_held_out_clips_inside_the_data_are_not_trained_on(output, prepare, tmp_path):
+    folder = tmp_path / "clips"
+    write_clips(folder / "anna", count=1)
+    write_clips(folder / output / "samples/step-000002", count=2)
+    flags = {"output_dir": folder / output, "eval_dataset_name": write_clips(folder / "held-out", count=4)}
+    assert [len(prepare(folder, split, **flags)) for split in ("train", "eval")] == [1, 4]
+
+
+def test_training_clips_inside_the_held_out_folder_are_not_evaluated_on(prepare, tmp_path):
+    write_clips(tmp_path / "all/bob", count=1)
+    assert len(prepare(write_clips(tmp_path / "all/anna", count=2), "eval", eval_dataset_name=tmp_path / "all")) == 1
+
+
+def test_a_held_out_folder_gives_its_train_split_last(prepare, tmp_path):
+    training, held_out = write_clips(tmp_path / "clips", count=1), tmp_path / "held-out"
+    for split, count in [("train", 4), ("validation", 3), ("test", 2)]:
+        write_clips(held_out / split, count)
+        assert len(prepare(training, "eval", eval_dataset_name=held_out)) == count
+
+    (held_out / "test/metadata.csv").write_text("file_name,words\nclip00.wav,one\n")
+    with pytest.raises(InputError, match="no column 'text'"):
+        prepare(training, "eval", eval_dataset_name=held_out)
+
+
+def test_the_training_folder_is_known_under_any_spelling(prepare, tmp_path):
+    folder = write_clips(tmp_path / "clips", count=1)
+    (tmp_path / "link").symlink_to(folder)
+    for spelling in (f"{folder}/", tmp_path / "link"):
+        with pytest.raises(InputError, match="no folder for the split 'test'"):
+            prepare(folder, "eval", eval_dataset_name=spelling)
+
+
+def test_a_saved_data_set_without_splits_is_only_what_it_was_named_for(prepare, tmp_path):
+    first, second = (saved_dataset(tmp_path / text, [{"audio": wav_bytes(0, 0.1), "text": text}]) for text in "ab")
+    assert texts(prepare(first, "eval", eval_dataset_name=second)) == ["b"]
+    with pytest.raises(InputError, match=r"no split 'test'.*--eval_dataset_name"):
+        prepare(first, "eval")
+    with pytest.raises(InputError, match=r"no split 'dev'.*--train_split_name"):
+        prepare(first, train_split_name="dev")
+    with pytest.raises(InputError, match="no config 'clean'"):
+        prepare(first, train_dataset_config_name="clean")
+
+
+def test_saved_texts_of_the_training_split_are_not_given_to_the_held_out_one(prepare, tmp_path):
+    data = write_speech_dataset(tmp_path / "set", {"train": spoken(1), "test": spoken(1)})
+    metadata = saved_dataset(tmp_path / "texts", [{"text": "right"}])
+    assert texts(prepare(data, train_metadata_dataset_name=metadata, train_split_name="test")) == ["right"]
+    assert texts(prepare(data, "eval", eval_metadata_dataset_name=metadata)) == ["right"]
+    with pytest.raises(InputError, match=r"--eval_metadata_dataset_name.*no split 'test'"):
+        prepare(data, "eval", train_metadata_dataset_name=metadata)
+
+
+@pytest.mark.parametrize(("used", "other"), [("anna", "dev"), ("train", "extra")])
+def test_clips_outside_the_split_are_counted(used, other, prepare, tmp_path, capsys):
+    write_clips(tmp_path / "clips" / used, count=1)
+    write_clips(tmp_path / "clips" / other, count=2)
+    assert len(prepare(tmp_path / "clips")) == 1
+    assert f"leaves out 2 clips in {other}/" in capsys.readouterr().out
+
+
+def test_formats_that_cannot_be_read_are_counted_unless_they_were_converted(prepare, tmp_path, capsys):
+    folder = write_clips(tmp_path / "clips", count=1)
+    for name in ("clip00.m4a", "phone.m4a"):
+        (folder / name).write_bytes(b"sound")
+    prepare(folder)
+    assert "1 in a format that cannot be read" in capsys.readouterr().err
+
+    for name in ("clip00.wav", "metadata.csv"):
+        (folder / name).unlink()
+    with pytest.raises(InputError, match="2 in a format that cannot be read"):
+        prepare(folder)
+
+
+def test_a_stray_file_does_not_change_the_kind_of_a_source(prepare, tmp_path):
+    data = write_speech_dataset(tmp_path / "set", {"train": spoken(2)})
+    (data / "example.wav").write_bytes(wav_bytes(0, 0.1))
+    assert texts(prepare(data)) == ["clip 0", "clip 1"]
+
+    folder = write_speech_dataset(write_clips(tmp_path / "clips", count=1), {"statistics": [{"mean": 1}]})
+    assert texts(prepare(folder)) == ["one"]
+
+
+@pytest.mark.parametrize("cell", [1.5, [0.0, 0.5], {"array": [0.0, 0.5]}])
+def test_a_column_that_holds_no_sound_is_refused(cell, prepare, tmp_path):
+    data = write_speech_dataset(tmp_path / "set", {"train": spoken(1, other=[cell])})
+    with pytest.raises(InputError, match=r"column 'other'.*--target_audio_column_name"):
+        prepare(data, target_audio_column_name="other")
+
+
+def test_an_absent_column_of_a_folder_is_reported_with_the_real_header(prepare, tmp_path):
+    folder = write_clips(tmp_path / "clips", count=1)
+    with pytest.raises(InputError, match=r"no column 'nope'\. Its columns are: 'file_name', 'text', 'description'"):
+        prepare(folder, description_column_name="nope")
+
+    (folder / "metadata.csv").rename(folder / "clip00.txt")
+    with pytest.raises(InputError, match=r"No clip.*'nope'.*--description_column_name"):
+        prepare(folder, description_column_name="nope")
+
+
+def test_a_metadata_set_without_texts_is_refused(prepare, tmp_path):
+    metadata = write_speech_dataset(tmp_path / "texts", {"train": [{"voice": "calm"}]})
+    flags = {"data": write_clips(tmp_path / "clips", count=1), "train_metadata_dataset_name": metadata}
+    with pytest.raises(InputError, match=r"no column of texts.*voice"):
+        prepare(**flags)
+    assert texts(prepare(**flags, description_column_name="voice"), "description") == ["calm"]
