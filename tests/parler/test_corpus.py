@@ -266,10 +266,14 @@ def test_prepared_data_serves_without_its_source(prepare, tmp_path):
 def test_prepared_data_is_refused_for_another_tokenizer(prepare, tmp_path):
     prepare(write_clips(tmp_path / "clips", count=2), save_to_disk=tmp_path / "table")
     letters = letter_tokenizer(tmp_path / "letters")
-    for table in (tmp_path / "table", GOLDEN / "written_by_parler_tts/prepared"):
-        for role in ("prompt", "description"):
-            with pytest.raises(InputError, match=f"another {role} tokenizer"):
-                prepare(None, save_to_disk=table, **{f"{role}_tokenizer_name": letters})
+    for role in ("prompt", "description"):
+        with pytest.raises(InputError, match=f"another {role} tokenizer"):
+            prepare(None, save_to_disk=tmp_path / "table", **{f"{role}_tokenizer_name": letters})
+
+    theirs = {"input_ids": [1], "prompt_input_ids": [90_000], "labels": [[0]] * 9, "target_length": 1}
+    datasets.Dataset.from_list([theirs]).save_to_disk(tmp_path / "theirs/train")
+    with pytest.raises(InputError, match="another prompt tokenizer"):
+        prepare(None, save_to_disk=tmp_path / "theirs")
 
 
 def test_prepared_data_says_what_it_is_and_which_flags_come_too_late(prepare, tmp_path, capsys):
@@ -382,3 +386,9 @@ def test_a_feature_extractor_for_another_rate_is_refused(prepare, tmp_path):
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"sampling_rate": 24_000}))
     with pytest.raises(InputError, match="is for 24000 Hz"):
         prepare(write_clips(tmp_path / "clips", count=1), feature_extractor_name=tmp_path)
+
+
+@pytest.mark.parametrize(("samples", "cause"), [([], "no audio"), ([0.5, 1e37], "far beyond full scale")])
+def test_samples_that_are_no_sound_are_the_fault_of_the_clip_and_not_of_the_codec(samples, cause):
+    with pytest.raises(ValueError, match=cause):
+        read_recording({"array": samples, "sampling_rate": 16_000}, max_seconds=5)

@@ -52,7 +52,7 @@ def read_recording(stored: Any, max_seconds: float) -> Recording:
     """Decode a cell of an audio column, stopping just past `max_seconds`. Raises ValueError with the cause."""
     if not isinstance(stored, dict):
         stored = {"bytes": stored} if isinstance(stored, bytes) else {"path": stored}
-    if stored.get("array") is not None:
+    if stored.get("array"):
         channels = numpy.atleast_2d(numpy.asarray(stored["array"], dtype=numpy.float32))
         recording = Recording(channels.mean(axis=int(numpy.argmin(channels.shape))), stored["sampling_rate"])
     elif stored.get("bytes") is None and not stored.get("path"):
@@ -73,4 +73,6 @@ def read_recording(stored: Any, max_seconds: float) -> Recording:
             raise ValueError(error.strerror) from error
     if not numpy.isfinite(recording.samples).all():
         raise ValueError("it holds NaN or infinite samples")
+    if numpy.abs(recording.samples).max(initial=0) > 2**31:  # not even unscaled integers are, and the codec overflows
+        raise ValueError("its samples are far beyond full scale")
     return recording

@@ -69,12 +69,15 @@ def prepared_misfit(clips: PreparedClips, assets: ParlerAssets) -> str | None:
     if clips.notes.get("codec", fingerprint) != fingerprint or clips.labels(0).shape[1] != codebooks:
         return "another model's codec"
     rows = numpy.unique(numpy.linspace(0, len(clips) - 1, ROWS_TOKENIZED_AGAIN).astype(int)).tolist()
-    columns = [("description", "input_ids"), ("prompt", "prompt_input_ids")]
-    for tokenizer, (role, ids) in zip(assets.tokenizers.both(), columns, strict=True):
+    columns = [
+        ("description", "input_ids", assets.config.stored["text_encoder"]["vocab_size"]),
+        ("prompt", "prompt_input_ids", assets.config.prompt_vocab_size),
+    ]
+    for tokenizer, (role, ids, embeddings) in zip(assets.tokenizers.both(), columns, strict=True):
         if role in clips.table.column_names:
             fits = all(tokenizer.encode(clips.text(role, row) or "") == clips.tokens(ids, row) for row in rows)
         else:  # parler-tts keeps no texts
-            fits = pyarrow.compute.max(pyarrow.compute.list_flatten(clips.table[ids])).as_py() < len(tokenizer)
+            fits = pyarrow.compute.max(pyarrow.compute.list_flatten(clips.table[ids])).as_py() < embeddings
         if not fits:
             return f"another {role} tokenizer"
     return None
