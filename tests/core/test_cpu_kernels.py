@@ -5,10 +5,15 @@ import torch
 from torch import nn
 
 from steadytrain.core import cpu_kernels
-from steadytrain.core.cpu_kernels import OneDnnConv2d, OneDnnLinear, OneDnnProduct, use_onednn_layers
+from steadytrain.core.cpu_kernels import OneDnnLinear, OneDnnProduct, PatchConv2d, use_cpu_kernels
 from tests.support.training import assert_alike, assert_identical, metrics
 
-pytestmark = pytest.mark.skipif(not cpu_kernels.onednn_pays_off(), reason="this processor keeps torch's own kernels")
+pytestmark = pytest.mark.skipif(not cpu_kernels.has_cpu_kernels(), reason="this processor keeps torch's own kernels")
+
+
+@pytest.fixture(autouse=True)
+def with_avx512(monkeypatch):
+    monkeypatch.setattr(cpu_kernels, "onednn_pays_off", lambda: True)
 
 
 @pytest.fixture
@@ -20,13 +25,13 @@ def products(monkeypatch):
         shapes.append(rows.shape)
         return forward(context, rows, *others)
 
-    monkeypatch.setattr(cpu_kernels, "SMALLEST_WIDTH_FOR_ONEDNN", 8)
+    monkeypatch.setattr(cpu_kernels, "SMALLEST_WIDE_LAYER", 8)
     monkeypatch.setattr(OneDnnProduct, "forward", staticmethod(recording))
     return shapes
 
 
 def converted(layer):
-    use_onednn_layers(layer := copy.deepcopy(layer))
+    use_cpu_kernels(layer := copy.deepcopy(layer))
     return layer
 
 
@@ -37,6 +42,7 @@ def output_and_gradients(layer, inputs):
     return output, *torch.autograd.grad(output.sin().sum(), [inputs, *trained])
 
 
+@pytest.mark.parametrize("avx512", [True, False])
 @pytest.mark.parametrize("trained", [True, False])
 @pytest.mark.parametrize(
     ("build", "shape", "through_onednn"),
@@ -47,6 +53,8 @@ def output_and_gradients(layer, inputs):
         (lambda: nn.Linear(16, 24), (0, 16), False),
         (lambda: nn.Conv2d(8, 64, 1), (2, 8, 9, 7), True),
         (lambda: nn.Conv2d(8, 64, 3, padding=1), (2, 8, 3, 5), True),
+        (lambda: nn.Conv2d(8, 64, 3, padding=1), (2, 8, 3, 2), True),
+        (lambda: nn.Conv2d(8, 64, 3, stride=2, bias=False), (2, 8, 7, 5), True),
         (lambda: nn.Conv2d(8, 64, 3, stride=2, padding=1, bias=False), (2, 8, 7, 4), True),
         (lambda: nn.Conv2d(8, 64, (3, 2), dilation=(2, 1), padding=(1, 0)), (1, 8, 6, 5), True),
         (lambda: nn.Conv2d(8, 64, 1, stride=2), (1, 8, 5, 5), True),
@@ -57,20 +65,21 @@ def output_and_gradients(layer, inputs):
         (lambda: nn.Conv2d(16, 64, 3, groups=2), (1, 16, 3, 3), False),
     ],
 )
-def test_a_layer_computes_what_torchs_does(products, build, shape, through_onednn, trained):
+def test_a_layer_computes_what_torchs_does(products, monkeypatch, build, shape, through_onednn, trained, avx512):
+    monkeypatch.setattr(cpu_kernels, "onednn_pays_off", lambda: avx512)
     torch.manual_seed(0)
     stock = build().requires_grad_(trained)
     plain = torch.randn(shape)
     for inputs in (plain, plain.transpose(0, -1).contiguous().transpose(0, -1)):
         found = output_and_gradients(converted(stock), inputs)
         torch.testing.assert_close(found, output_and_gradients(stock, inputs), rtol=1e-4, atol=1e-4)
-    assert bool(products) == through_onednn
+    assert bool(products) == (through_onednn and avx512)
 
 
 def test_only_wide_layers_change_and_their_names_do_not():
     stock = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 4), nn.Conv2d(256, 256, 1))
     model = converted(stock)
-    assert [type(layer) for layer in model] == [OneDnnLinear, nn.Linear, OneDnnConv2d]
+    assert [type(layer) for layer in model] == [OneDnnLinear, nn.Linear, PatchConv2d]
     torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
 
 
@@ -102,7 +111,7 @@ def test_a_run_learns_the_same_and_resumes_exactly(train, products, monkeypatch,
     assert products
     assert_identical(train(trainer, "resumed", resume_from_checkpoint=unbroken / "checkpoint-2", **settings), unbroken)
 
-    monkeypatch.setattr(cpu_kernels, "onednn_pays_off", lambda: False)
+    monkeypatch.setattr(cpu_kernels, "has_cpu_kernels", lambda: False)
     stock = train(trainer, "stock", **settings)
     assert metrics(stock) == pytest.approx(metrics(unbroken), rel=1e-4)
     assert_alike(stock, unbroken)

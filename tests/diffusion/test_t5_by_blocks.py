@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from transformers import T5Config, T5EncoderModel
 from transformers.models.t5.modeling_t5 import T5Block
 
-from steadytrain.core.cpu_kernels import use_onednn_layers
+from steadytrain.core.cpu_kernels import use_cpu_kernels
 from steadytrain.core.errors import InputError
 from steadytrain.diffusion import t5_by_blocks
 from steadytrain.diffusion.t5_by_blocks import T5ByBlocks
@@ -29,7 +29,7 @@ def shards(request, tmp_path_factory):
 def test_it_gives_the_whole_models_numbers_with_one_block_in_memory(device, shards, monkeypatch, dtype):
     tokens = torch.randint(50, (4, 9), generator=torch.Generator().manual_seed(0)).to(device)
     whole = T5EncoderModel.from_pretrained(shards[0].parent, dtype=dtype).to(device)
-    use_onednn_layers(whole)
+    use_cpu_kernels(whole)
     with torch.no_grad():
         expected = [whole(row)[0] for row in tokens.split(1)]
     by_blocks = T5ByBlocks(CONFIG.to_dict(), shards, dtype, torch.device(device))

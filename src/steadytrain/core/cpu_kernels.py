@@ -1,7 +1,8 @@
-"""Faster linear layers and convolutions on a CPU, through the oneDNN library that torch ships with.
+"""Faster linear layers and convolutions on an x86 CPU.
 
-Left alone, torch multiplies matrices with MKL, which reaches half of oneDNN's rate on AMD's AVX-512 processors. And it
-repacks a convolution's weights at every call, which deep in a UNet takes longer than the convolution itself.
+torch multiplies matrices with MKL. On AMD's AVX-512 processors that has half the rate of oneDNN, which torch also ships
+with; on those with only AVX2, MKL is the faster. And torch repacks a convolution's weights at every call, which
+deep in a UNet takes longer than the convolution itself.
 """
 
 from typing import Any
@@ -10,28 +11,32 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, unfold
 
-SMALLEST_WIDTH_FOR_ONEDNN = 256  # narrower layers, such as an adapter's, gain less than the detour costs
+SMALLEST_WIDE_LAYER = 256  # narrower layers, such as an adapter's, gain less than the detour costs
 
 
-def use_onednn_layers(model: nn.Module) -> None:
+def use_cpu_kernels(model: nn.Module) -> None:
     """Give the model's wide layers the forward passes below. Parameters and their names stay as they are."""
-    if not onednn_pays_off():
+    if not has_cpu_kernels():
         return
     for layer in model.modules():
         if type(layer) not in (nn.Linear, nn.Conv2d):
             continue
         assert isinstance(layer, nn.Linear | nn.Conv2d)
-        if not layer.weight.is_cpu or min(layer.weight.shape[:2]) < SMALLEST_WIDTH_FOR_ONEDNN:
+        if not layer.weight.is_cpu or min(layer.weight.shape[:2]) < SMALLEST_WIDE_LAYER:
             continue
         if isinstance(layer, nn.Linear):
-            layer.__class__ = OneDnnLinear
+            layer.__class__ = OneDnnLinear if onednn_pays_off() else nn.Linear
         elif layer.groups == 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
-            layer.__class__ = OneDnnConv2d
+            layer.__class__ = PatchConv2d
+
+
+def has_cpu_kernels() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def onednn_pays_off() -> bool:
     """Go by the hardware and not by a timing, so that a resumed run rounds as the first one did."""
-    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def cpu_computes_in(precision: str) -> bool:
@@ -44,7 +49,7 @@ class OneDnnLinear(nn.Linear):
         return _onednn_linear(inputs, self.weight, self.bias)
 
 
-class OneDnnConv2d(nn.Conv2d):
+class PatchConv2d(nn.Conv2d):
     def forward(self, images: Tensor) -> Tensor:
         if not _is_eager_on_cpu(images) or images.dim() != 4:
             return super().forward(images)
@@ -54,14 +59,19 @@ class OneDnnConv2d(nn.Conv2d):
             for side, kernel, dilation, padding, stride in zip(images.shape[2:], *geometry, strict=True)
         )
         # With few pixels for so many weights, it is cheaper to lay out the patches than to repack the weights.
+        through_onednn = onednn_pays_off()
         if self.kernel_size == self.stride == (1, 1) and self.padding == (0, 0):
             patches = images.flatten(2)
-        elif len(images) * height * width <= self.out_channels // 2:
+        elif len(images) * height * width <= self.out_channels // (2 if through_onednn else 4):
             patches = unfold(images, *geometry)
         else:
             return super().forward(images.contiguous())
-        outputs = _onednn_linear(patches.mT.contiguous(), self.weight.flatten(1), self.bias)
-        return outputs.unflatten(1, (height, width)).permute(0, 3, 1, 2)
+        if through_onednn:
+            outputs = _onednn_linear(patches.mT.contiguous(), self.weight.flatten(1), self.bias)
+            return outputs.unflatten(1, (height, width)).permute(0, 3, 1, 2)
+        weight, columns = self.weight.flatten(1), patches.transpose(0, 1).flatten(1)
+        outputs = weight @ columns if self.bias is None else torch.addmm(self.bias[:, None], weight, columns)
+        return outputs.unflatten(1, (len(images), height, width)).transpose(0, 1).contiguous()
 
 
 class OneDnnProduct(torch.autograd.Function):

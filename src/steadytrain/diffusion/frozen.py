@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from steadytrain.core.cpu_kernels import use_onednn_layers
+from steadytrain.core.cpu_kernels import use_cpu_kernels
 from steadytrain.core.run import Run
 from steadytrain.diffusion.base_model import BaseModel
 
@@ -17,7 +17,7 @@ class OnDemand:
     def get(self) -> Any:
         if self._role not in self._run.frozen:
             self._run.frozen[self._role] = self._base.load(self._role, self._dtype).to(self._run.device)
-            use_onednn_layers(self._run.frozen[self._role])
+            use_cpu_kernels(self._run.frozen[self._role])
         return self._run.frozen[self._role]
 
     def release(self) -> None:

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import T5Config, T5EncoderModel
 
-from steadytrain.core.cpu_kernels import use_onednn_layers
+from steadytrain.core.cpu_kernels import use_cpu_kernels
 from steadytrain.core.precision import autocast_to
 from steadytrain.core.stages import stage
 
@@ -64,6 +64,6 @@ class T5ByBlocks:
                         dtype = torch.float32 if self._dtype == torch.float16 and ".wo." in name else self._dtype
                         tensors[name.removeprefix(f"{part}.")] = file.get_tensor(name).to(self._device, dtype)
         module.load_state_dict(tensors, strict=False, assign=True)
-        use_onednn_layers(module)
+        use_cpu_kernels(module)
         yield module
         module.to("meta")
