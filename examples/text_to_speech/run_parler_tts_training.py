@@ -107,8 +107,7 @@ def main(options: Options) -> None:
                 evaluator.evaluate_if_due(loss_of)
 
         if options.do_train:
-            run.checkpoints.save(run.state)  # so that a finished run can be extended
-            run.save_result()
+            run.save_result(with_checkpoint=True)  # so that a finished run can be extended
         if evaluator and run.finished:
             evaluator.evaluate_if_due(loss_of)
         run.publish(lambda: speech_model_card(options))

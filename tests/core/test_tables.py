@@ -218,3 +218,11 @@ def test_a_damaged_table_is_read_or_refused_by_name(read, suffix, position, junk
         assert f"metadata.{suffix}" in outcome
     else:
         assert all(text == tidy_text(text) for row in outcome for text in row)
+
+
+def test_a_text_that_is_mostly_numbers_is_taken_as_spelled_out(tmp_path):
+    (path := tmp_path / "metadata.csv").write_text("a|Paid $1,250.|Paid one thousand two hundred fifty dollars.\n")
+
+    ((_, cells),) = read_table(path, [Column("file_name"), Column("text")])
+
+    assert cells[1] == ("Paid one thousand two hundred fifty dollars.",)

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+from types import SimpleNamespace
 
 import pytest
 import soundfile
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers.models.t5.modeling_t5 import T5Stack
 
+from steadytrain.core import time_limit
 from steadytrain.core.errors import InputError, NumericalError, Stopped
 from steadytrain.core.run import Run
 from steadytrain.parler import ParlerTTS
@@ -20,6 +22,7 @@ from steadytrain.parler.tokenizer import pad_token_rows
 from steadytrain.parler.weights import ParlerWeights
 from tests.support.speech import GOLDEN, column_of, spoil_tensor, tiny_parler, train_parler, write_clips
 from tests.support.training import metrics
+from tests.support.watching import count_calls
 
 
 @pytest.fixture
@@ -402,3 +405,14 @@ def test_a_tiny_model_learns_a_few_clips_by_heart(train, tmp_path):
     for row, frames in enumerate(clips.label_steps() - 9):
         assert torch.equal(speech.codes[row, :, :frames], undelay_codes(clips.labels(row).T, frames))
         assert speech.audios_length[row] == frames * 512
+
+
+def test_the_time_limit_cuts_generation_short_and_saves(train, held_out, tmp_path, monkeypatch):
+    spoken = count_calls(monkeypatch, ParlerTTS, "generate")
+    monkeypatch.setattr(time_limit, "time", SimpleNamespace(monotonic=lambda: 60.0 * len(spoken)))
+    speaking = {"eval_steps": 2, "predict_with_generate": True, "per_device_eval_batch_size": 1}
+
+    rows = train(max_train_minutes=2.9, **speaking, **held_out)
+
+    assert (len(spoken), column_of(rows, "step")) == (2, [1, 2])
+    assert (tmp_path / "out" / "checkpoint-2").is_dir()

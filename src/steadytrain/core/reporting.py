@@ -24,6 +24,8 @@ def print_table(rows: Mapping[str, str]) -> None:
 
 def describe_steps(progress: Progress, ranks: int) -> str:
     options, plan = progress.options, progress.plan
+    if not progress.total_steps:
+        return "none: nothing is trained"
     done = f", {progress.step:,} done" if progress.step else ""
     return (
         f"{progress.total_steps:,}{done}; {plan.steps_per_epoch:,} an epoch; up to {plan.step_size} samples each "
@@ -49,7 +51,9 @@ class Reporter:
             raise InputError(f"--output_dir: cannot write to {self.options.output_dir}: {error.strerror}.") from error
         self.trackers.start(first_step=progress.step + 1 if progress.step else 0)
         total = max(progress.total_steps, progress.step)
-        self._bar = tqdm(initial=progress.step, total=total, desc="Steps", unit="step", dynamic_ncols=True)
+        self._bar = tqdm(
+            initial=progress.step, total=total, desc="Steps", unit="step", dynamic_ncols=True, disable=not total
+        )
 
     def step_done(self, step: int, row: Mapping[str, float], details: Mapping[str, float]) -> None:
         if self._bar is not None:

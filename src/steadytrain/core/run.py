@@ -5,7 +5,7 @@ import math
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -16,7 +16,7 @@ import transformers
 from steadytrain.core.checkpointing import Checkpointer
 from steadytrain.core.compiling import compile_in_place
 from steadytrain.core.console import first_few, say, warn
-from steadytrain.core.cpu_kernels import use_onednn_layers
+from steadytrain.core.cpu_kernels import use_cpu_kernels
 from steadytrain.core.deepspeed_engine import reconcile_with_deepspeed
 from steadytrain.core.devices import create_accelerator, describe_devices, describe_precision, uses_deepspeed
 from steadytrain.core.divergence import DivergenceWatch
@@ -34,7 +34,7 @@ from steadytrain.core.sampling import Samples, StepPlan, deal_to_rank, split_ste
 from steadytrain.core.signals import StopSignals
 from steadytrain.core.stages import stage
 from steadytrain.core.step import LossFunction, Step, named_losses, weighted_sums
-from steadytrain.core.time_limit import TimeLimit
+from steadytrain.core.time_limit import Paced, TimeLimit
 from steadytrain.core.training_state import Progress, TrainingState, announce_changes
 from steadytrain.core.weights import Weights
 
@@ -150,7 +150,7 @@ class Run:
     def prepare(self, weights: Weights, optimizer: torch.optim.Optimizer) -> None:
         """Restore the checkpoint, if any, and get the models ready to train. They must be on `device` by now."""
         for model in weights.models.values():
-            use_onednn_layers(model.train())
+            use_cpu_kernels(model.train())
         compile_in_place(weights.models.values(), self.accelerator, by_block=self.options.compile)
         self.ranks.gather(None)  # a rank that is still downloading must not keep the others waiting inside NCCL
         state = TrainingState(self.accelerator, weights, optimizer, self.progress, self.resumed)
@@ -270,13 +270,17 @@ class Run:
             for module, training in modes:
                 module.training = training
 
+    def paced(self, work: Iterable[Paced]) -> Iterable[Paced]:
+        """Let `--max_train_minutes` end the run between pieces of an evaluation, once it has taken a step."""
+        return self.time_limit.pace(work) if self.step else work
+
     @stage("evaluation")
     def evaluate(self, loss_of: LossFunction, samples: Samples[Any], batch_size: int) -> dict[str, float]:
         """Return the mean losses over `samples`, as `eval_loss` and so on. Every call draws the same numbers."""
         draws = [Draw(index, derive_seed("evaluation", index)) for index in range(len(samples))]
         mine = split_step(samples, draws, batch_size)[self.ranks.index :: self.ranks.count]
-        parts = self.time_limit.pace(mine) if self.step else mine  # however short its time, a run takes a step
         with self.evaluating():
+            parts = self.paced(mine)
             sums = weighted_sums([(named_losses(loss_of(samples.batch(part.draws))), part.share) for part in parts])
         return {f"eval_{name}": value for name, value in _added_up(self.ranks.gather(sums)).items()}
 
@@ -290,9 +294,11 @@ class Run:
                 f"Try an earlier checkpoint, or a lower {self.options.flag('learning_rate')}."
             )
 
-    def save_result(self) -> None:
+    def save_result(self, with_checkpoint: bool = False) -> None:
         """Write the trained weights to the output folder. Do this before anything else that could fail."""
         self.checkpoints.save_result(self.state)
+        if with_checkpoint:
+            self.checkpoints.save(self.state)
         self.checkpoints.prune()
         skipped = self.progress.skipped_steps
         overflows = f" {skipped} steps were skipped while the fp16 loss scale adapted." if skipped else ""

@@ -277,8 +277,10 @@ def _text_is_third_cell(path: Path, opening: Sequence[str]) -> bool:
 
 
 def _spells_out(written: str, spelled: str) -> bool:
-    first, second = ("".join(filter(str.isalpha, text[:200].casefold())) for text in (written, spelled))
-    return not first or SequenceMatcher(None, first, second, autojunk=False).ratio() >= 0.6
+    """Half of the words remain, or in a script without spaces most of the letters."""
+    first, second = (re.findall(r"[^\W\d_]+", text[:200].casefold()) for text in (written, spelled))
+    letters = SequenceMatcher(None, "".join(first), "".join(second), autojunk=False)
+    return 2 * sum(word in second for word in first) >= len(first) or letters.ratio() >= 0.6
 
 
 def _ljspeech_cells(line: str) -> list[str]:

@@ -78,7 +78,7 @@ class Validator:
         run, options = self._run, self._options
         seeds = [derive_seed(run.seed, "sample", number) for number in range(options.num_validation_images)]
         gallery: Gallery = [(prompt, []) for prompt in options.sample_prompts]
-        for (prompt, images), seed in run.time_limit.pace(itertools.product(gallery, seeds)):
+        for (prompt, images), seed in run.paced(itertools.product(gallery, seeds)):
             images += self._painter.paint(prompt, [seed], options.validation_inference_steps)
         stem, stored = f"samples/step-{run.step:06d}", []
         for row, (prompt, images) in enumerate(gallery):

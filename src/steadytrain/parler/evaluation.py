@@ -37,6 +37,8 @@ class SpeechEvaluator:
 
     def evaluate_if_due(self, loss_of: LossFunction) -> None:
         run, options = self.run, self.options
+        if run.out_of_time:
+            return
         if run.step == 0 or run.finished:
             loss_is_due = speech_is_due = run.finished or options.eval_on_start
         else:
@@ -56,7 +58,8 @@ class SpeechEvaluator:
         folder = Path(self.options.output_dir, "samples", f"step-{run.step:06}")
         with run.evaluating():
             try:
-                spoken = dict(pair for batch in with_progress(mine, "Speaking") for pair in self.speak(batch))
+                in_time = run.paced(with_progress(mine, "Speaking"))
+                spoken = dict(pair for batch in in_time for pair in self.speak(batch))
             except Exception as error:
                 warn(f"The speech of step {run.step} failed, which does not affect the training: {error!r}")
                 spoken = {}
