@@ -52,9 +52,8 @@ def test_the_loss_is_flow_matching(train, models, pictures, monkeypatch, scheme,
     error = noisy - sigma * seen.output - latents if precondition else seen.output - (noise - latents)
     weight = {"sigma_sqrt": sigma**-2, "cosmap": 2 / (math.pi * (1 - 2 * sigma + 2 * sigma**2))}.get(scheme, 1)
 
-    torch.testing.assert_close(
-        noisy, (1 - sigma) * latents + sigma * noise, atol=0.015, rtol=0
-    )  # resizing rounds to 8 bits
+    # Resizing rounds to 8 bits.
+    torch.testing.assert_close(noisy, (1 - sigma) * latents + sigma * noise, atol=0.015, rtol=0)
     assert metrics(output)[1] == pytest.approx((weight * error**2).mean().item(), rel=1e-3)
 
 

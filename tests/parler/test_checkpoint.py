@@ -97,7 +97,7 @@ def test_a_model_on_the_hub_is_found_in_the_hub_cache(tmp_path, monkeypatch):
     (repository / "refs/main").write_text(commit)
 
     assert ParlerTTS.from_pretrained("someone/voice", cache_dir=str(tmp_path)).config.decoder.num_codebooks == 9
-    with pytest.raises(InputError, match="someone/else is not a folder, and could not be fetched"):
+    with pytest.raises(InputError, match="someone/else is not a folder, and cannot be fetched"):
         ParlerTTS.from_pretrained("someone/else", cache_dir=str(tmp_path))
 
 

@@ -60,7 +60,7 @@ def test_clap_scores_beside_judges_that_cannot_load(tmp_path, capsys, monkeypatc
     assert summarize_speech_scores(rows, 25) == {"clap": pytest.approx((rows[0]["clap"] + rows[1]["clap"]) / 2)}
     assert -1 <= rows[0]["clap"] != rows[1]["clap"] <= 1
     warnings = capsys.readouterr().err
-    assert "absent is not a folder" in warnings
+    assert "absent does not exist" in warnings
     assert "pip install torchaudio" in warnings
 
 

@@ -119,7 +119,7 @@ def open_media_folder(
 
     tables = _metadata_tables(root, others, chosen, other_splits) if text_columns else {}
     rows = _files_with_rows(root, tables, media, set(other_splits), [file_column, *text_columns])
-    unwanted = _prefixes_inside(root, without)
+    unwanted = prefixes_inside(root, without)
     samples = [sample for sample in rows if not sample.name.startswith(unwanted)]
     listed = {sample.name for sample in samples}
     unsorted = len(samples) if in_row_order else 0
@@ -162,7 +162,8 @@ def open_media_folder(
     )
 
 
-def _prefixes_inside(root: Path, folders: Collection[Path]) -> tuple[str, ...]:
+def prefixes_inside(root: Path, folders: Collection[Path]) -> tuple[str, ...]:
+    """Spell those of the folders that lie below the root as the beginnings of their files' names."""
     root, resolved = root.resolve(), (folder.resolve() for folder in folders)
     return tuple(f"{folder.relative_to(root).as_posix()}/" for folder in resolved if root in folder.parents)
 

@@ -44,9 +44,8 @@ def upload_result(options: RunOptions, files: Iterable[str], card: str) -> None:
 
 def model_card(title: str, base_model: str, sections: Iterable[str], metadata: Mapping[str, Any]) -> str:
     """Assemble a card. Users' text belongs in `metadata`, or in a section through `verbatim`."""
-    on_hub = (
-        not Path(base_model).expanduser().exists()
-    )  # a local path is private, and the Hub refuses it as a base model
+    # A local path is private, and the Hub refuses it as a base model.
+    on_hub = not Path(base_model).expanduser().exists()
     header = ModelCardData(base_model=base_model if on_hub else None, **metadata).to_yaml()
     origin = f"Trained with steadytrain from:\n\n{verbatim(base_model if on_hub else Path(base_model).name)}"
     return "\n\n".join([f"---\n{header}\n---", f"# {title}", origin, *sections]) + "\n"

@@ -3,6 +3,7 @@
 import json
 import pickle
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from safetensors import SafetensorError
 from steadytrain.core.cache import TensorCache, cache_root, files_identity
 from steadytrain.core.console import first_few, say
 from steadytrain.core.errors import InputError
+from steadytrain.core.model_source import locate_model, refuse_lfs_pointers
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.image_options import ImageOptions
-from steadytrain.diffusion.model_files import ModelFiles, locate_model, refuse_lfs_pointers
+from steadytrain.diffusion.model_files import ModelFiles
 from steadytrain.diffusion.single_file import unpack_single_file
 
 MODEL_FLAG = "--pretrained_model_name_or_path"
@@ -53,13 +55,11 @@ class BaseModel:
             )
         else:
             options.note_unused("unless the model is a single file", "single_file_config")
-        self._files = ModelFiles(self._source, options, options.revision)
+        self._files = ModelFiles(str(self._source), options.revision, options.cache_dir, options.hub_token)
         self._vae_files = None
         if separate_vae:
-            flag = "--pretrained_vae_model_name_or_path"
-            if Path(vae_source := locate_model(separate_vae, flag)).is_file():
-                raise InputError(f"{flag}: {separate_vae} is a file. Name a folder or repository with its config.json.")
-            self._vae_files = ModelFiles(vae_source, options)
+            vae_source = locate_model(separate_vae, "--pretrained_vae_model_name_or_path")
+            self._vae_files = replace(self._files, name=str(vae_source), revision=None)
 
         self.index = self._files.read_json("model_index.json")
         listed = [role for role, entry in self.index.items() if isinstance(entry, list) and entry[1] is not None]
@@ -143,9 +143,7 @@ class BaseModel:
     @stage("loading a model")
     def load(self, role: str, dtype: torch.dtype, revision: str | None = None) -> Any:
         """Load a component straight into `dtype`, frozen and on the CPU. A missing tensor is an error."""
-        files, component = (
-            (ModelFiles(self._source, self.options, revision), role) if revision else self._whereabouts(role)
-        )
+        files, component = (replace(self._files, revision=revision), role) if revision else self._whereabouts(role)
         variant, folder = self._variant_of(files, component), files.folder(component)
         weights = self._weights_in(files, component, role)
         if variant != self._variant:
@@ -186,7 +184,7 @@ class BaseModel:
 
     def _weights_in(self, files: ModelFiles, component: str, role: str) -> list[Path]:
         if not (weights := files.weights(component, self._variant_of(files, component))):
-            raise InputError(f"The {role} of {files.source} has no ordinary weight files. Does it need --variant?")
+            raise InputError(f"The {role} of {files.name} has no ordinary weight files. Does it need --variant?")
         refuse_lfs_pointers(weights)
         return weights
 

@@ -9,6 +9,7 @@ from PIL import Image
 
 from steadytrain.core.console import first_few, say
 from steadytrain.core.errors import InputError
+from steadytrain.core.folders import prefixes_inside
 from steadytrain.core.randomness import derive_seed
 from steadytrain.core.run import Run
 from steadytrain.diffusion.base_model import BaseModel
@@ -33,11 +34,9 @@ class ImageData(NamedTuple):
     def captions_ahead(self, run: Run) -> list[str] | None:
         """List every text that the run will encode, or return None if there are too many to wait for."""
         options = self.training.options
+        draws = list(itertools.islice(run.upcoming_draws(), MOST_CAPTIONS_AHEAD + 1))
         try:
-            if (
-                len(draws := list(itertools.islice(run.upcoming_draws(), MOST_CAPTIONS_AHEAD + 1)))
-                <= MOST_CAPTIONS_AHEAD
-            ):
+            if len(draws) <= MOST_CAPTIONS_AHEAD:
                 captions = self.training.captions_of(draws)
             elif len(self.training.images) <= MOST_CAPTIONS_AHEAD:
                 captions = self.training.all_captions()
@@ -72,13 +71,12 @@ def open_training_set(
         )
     root = Path(options.dataset_name or "", folder or "").expanduser().resolve()
     others = (options.output_dir, f"{options.output_dir}/samples", options.eval_data_dir, class_folder)
-    return _without_folders(images, root, [Path(other).expanduser().resolve() for other in others if other])
+    return _without_folders(images, root, [Path(other).expanduser() for other in others if other])
 
 
 def _without_folders(images: ImageSet, root: Path, folders: list[Path]) -> ImageSet:
     """Keep the run's own samples, and its class and held-out images, out of the training set that they lie in."""
-    prefixes = tuple(f"{folder.relative_to(root).as_posix()}/" for folder in folders if root in folder.parents)
-    if not prefixes:
+    if not (prefixes := prefixes_inside(root, folders)):
         return images
     kept = [index for index in range(len(images)) if not images.name(index).startswith(prefixes)]
     if not kept:

@@ -1,4 +1,4 @@
-"""Finding a model's files, in a folder or on the Hub, and reading its tensors."""
+"""Reading a model's tensors, and checking them against its config."""
 
 import json
 import pickle
@@ -15,74 +15,34 @@ from torch import Tensor
 
 from steadytrain.core.console import first_few
 from steadytrain.core.errors import InputError
+from steadytrain.core.model_source import ModelSource, refuse_lfs_pointers
 
 SMALL_MODEL_FILES = ["*.json", "*.model", "vocab.txt", "merges.txt"]
 MODEL_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-@dataclass(frozen=True)
-class PretrainedFiles:
-    """A model's name. Its small files are fetched apart from its weights, so that input can be checked early."""
-
-    name: str
-    revision: str | None = None
-    cache_dir: str | None = None
-    token: str | None = field(default=None, repr=False)
-    _fetched: dict[tuple[str, ...], Path] = field(default_factory=dict, init=False, repr=False, compare=False)
+class PretrainedFiles(ModelSource):
+    """A model in transformers' layout."""
 
     def sibling(self, name: str) -> "PretrainedFiles":
         """Another model, reached with the same cache and token."""
         return self if name == self.name else PretrainedFiles(name, None, self.cache_dir, self.token)
 
-    def folder(self, patterns: list[str] = SMALL_MODEL_FILES) -> Path:
-        local = Path(self.name).expanduser()
-        if local.is_dir():
-            return local
-        if local.is_absolute() or self.name.startswith(".") or local.exists():
-            raise InputError(f"{self.name} is not a folder. Name a model's folder, or a repository on the Hub.")
-        if tuple(patterns) not in self._fetched:
-            self._fetched[tuple(patterns)] = self._download(patterns)
-        return self._fetched[tuple(patterns)]
-
-    def _download(self, patterns: list[str]) -> Path:
-        try:
-            return Path(
-                snapshot_download(
-                    self.name,
-                    revision=self.revision,
-                    cache_dir=self.cache_dir,
-                    token=self.token,
-                    allow_patterns=patterns,
-                )
-            )
-        except Exception as error:  # the Hub client passes on the errors of whichever HTTP library it uses
-            raise InputError(
-                f"{self.name} is not a folder, and could not be fetched from the Hub ({type(error).__name__}). "
-                "Check the name and the connection; a private model also needs `hf auth login`."
-            ) from error
-
-    def read_json(self, file_name: str, required: bool = True) -> dict[str, Any]:
-        path = self.folder() / file_name
-        if not path.is_file():
-            if required:
-                raise InputError(f"{self.name} has no {file_name}. Name the folder that the model was saved to.")
-            return {}
-        try:
-            return json.loads(path.read_text(encoding="utf-8"))
-        except ValueError as error:
-            raise InputError(f"{path} is not valid JSON ({error}). Restore the file.") from error
+    def folder(self) -> Path:
+        """Return the folder, with the configs and vocabularies in it."""
+        return self.provide(SMALL_MODEL_FILES)
 
     def tensors(self) -> dict[str, Tensor]:
         """Every stored tensor, mapped from disk rather than read into memory."""
         for file_name in MODEL_WEIGHT_FILES:
             index = self.read_json(f"{file_name}.index.json", required=False)
-            if (self.folder([file_name]) / file_name).is_file():
+            if (self.provide([file_name]) / file_name).is_file():
                 shards = [file_name]
             elif index:
                 shards = sorted(set(index["weight_map"].values()))
             else:
                 continue
-            folder = self.folder(shards)
+            folder = self.provide(shards)
             return {name: tensor for shard in shards for name, tensor in read_tensor_file(folder / shard).items()}
         raise InputError(f"{self.name} has no model.safetensors. Name the folder that the model was saved to.")
 
@@ -92,6 +52,7 @@ def holds_model_weights(folder: str) -> bool:
 
 
 def read_tensor_file(path: Path) -> dict[str, Any]:
+    refuse_lfs_pointers([path])
     try:
         if path.suffix == ".safetensors":
             return load_file(path)

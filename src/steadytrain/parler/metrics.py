@@ -30,7 +30,7 @@ class SpokenSample(NamedTuple):
 
 
 def judge_source(files: PretrainedFiles) -> dict[str, Any]:
-    files.folder(["config.json"])  # fails in one line if there is no such model
+    files.provide(["config.json"])  # fails in one line if there is no such model
     return {"pretrained_model_name_or_path": files.name, "cache_dir": files.cache_dir, "token": files.token}
 
 

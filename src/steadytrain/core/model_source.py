@@ -1,0 +1,79 @@
+"""A pretrained model's files, in a folder or on the Hub, of which no more is downloaded than a run reads."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from steadytrain.core.errors import InputError
+from steadytrain.core.folders import existing_folder
+
+
+def locate_model(name: str, flag: str) -> Path | str:
+    """Return a local path as a Path, and a name on the Hub as it is."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path raises for an unknown user
+    if name and path.exists():
+        return path
+    if path.suffix in (".safetensors", ".ckpt"):
+        raise InputError(f"{flag}: there is no file {name}.")
+    could_be_on_hub = name.count("/") <= 1 and name[:1].isalnum() and name.isascii() and not set(name) & set("\"' \\")
+    return name if could_be_on_hub else existing_folder(name, flag)
+
+
+def refuse_lfs_pointers(paths: Iterable[Path]) -> None:
+    for path in filter(Path.is_file, paths):
+        if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is only Git LFS's pointer to the file. Run `git lfs pull` in its repository.")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Small files are fetched apart from the weights, so that input can be checked early."""
+
+    name: str
+    revision: str | None = None
+    cache_dir: str | None = None
+    token: str | None = field(default=None, repr=False)
+    _fetched: dict[tuple[str, ...], Path] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def provide(self, patterns: Sequence[str]) -> Path:
+        """Return the model's folder, with those of its files in it that match the patterns."""
+        if isinstance(place := locate_model(self.name, "The model"), Path):
+            if not place.is_dir():
+                raise InputError(f"{self.name} is not a folder. Name a model's folder, or a repository on the Hub.")
+            return place
+        if tuple(patterns) not in self._fetched:
+            self._fetched[tuple(patterns)] = self._download(list(patterns))
+        return self._fetched[tuple(patterns)]
+
+    def read_json(self, file_name: str, required: bool = True) -> dict[str, Any]:
+        path = self.provide([file_name]) / file_name
+        if not path.is_file():
+            if required:
+                raise InputError(f"{self.name} has no {file_name}. Name the folder that the model was saved to.")
+            return {}
+        try:
+            return json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"{path} cannot be read as JSON ({error}). Restore the file.") from error
+
+    def _download(self, patterns: list[str]) -> Path:
+        try:
+            return Path(
+                snapshot_download(
+                    self.name,
+                    revision=self.revision,
+                    cache_dir=self.cache_dir,
+                    token=self.token,
+                    allow_patterns=patterns,
+                )
+            )
+        except Exception as error:  # the Hub client passes on the errors of whichever HTTP library it uses
+            raise InputError(
+                f"{self.name} is not a folder, and cannot be fetched from the Hub. Check the name, the revision and "
+                f"the connection; a gated or private model needs `hf auth login`. {error}"
+            ) from error
