@@ -91,15 +91,9 @@ def test_pruning_goes_by_number_and_does_not_follow_links(tmp_path):
     assert open_checkpoint(elsewhere).step == 1
 
 
-def test_a_new_result_replaces_all_files_of_the_old_one_and_none_outside(tmp_path):
-    folder, manifest = OutputFolder(tmp_path / "out"), Manifest(1, 0, 0, 1, 1, 0, 0, [], {}, [])
-    with folder.locked():
-        folder.add_result(write, manifest)
-        folder.make_way(-1, 1, folder.path / "metrics.jsonl")
-        folder.add_result(lambda staging: (staging / "adapter").touch(), manifest)
+def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path):
+    listing = add(OutputFolder(tmp_path), 1) / "steadytrain.json"
+    listing.write_text(listing.read_text().replace('"optimizer.bin"', '"../checkpoint-1/optimizer.bin"'))
 
-    assert not (folder.path / "unet" / "weights").exists()
-    assert (folder.path / "earlier-runs" / "1" / "unet" / "weights").exists()
-    listing = folder.path / "steadytrain.json"
-    listing.write_text(listing.read_text().replace('"adapter"', '"../out/adapter"'))
-    assert folder.result() is None
+    with pytest.raises(DamagedCheckpointError):
+        open_checkpoint(listing.parent)

@@ -7,6 +7,7 @@ import pytest
 from steadytrain.core.errors import InputError
 from steadytrain.diffusion.base_model import BaseModel
 from tests.support.image_models import sd_pipeline
+from tests.support.training import assert_identical
 from tests.support.watching import count_calls
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
@@ -38,3 +39,15 @@ def test_an_inpainting_model_and_a_vae_in_one_file(train, models, tmp_path):
         train(pretrained_model_name_or_path=tmp_path / "inpainting")
     with pytest.raises(InputError, match="is not a folder"):
         train("sdxl", pretrained_vae_model_name_or_path=models["sdxl"] / "vae" / "diffusion_pytorch_model.safetensors")
+
+
+def test_a_cache_that_holds_only_the_needed_files_serves_offline(train, models, hub, tmp_path, monkeypatch):
+    base = shutil.copytree(models["lora"], tmp_path / "base")
+    (base / "text_encoder" / "model.safetensors.index.fp16.json").write_text("{}")
+    hub.host("me/base", base)
+    online = train(name="online", pretrained_model_name_or_path="me/base")
+    (unneeded,) = (tmp_path / "hf" / "hub").rglob("*.index.fp16.json")
+    unneeded.unlink()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    assert_identical(online, train(pretrained_model_name_or_path="me/base"))

@@ -51,13 +51,13 @@ def test_an_fp16_vae_that_overflows_moves_to_float32(device, capsys):
     assert capsys.readouterr().err.count("overflows") == 1
 
 
-def test_a_trained_vae_gets_its_true_gradient_after_an_overflow():
-    vae, pixels = make_overflow_in_fp16(tiny_vae()), torch.randn(2, 3, 16, 16)
-    weight = vae.encoder.conv_in.weight
+def test_the_true_gradient_passes_through_after_an_overflow():
+    vae, pixels = make_overflow_in_fp16(tiny_vae()).half(), torch.randn(2, 3, 16, 16)
+    pixels.requires_grad_()
 
-    ours = torch.autograd.grad(encode_safely(vae, pixels, torch.float16).mean.sum(), weight)
+    ours = torch.autograd.grad(encode_safely(vae, pixels).mean.sum(), pixels)
 
-    torch.testing.assert_close(ours, torch.autograd.grad(vae.encode(pixels).latent_dist.mean.sum(), weight))
+    torch.testing.assert_close(ours, torch.autograd.grad(vae.encode(pixels).latent_dist.mean.sum(), pixels))
 
 
 def test_the_vae_is_not_blamed_for_a_nan_that_it_was_given(capsys):

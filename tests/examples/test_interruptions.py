@@ -114,6 +114,14 @@ def test_the_time_limit_cuts_a_round_of_samples_short(train, paintings):
     assert_continues_to_the_unbroken_result(train, output)
 
 
+def test_a_last_validation_that_runs_out_of_time_is_left_to_the_next_run(train, paintings, capsys):
+    run = {"validation_prompt": "x", "validation_inference_steps": 1, "resume_from_checkpoint": "latest"}
+
+    assert (train(max_train_minutes=2.9, **run) / ADAPTER).exists()
+    assert "The last validation is not done" in capsys.readouterr().out
+    assert (train(**run) / "samples" / "step-000002.png").exists()
+
+
 def test_the_time_limit_interrupts_the_class_images_and_the_next_run_goes_on(train, paintings, tmp_path):
     prior = {"with_prior_preservation": True, "class_data_dir": tmp_path / "class", "class_prompt": "y"}
     prior |= {"num_class_images": 3, "sample_batch_size": 1, "max_train_minutes": 2.9}

@@ -173,9 +173,13 @@ def test_only_a_gpu_gets_pinned_batches_tf32_and_channels_last_weights(device, t
     assert updates[0].groups[0]["fused"]
 
 
-def test_a_model_that_the_last_step_ruins_does_not_end_in_success(train, tmp_path):
+def test_a_model_that_the_last_step_ruins_does_not_end_in_success_or_cost_a_checkpoint(train, tmp_path):
+    run = {"eval_steps": 1, "checkpointing_steps": 1, "checkpoints_total_limit": 1, "resume_from_checkpoint": "latest"}
+    train(max_train_steps=1, **run)
+
     with pytest.raises(NumericalError, match="last eval_loss is nan"):
-        train(learning_rate=1e30, max_train_steps=1, eval_steps=1)
+        train(learning_rate=1e30, **run)
+    assert (tmp_path / "out" / "checkpoint-1").is_dir()
 
 
 @pytest.mark.parametrize("is_native", [True, False])

@@ -207,18 +207,19 @@ def test_extending_a_run_keeps_its_result_although_the_extension_stops_short_of_
     assert list(metrics(output / "earlier-runs" / "1")) == [1, 2, 3, 4, 5]
 
 
-def test_a_result_of_another_tool_is_kept_too(train, tmp_path):
-    (tmp_path / "out").mkdir()
+def test_a_result_of_another_tool_is_kept_too_even_by_a_run_that_was_killed(train, tmp_path):
+    killed = train(name="whole", checkpointing_steps=1) / "checkpoint-1"
+    shutil.copytree(killed, tmp_path / "out" / killed.name)
     (tmp_path / "out" / ADAPTER).write_bytes(b"theirs")
 
-    assert (train() / "earlier-runs" / "1" / ADAPTER).read_bytes() == b"theirs"
+    assert (train(resume_from_checkpoint="latest") / "earlier-runs" / "1" / ADAPTER).read_bytes() == b"theirs"
 
 
 def test_an_earlier_runs_samples_move_away_and_its_export_is_pointed_out(train, capsys):
-    train(export_kohya=True, **SAMPLES)
+    (train(export_kohya=True, **SAMPLES) / "samples" / "mine.png").touch()
     output = train(seed=2)
 
-    assert not (output / "samples").exists()
+    assert [path.name for path in (output / "samples").iterdir()] == ["mine.png"]
     assert (output / "earlier-runs" / "1" / "samples" / "step-000002.png").exists()
     assert "out.safetensors is from an earlier run" in capsys.readouterr().out
 

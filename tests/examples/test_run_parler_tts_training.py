@@ -416,3 +416,4 @@ def test_the_time_limit_cuts_generation_short_and_saves(train, held_out, tmp_pat
 
     assert (len(spoken), column_of(rows, "step")) == (2, [1, 2])
     assert (tmp_path / "out" / "checkpoint-2").is_dir()
+    assert max(column_of(train(max_train_minutes=2.9, **speaking, **held_out), "step")) == 4

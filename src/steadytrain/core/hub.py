@@ -19,7 +19,7 @@ def check_hub_access(options: RunOptions) -> None:
     try:
         _create_repository(options)
     except Exception as error:
-        reason = _without_token(error, options)
+        reason = without_token(error, options.hub_token)
         refused = isinstance(error, HfHubHTTPError) and error.response.status_code in (400, 401, 403, 404)
         if refused or isinstance(error, HFValidationError):
             raise InputError(f"--push_to_hub: check --hub_model_id and your token. {reason}") from None
@@ -37,7 +37,7 @@ def upload_result(options: RunOptions, files: Iterable[str], card: str) -> None:
     except Exception as error:
         raise InputError(
             f"The upload failed, and the result is safe in {folder}. The same command with --resume_from_checkpoint "
-            f"latest uploads it without training again. {_without_token(error, options)}"
+            f"latest uploads it without training again. {without_token(error, options.hub_token)}"
         ) from None
     say(f"Uploaded to {repository}.")
 
@@ -62,5 +62,6 @@ def _create_repository(options: RunOptions) -> str:
     return HfApi(token=options.hub_token).create_repo(name, exist_ok=True).repo_id
 
 
-def _without_token(error: Exception, options: RunOptions) -> str:
-    return str(error).replace(options.hub_token, "***") if options.hub_token else str(error)
+def without_token(error: Exception, token: str | None) -> str:
+    secret = (token or "").strip()  # a stray line end gets the header refused, and is then quoted as an escape
+    return str(error).replace(secret, "***") if secret else str(error)

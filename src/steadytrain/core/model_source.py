@@ -8,9 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import IncompleteSnapshotError
 
 from steadytrain.core.errors import InputError
 from steadytrain.core.folders import existing_folder
+from steadytrain.core.hub import without_token
+
+# Asked for every time, since the Hub's client warns when a request matches no file.
+TOP_LEVEL_CONFIGS = ("config.json", "model_index.json")
 
 
 def locate_model(name: str, flag: str) -> Path | str:
@@ -40,18 +45,21 @@ class ModelSource:
     token: str | None = field(default=None, repr=False)
     _fetched: dict[tuple[str, ...], Path] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    def provide(self, patterns: Sequence[str]) -> Path:
-        """Return the model's folder, with those of its files in it that match the patterns."""
+    def provide(self, patterns: Sequence[str], needs_all: bool = True) -> Path:
+        """Return the model's folder, with those of its files in it that match the patterns.
+
+        Offline, a cache that another tool filled lacks the files that it had no use for. `needs_all` refuses that.
+        """
         if isinstance(place := locate_model(self.name, "The model"), Path):
             if not place.is_dir():
                 raise InputError(f"{self.name} is not a folder. Name a model's folder, or a repository on the Hub.")
             return place
         if tuple(patterns) not in self._fetched:
-            self._fetched[tuple(patterns)] = self._download(list(patterns))
+            self._fetched[tuple(patterns)] = self._download([*patterns, *TOP_LEVEL_CONFIGS], needs_all)
         return self._fetched[tuple(patterns)]
 
     def read_json(self, file_name: str, required: bool = True) -> dict[str, Any]:
-        path = self.provide([file_name]) / file_name
+        path = self.provide([file_name], needs_all=required) / file_name
         if not path.is_file():
             if required:
                 raise InputError(f"{self.name} has no {file_name}. Name the folder that the model was saved to.")
@@ -61,7 +69,7 @@ class ModelSource:
         except (OSError, ValueError) as error:
             raise InputError(f"{path} cannot be read as JSON ({error}). Restore the file.") from error
 
-    def _download(self, patterns: list[str]) -> Path:
+    def _download(self, patterns: list[str], needs_all: bool) -> Path:
         try:
             return Path(
                 snapshot_download(
@@ -73,7 +81,9 @@ class ModelSource:
                 )
             )
         except Exception as error:  # the Hub client passes on the errors of whichever HTTP library it uses
+            if isinstance(error, IncompleteSnapshotError) and not needs_all:
+                return Path(error.snapshot_path)
             raise InputError(
                 f"{self.name} is not a folder, and cannot be fetched from the Hub. Check the name, the revision and "
-                f"the connection; a gated or private model needs `hf auth login`. {error}"
+                f"the connection; a gated or private model needs `hf auth login`. {without_token(error, self.token)}"
             ) from error

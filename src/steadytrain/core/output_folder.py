@@ -28,6 +28,7 @@ from steadytrain.core.stages import is_out_of_memory
 
 # Upstream's Parler trainer adds the epoch. Such folders are resumed, but never pruned.
 CHECKPOINT_NAME = re.compile(r"checkpoint-([0-9]+)(-epoch-[0-9]+)?")
+SAMPLES_NAME = re.compile(r"step-([0-9]{6,})\b")
 EARLIER_RUNS = "earlier-runs"
 
 
@@ -38,7 +39,6 @@ class OutputFolder:
         self.path = path
         self._staging = path / ".staging"
         self._discard = path / ".discard"
-        self._superseded: list[str] = []  # the files of an earlier result
         self._is_foreign = False  # whether the folder may hold a result that no manifest lists, such as upstream's
 
     @contextlib.contextmanager
@@ -101,17 +101,19 @@ class OutputFolder:
         result = None
         with contextlib.suppress(DamagedCheckpointError):
             result = read_manifest(self.path)
-        self._superseded = list(result.files) if result and result.step > step else []
-        self._is_foreign = result is None and not (self.path / f"checkpoint-{step}" / MANIFEST_NAME).exists()
-        if later or self._superseded:
+        superseded = list(result.files) if result and result.step > step else []
+        self._is_foreign = result is None
+        if later or superseded:
             if history.exists():
                 shutil.copy(history, self._shelf)
-            self._keep_copies(self._superseded)  # the result stays in place until there is a new one
+            self._keep_copies(superseded)  # the result stays in place until there is a new one
             for path in reversed(later):
                 path.rename(self._shelf / path.name.replace("checkpoint", "step"))
-            if step < 0 and (self.path / "samples").is_dir():
-                (self.path / "samples").rename(self._shelf / "samples")
-            names = first_few([path.name for path in later] + ["the result"] * bool(self._superseded))
+            for path in sorted(self.path.glob("samples/step-*")) if will_train else ():
+                if (match := SAMPLES_NAME.match(path.name)) and int(match[1]) > step:
+                    (self._shelf / "samples").mkdir(exist_ok=True)
+                    shutil.move(path, self._shelf / "samples")
+            names = first_few([path.name for path in later] + ["the result"] * bool(superseded))
             say(f"{self._shelf} keeps what this run does not continue from: {names}.")
         if result and will_train:
             (self.path / MANIFEST_NAME).unlink()
@@ -136,8 +138,6 @@ class OutputFolder:
             for name in (*manifest.files, MANIFEST_NAME):
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                 (self._staging / name).replace(self.path / name)
-            for name in set(self._superseded) - manifest.files.keys():
-                (self.path / name).unlink(missing_ok=True)
             flush_to_disk(self.path)
         return manifest
 

@@ -38,15 +38,13 @@ class Ranks:
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """Leave the block when all ranks have. If it failed on any, it fails on all, with the same cause."""
+        own = None
         try:
             yield
         except (RunError, Stopped, OutOfTime) as error:
-            error.on_all_ranks = True
-            self.gather(error)
-            raise
-        for failure in self.gather(None):
-            if failure is not None:
-                raise failure
+            own, error.on_all_ranks = error, True
+        if failures := [failure for failure in self.gather(own) if failure is not None]:
+            raise min(failures, key=lambda failure: isinstance(failure, OutOfTime))  # the only one that ends well
 
     def on_main(self, work: Callable[[], Gathered]) -> Gathered:
         """Do the work on the first rank alone, and give its result or its failure to all."""

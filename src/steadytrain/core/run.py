@@ -108,18 +108,15 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         with self._cleanup:
-            all_are_here = self.ranks.count == 1 or getattr(error, "on_all_ranks", False)  # saving takes them all
-            has_unsaved_steps = self._is_whole and self.checkpoints.result is None
             if isinstance(error, OutOfTime):
-                say(f"The time of {self.options.flag('max_train_minutes')} is nearly up.")
-                if has_unsaved_steps:
-                    self._save_for_later()
-                    self.save_result()
-            elif error and all_are_here and has_unsaved_steps:
+                self._stop_in_time()
+            elif error and self._has_unsaved_steps and (self.ranks.count == 1 or getattr(error, "on_all_ranks", False)):
                 try:
-                    self._save_for_later()
+                    self._save_for_later()  # which takes all ranks
                 except Exception as failure:  # the first error is the one to report
                     warn(f"The steps after {self.checkpoints.saved_step} could not be saved. {failure}")
+            if self.checkpoints.result and not isinstance(error, NumericalError):
+                self.checkpoints.prune()
         if is_clean := error is None or isinstance(error, OutOfTime):
             self.accelerator.end_training()
         return is_clean
@@ -248,9 +245,7 @@ class Run:
         if not self.finished and (signal_number := next(filter(None, (report.signal for report in reports)), None)):
             raise Stopped(signal_number)
         if not self.finished and any(report.out_of_time for report in reports):
-            self.out_of_time = True
-            say(f"The time of {self.options.flag('max_train_minutes')} is nearly up.")
-            self._save_for_later()
+            self._stop_in_time()
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -296,13 +291,14 @@ class Run:
 
     def save_result(self, with_checkpoint: bool = False) -> None:
         """Write the trained weights to the output folder. Do this before anything else that could fail."""
+        if self.out_of_time and self.checkpoints.result:
+            return
         self.checkpoints.save_result(self.state)
-        if with_checkpoint:
-            self.checkpoints.save(self.state)
-        self.checkpoints.prune()
         skipped = self.progress.skipped_steps
         overflows = f" {skipped} steps were skipped while the fp16 loss scale adapted." if skipped else ""
         say(f"Saved the result of step {self.step} in {self._folder.path}.{overflows}")
+        if with_checkpoint:
+            self.checkpoints.save(self.state)
 
     def publish(self, card: Callable[[], str], extra_files: Sequence[str] = ()) -> None:
         """With `--push_to_hub`, upload a finished run's result, its card and any further files of the output folder."""
@@ -314,6 +310,20 @@ class Run:
         ours = self.checkpoints.continues_this_folder
         self._folder.make_way(self.step if ours else -1, self.progress.total_steps, self._reporter.metrics.path)
         self._reporter.start(self.progress, keep_history=ours)
+
+    @property
+    def _has_unsaved_steps(self) -> bool:
+        return self._is_whole and self.checkpoints.result is None
+
+    def _stop_in_time(self) -> None:
+        self.out_of_time = True
+        say(f"The time of {self.options.flag('max_train_minutes')} is nearly up.")
+        if self._has_unsaved_steps:
+            self._save_for_later()
+            self.save_result()
+        elif self.checkpoints.result:
+            left = "The last validation and the upload are" if self.options.push_to_hub else "The last validation is"
+            say(f"{left} not done. The same command with --resume_from_checkpoint latest does only that.")
 
     def _save_for_later(self) -> None:
         self._is_whole = False  # once is enough, also if it fails

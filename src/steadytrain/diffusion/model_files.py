@@ -15,7 +15,7 @@ class ModelFiles(ModelSource):
 
     def folder(self, component: str) -> Path:
         """Return a component's folder, with its configs and vocabularies in it."""
-        return self._provide(component, SMALL_FILE_PATTERNS)
+        return self._provide(component, SMALL_FILE_PATTERNS, needs_all=False)
 
     def weights(self, component: str, variant: str | None) -> list[Path]:
         """Return a component's weight files of one variant, in the best format that it has them in."""
@@ -49,5 +49,5 @@ class ModelFiles(ModelSource):
         if config.exists() and "model_type" in (values := json.loads(config.read_bytes())):
             config.write_text(json.dumps(values | {"dtype": "float32", "torch_dtype": "float32"}, indent=2))
 
-    def _provide(self, component: str, patterns: tuple[str, ...]) -> Path:
-        return self.provide([Path(component, pattern).as_posix() for pattern in patterns]) / component
+    def _provide(self, component: str, patterns: tuple[str, ...], needs_all: bool = True) -> Path:
+        return self.provide([Path(component, pattern).as_posix() for pattern in patterns], needs_all) / component

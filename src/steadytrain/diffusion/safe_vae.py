@@ -18,15 +18,15 @@ TILING_WARNING = "The VAE ran out of memory, and encodes in tiles, which changes
 def encode_safely(vae: Any, pixels: torch.Tensor, dtype: torch.dtype | None = None) -> DiagonalGaussianDistribution:
     """Stand in for `vae.encode(pixels).latent_dist`, computing in `dtype` (by default the VAE's) and returning float32.
 
-    Images that overflow fp16 are encoded again in float32. The VAE is left as it was.
+    Images that overflow fp16 are encoded again in float32. If gradients pass through the VAE, it stays in float32.
     """
     dtype = dtype or vae.dtype
     moments = encode_in_chunks(vae, pixels, dtype)
     if dtype == torch.float16 and (overflowed := ~moments.flatten(1).isfinite().all(dim=1)).any():
-        with swapped_values(vae.parameters(), [parameter.data.float() for parameter in vae.parameters()]):
-            if moments.requires_grad:  # the first attempt would spoil the gradient, even of the rows that it got right
-                moments = encode_in_chunks(vae, pixels, torch.float32)
-            else:
+        if moments.requires_grad:  # the first attempt would spoil the gradient, even of the rows that it got right
+            moments = encode_in_chunks(vae.float(), pixels, torch.float32)
+        else:
+            with swapped_values(vae.parameters(), [parameter.data.float() for parameter in vae.parameters()]):
                 moments[overflowed] = encode_in_chunks(vae, pixels[overflowed], torch.float32)
         if moments.isfinite().all():
             _warn_once(vae, "The VAE overflows in fp16, so it encodes in float32 wherever it does.")

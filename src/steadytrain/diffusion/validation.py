@@ -1,4 +1,4 @@
-"""Show whether a run learns: a loss at fixed noise, and sample images. Neither can change or end the run."""
+"""Show whether a run learns: a loss at fixed noise, and sample images. Neither can change or cost a result."""
 
 import contextlib
 import io

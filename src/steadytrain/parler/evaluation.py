@@ -28,6 +28,7 @@ class SpeechEvaluator:
         self, run: Run, options: ParlerOptions, model: ParlerTTS, inputs_of: SpeechInputs, samples: SpeechSamples
     ) -> None:
         self.run, self.options, self.model, self.inputs_of, self.samples = run, options, model, inputs_of, samples
+        self._first_step = run.step
         files = options.model_files
         self.judges = SpeechJudges(
             asr=files.sibling(options.asr_model_name_or_path),
@@ -44,6 +45,8 @@ class SpeechEvaluator:
         else:
             loss_is_due = run.due(options.eval_steps) if options.eval_steps else run.ended_epoch is not None
             speech_is_due = run.due(options.eval_generation_steps) if options.eval_generation_steps else loss_is_due
+            # If that speech was what the last run's time did not suffice for, no run would get past it.
+            speech_is_due &= run.step > self._first_step
         speech_is_due &= options.predict_with_generate
         if loss_is_due or speech_is_due:
             losses = run.evaluate(loss_of, self.samples, options.per_device_eval_batch_size)

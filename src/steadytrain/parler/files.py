@@ -1,14 +1,11 @@
 """Reading a model's tensors, and checking them against its config."""
 
-import json
 import pickle
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -30,7 +27,7 @@ class PretrainedFiles(ModelSource):
 
     def folder(self) -> Path:
         """Return the folder, with the configs and vocabularies in it."""
-        return self.provide(SMALL_MODEL_FILES)
+        return self.provide(SMALL_MODEL_FILES, needs_all=False)
 
     def tensors(self) -> dict[str, Tensor]:
         """Every stored tensor, mapped from disk rather than read into memory."""

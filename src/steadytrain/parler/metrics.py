@@ -15,6 +15,7 @@ from steadytrain.core.console import warn
 from steadytrain.parler.audio import Recording
 from steadytrain.parler.files import PretrainedFiles
 
+JUDGE_SETTINGS: dict[str, Any] = {"dtype": torch.float32, "use_kernels": False}
 SQUIM_SECONDS = 15  # its memory grows quickly with the length
 
 
@@ -37,7 +38,7 @@ def judge_source(files: PretrainedFiles) -> dict[str, Any]:
 def transcribe_speech(samples: Sequence[SpokenSample], files: PretrainedFiles, device: torch.device) -> list[str]:
     source = judge_source(files)
     processor = transformers.AutoProcessor.from_pretrained(**source)
-    whisper = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(**source, dtype=torch.float32).to(device)
+    whisper = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(**source, **JUDGE_SETTINGS).to(device)
     extractor = processor.feature_extractor
     task = {"task": "transcribe"} if getattr(whisper.generation_config, "is_multilingual", False) else {}
     transcripts = []
@@ -59,7 +60,7 @@ def transcribe_speech(samples: Sequence[SpokenSample], files: PretrainedFiles, d
 def clap_similarities(samples: Sequence[SpokenSample], files: PretrainedFiles, device: torch.device) -> list[float]:
     source = judge_source(files)
     processor = transformers.ClapProcessor.from_pretrained(**source)
-    clap = transformers.ClapModel.from_pretrained(**source, dtype=torch.float32).to(device)
+    clap = transformers.ClapModel.from_pretrained(**source, **JUDGE_SETTINGS).to(device)
     rate = processor.feature_extractor.sampling_rate
     similarities = []
     for sample in samples:
