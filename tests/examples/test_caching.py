@@ -11,7 +11,7 @@ from PIL import Image
 from transformers import CLIPTextModel
 
 from steadytrain.core.run import Run
-from steadytrain.diffusion import image_data, image_samples
+from steadytrain.diffusion import image_data, image_samples, latents
 from steadytrain.diffusion.base_model import BaseModel
 from tests.support.image_models import sd_pipeline, write_pictures
 from tests.support.training import assert_alike, assert_identical, differ
@@ -111,9 +111,18 @@ def test_t5_is_never_loaded_whole_and_idle_encoders_leave(train, monkeypatch):
         **THREE_EPOCHS,
     )
 
-    assert [call[1] for call in loads][:3] == ["text_encoder", "text_encoder_2", "transformer"]
-    assert {call[1] for call in loads[3:]} == {"vae"}
-    assert (in_memory[0], in_memory[-1]) == ({"vae"}, set())
+    assert [call[1] for call in loads] == ["text_encoder", "text_encoder_2", "vae", "transformer", "vae"]
+    assert in_memory == [set()] * 9
+
+
+def test_a_large_set_keeps_the_vae_until_an_epoch_has_not_needed_it(train, monkeypatch):
+    in_memory, update = [], Run.update
+    monkeypatch.setattr(Run, "update", lambda run: (in_memory.append("vae" in run.frozen), update(run)))
+    monkeypatch.setattr(latents, "MOST_IMAGES_AHEAD", 2)
+
+    train(**THREE_EPOCHS)
+
+    assert in_memory == [True] * 6 + [False] * 3
 
 
 def test_latents_that_were_tiled_for_lack_of_memory_are_not_stored(train, monkeypatch):
@@ -132,6 +141,7 @@ def test_latents_that_were_tiled_for_lack_of_memory_are_not_stored(train, monkey
 def test_large_data_fills_the_cache_as_it_goes(train, tmp_path, monkeypatch):
     reference = train(name="reference", cache_dir=tmp_path / "ahead", **THREE_EPOCHS)
     monkeypatch.setattr(image_data, "MOST_CAPTIONS_AHEAD", 2)
+    monkeypatch.setattr(latents, "MOST_IMAGES_AHEAD", 2)
     loads, texts = count_calls(monkeypatch, BaseModel, "load"), count_calls(monkeypatch, CLIPTextModel, "forward")
 
     assert_identical(reference, train(**THREE_EPOCHS))

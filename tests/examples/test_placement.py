@@ -74,7 +74,7 @@ def test_a_pass_over_cached_images_never_waits_for_the_device(train, monkeypatch
         passes = waits_by_pass(monkeypatch, gpu)
         train(trainer, train_batch_size=5, mixed_precision="fp16", center_crop=True)
 
-    assert passes[0] != passes[1] == []
+    assert passes == [[], []]
 
 
 def test_a_speech_pass_waits_only_to_find_the_padding(monkeypatch, tmp_path):

@@ -1,5 +1,7 @@
 """From batches to latents, through the cache or the VAE, and from latents back to pictures."""
 
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from PIL import Image
 
 from steadytrain.core.cache import cache_key
+from steadytrain.core.console import with_progress
 from steadytrain.core.errors import NumericalError
 from steadytrain.core.precision import autocast_to
 from steadytrain.core.run import Run
@@ -18,6 +21,9 @@ from steadytrain.diffusion.image_data import ImageData
 from steadytrain.diffusion.image_samples import LatentLookup
 from steadytrain.diffusion.safe_vae import encode_safely, has_tiled_for_memory
 
+MOST_IMAGES_AHEAD = 256  # a larger set should not wait for one process to decode it all
+EPOCHS_TO_MEET_BOTH_FLIPS = 10
+
 
 class LatentCodec:
     """The VAE's weights stay in float32 and autocast does the rest, which leaves a safe precision to fall back on."""
@@ -27,18 +33,33 @@ class LatentCodec:
         self._vae = OnDemand(run, base, "vae", torch.float32)
         self._cache = base.cache
         self._identity = cache_key("latents", base.identity("vae"), run.dtype, run.device.type)
-        self._last_needed = 0
+        self._idle_since: int | None = None  # the first step since its last use that did without the VAE
 
         config = base.config("vae")
         self._shift = _per_channel(config.get("latents_mean") or config.get("shift_factor") or 0.0, run.device)
         self._scale = config.get("scaling_factor", 0.18215) / _per_channel(config.get("latents_std") or 1.0, run.device)
 
     def serve(self, data: ImageData) -> None:
-        """Let the data's readers look in the cache before they decode an image."""
-        progress = self._run.progress
-        epochs = progress.total_steps / progress.plan.steps_per_epoch
+        """Let the data's readers look in the cache before they decode an image. A small set is encoded right away."""
+        if self._cache is None:
+            return
+        run, training = self._run, data.training
+        epochs = run.progress.total_steps / run.progress.plan.steps_per_epoch
         for samples in filter(None, data):
-            samples.lookup = LatentLookup(self._cache, self._identity, epochs) if self._cache else None
+            samples.lookup = LatentLookup(self._cache, self._identity, epochs)
+        if len(training.images) + len(training.class_images or ()) <= MOST_IMAGES_AHEAD:
+            count = len(training) * (EPOCHS_TO_MEET_BOTH_FLIPS if training.options.random_flip else 1)
+            with run.ranks.together():
+                draws = list(itertools.islice(run.upcoming_draws(), run.ranks.index, count, run.ranks.count))
+                self._encode_ahead(training.batch([draw]) for draw in with_progress(draws, "Encoding images"))
+
+    def _encode_ahead(self, batches: Iterable[ImageBatch]) -> None:
+        """Fill the cache and leave memory before the denoiser takes it up, unless the steps need the VAE anyway."""
+        for batch in batches:
+            if None in batch.cache_keys or (self._cache and self._cache.is_full):
+                return
+            self._encode_pixels(batch)
+        self._vae.release()
 
     def encode(self, batch: ImageBatch) -> torch.Tensor:
         """Sample each row's latent distribution, and scale the result as the denoiser expects it."""
@@ -62,13 +83,14 @@ class LatentCodec:
         return [Image.fromarray(image.permute(1, 2, 0).numpy()) for image in levels]
 
     def _use_vae(self) -> Any:
-        self._last_needed = self._run.step if hasattr(self._run, "progress") else 0
+        self._idle_since = None
         return self._vae.get()
 
     def _encode_pixels(self, batch: ImageBatch) -> list[torch.Tensor]:
         run, cache = self._run, self._cache
         if batch.pixels is None:
-            if run.step - self._last_needed > run.progress.plan.steps_per_epoch:
+            self._idle_since = run.step if self._idle_since is None else self._idle_since
+            if run.step - self._idle_since >= run.progress.plan.steps_per_epoch:
                 self._vae.release()
             return []
         pixels = batch.pixels.to(run.device, non_blocking=True).contiguous(memory_format=torch.channels_last)
