@@ -49,6 +49,7 @@ class LatentCodec:
             samples.lookup = LatentLookup(self._cache, self._identity, epochs)
         if len(training.images) + len(training.class_images or ()) <= MOST_IMAGES_AHEAD:
             count = len(training) * (EPOCHS_TO_MEET_BOTH_FLIPS if training.options.random_flip else 1)
+            count = min(count, MOST_IMAGES_AHEAD * EPOCHS_TO_MEET_BOTH_FLIPS)  # --repeats only brings the same again
             with run.ranks.together():
                 draws = list(itertools.islice(run.upcoming_draws(), run.ranks.index, count, run.ranks.count))
                 self._encode_ahead(training.batch([draw]) for draw in with_progress(draws, "Encoding images"))

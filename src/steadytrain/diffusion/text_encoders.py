@@ -8,6 +8,7 @@ import torch
 from steadytrain.core.cache import cache_key
 from steadytrain.core.console import with_progress
 from steadytrain.core.precision import autocast_to
+from steadytrain.core.recomputing import recompute_activations
 from steadytrain.core.run import Run
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.base_model import BaseModel
@@ -59,9 +60,7 @@ class TextEncoder:
         self._is_trained, self._cache = True, None
         model = self._model.get()
         if self._run.options.gradient_checkpointing:
-            # transformers is renaming the method, and warns about the old name.
-            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-            enable({"use_reentrant": False})
+            recompute_activations(model)
             # That also asks for gradients of the embeddings, which only the reentrant kind needs.
             model.disable_input_require_grads()
         return model

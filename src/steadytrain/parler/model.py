@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForTextEncoding
 
 from steadytrain.core.errors import InputError
+from steadytrain.core.recomputing import recompute_activations
 from steadytrain.parler.attention import SinusoidalPositions, sinusoid_table
 from steadytrain.parler.checkpoint import (
     T5_EMBEDDING,
@@ -154,9 +155,7 @@ class ParlerTTS(nn.Module):
         """Recompute each layer in the backward pass. A frozen text encoder has no such pass, and is left alone."""
         self.decoder.stack.gradient_checkpointing = True
         if hasattr(self, "text_encoder") and self.text_encoder.shared.weight.requires_grad:
-            # transformers is renaming the method, and warns about the old name.
-            enable = getattr(self.text_encoder, "activation_checkpointing_enable", None)
-            (enable or self.text_encoder.gradient_checkpointing_enable)()
+            recompute_activations(self.text_encoder)
 
     def condition(
         self,
