@@ -52,7 +52,10 @@ def make_cuda_reproducible():
 
 
 def train_in_process(trainer, arguments):
-    module = script_module(trainer)
+    run_main(script_module(trainer), arguments)
+
+
+def run_main(module, arguments):
     try:
         module.main(parse_options(module.Options, arguments))
     finally:
