@@ -196,11 +196,11 @@ def clip_tokenizer(folder: Path) -> Any:
 
 
 def write_photos(parent: Path, name: str = "photos", captions_beside: bool = False) -> None:
-    folder, dice, rows = parent / name, np.random.default_rng(0), []
+    folder, rng, rows = parent / name, np.random.default_rng(0), []
     folder.mkdir(parents=True)
     for number in range(PICTURES):
         path, caption = folder / f"{number}.jpg", f"a photo of thing number {number}"
-        Image.fromarray(dice.integers(0, 256, (24, 32, 3), dtype=np.uint8)).resize((1024, 768)).save(path)
+        Image.fromarray(rng.integers(0, 256, (24, 32, 3), dtype=np.uint8)).resize((1024, 768)).save(path)
         rows.append(json.dumps({"file_name": path.name, "text": caption}) + "\n")
         if captions_beside:
             path.with_suffix(".caption").write_text(caption)

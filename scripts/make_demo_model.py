@@ -70,7 +70,7 @@ def train_tokenizer() -> CLIPTokenizer:
 def optimizer_steps(model: torch.nn.Module, steps: int, learning_rate: float, title: str) -> Iterator[int]:
     """Yield once a step, and update the model from the gradients that the caller left.
 
-    The rate decays to zero, which smooths the last weights as an EMA would.
+    The learning rate decays to zero, which smooths the last weights as an EMA would.
     """
     optimizer = torch.optim.AdamW(model.parameters(), learning_rate, betas=(0.9, 0.99), fused=True)
     schedule = get_cosine_schedule_with_warmup(optimizer, num_warmup_steps=100, num_training_steps=steps)

@@ -16,7 +16,7 @@ import tokenize
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 PACKAGE = "steadytrain"
 SOURCE_ROOT = Path(__file__).resolve().parents[1] / "src"
@@ -104,6 +104,7 @@ class Module:
         self.tree = ast.parse("\n".join(self.lines), str(path))
         self.imports = imports_in(self.tree.body)
         self.definitions = {name: statement for statement in self.tree.body for name in names_defined(statement)}
+        self.names = {*self.definitions, *(item.binds for item in self.imports)}
         self.needed: set[ast.stmt] = set()
 
     def require_plain_imports(self) -> None:
@@ -136,6 +137,11 @@ class Flattener:
         self.modules: dict[str, Module] = {}  # each after those that it imports
         self.imports: set[Import] = set()
         self.meanings: dict[str, str] = {}
+        self.aliases: dict[str, str] = {}  # old names that the script imports, and what they stand for now
+        tables = self.root / PACKAGE / "compat" / "__init__.py"
+        found: dict[str, Any] = Module(tables).definitions if tables.is_file() else {}
+        self.moved: dict[str, Any] = ast.literal_eval(found["MOVED"].value) if found else {}
+        self.renamed: dict[str, str] = ast.literal_eval(found["RENAMED"].value) if found else {}
 
         self.script.require_plain_imports()
         self.script.needed = set(self.script.tree.body)
@@ -148,14 +154,27 @@ class Flattener:
 
     def load(self, name: str) -> Module:
         if name not in self.modules:
-            path = self.root.joinpath(*name.split("."))
-            module = Module(path / "__init__.py" if path.is_dir() else path.with_suffix(".py"))
+            module = Module(self.path_of(name))
             module.require_plain_imports()
             for item in module.imports:
                 if item.is_ours:
-                    self.load(item.module)
+                    self.load(self.relocated(item).module)
             self.modules[name] = module
         return self.modules[name]
+
+    def path_of(self, module: str) -> Path:
+        path = self.root.joinpath(*module.split("."))
+        return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+
+    def relocated(self, item: Import) -> Import:
+        """Follow an import by a path of release 0.1 to where its name is now."""
+        row = self.moved.get(item.module.partition(".")[2], ())
+        homes = [f"{PACKAGE}.{home}" for home in ([row] if isinstance(row, str) else row)]
+        if not homes or (self.path_of(item.module).is_file() and item.name in Module(self.path_of(item.module)).names):
+            return item
+        names = (self.renamed.get(item.name, item.name), item.name)
+        found = (Import(home, name, "") for name in names for home in homes if name in self.load(home).names)
+        return next(found, Import(homes[0], item.name, ""))
 
     def follow_import(self, importer: Module, item: Import) -> None:
         if not item.is_ours:
@@ -163,8 +182,11 @@ class Flattener:
             if importer is not self.script:
                 self.imports.add(item)
             return
+        written, item = item.name, self.relocated(item)
+        if written != item.name:
+            self.aliases[written] = item.name
         source = self.load(item.module)
-        if item.name not in {*source.definitions, *(other.binds for other in source.imports)}:
+        if item.name not in source.names:
             raise FlattenError(f"{importer.path} imports {item.name}, which {source.path} does not define.")
         self.follow_names(source, [item.name])
 
@@ -195,6 +217,8 @@ class Flattener:
         for name in sorted(self.modules, key=lambda name: not name.startswith(f"{PACKAGE}.core.")):
             if (module := self.modules[name]).needed:
                 sections.append(section(name, ast.get_docstring(module.tree) or "", needed_text(module)))
+        if self.aliases:
+            sections.append(section("Names of release 0.1", "", "\n".join(map(" = ".join, self.aliases.items()))))
         sections.append(section("The trainer", "", body))
         return "\n\n".join([opening, NOTICE, import_block(imports), "\n\n\n".join(sections)]).lstrip() + "\n"
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from steadytrain.core.command_line import parse_options
+from steadytrain.core.cli.parser import parse_options
 from steadytrain.core.errors import InputError, RunError
 from steadytrain.demo import launch
 from steadytrain.demo.picture import DEMO_COLUMNS, DEMO_TILE, draw_demo_row, load_demo_pipeline

@@ -11,14 +11,37 @@ from importlib.metadata import packages_distributions
 import pytest
 
 from scripts.standalone import DEFINITIONS, IMPORTS, Module, imports_in
-from tests.support.training import ROOT
+from tests.support.training import ROOT, run_command
 
 MAY_IMPORT = {
     "core": {"core"},
     "diffusion": {"core", "diffusion"},
     "parler": {"core", "parler"},
-    "examples": {"core", "diffusion", "parler"},
+    "api": {"core", "diffusion", "parler"},
+    "compat": {"core", "diffusion", "parler"},
+    "examples": {"api"},
 }
+# Within a layer, a folder or module imports only those after it. Any that is not listed comes last.
+ORDER = {
+    "core": ["loop", "tracking", "lora", "checkpoints", "engine", "models", "data", "cli"],
+    "diffusion": [
+        "dreambooth",
+        "text_to_image",
+        "export",
+        "generation",
+        "families",
+        "objectives",
+        "encoders",
+        "data",
+        "pretrained",
+    ],
+    "parler": ["training", "data", "cli", "modeling"],
+}
+
+
+def level_of(module_name):
+    order, folder = ORDER[layer_of(module_name)], [*module_name.split("."), ""][2]
+    return order.index(folder) if folder in order else len(order) if folder else -1
 
 
 def layer_of(module_name):
@@ -60,7 +83,7 @@ def test_a_name_is_imported_from_the_module_that_defines_it(flattened):
         (name, item)
         for name, module in flattened.items()
         for item in module.imports
-        if item.is_ours and item.name not in flattened[item.module].definitions
+        if item.is_ours and layer_of(name) != "examples" and item.name not in flattened[item.module].definitions
     ]
     assert not indirect
 
@@ -96,6 +119,33 @@ def test_imports_point_down_and_never_between_speech_and_images(flattened, impor
         if item.is_ours and layer_of(item.module) not in MAY_IMPORT[layer_of(name)]
     ]
     assert not wrong
+
+
+def test_a_folder_imports_only_those_below_it(flattened, imports):
+    wrong = [
+        f"{name} imports {item.module}"
+        for name in flattened
+        for item in imports[name]
+        if item.is_ours and layer_of(item.module) == layer_of(name) in ORDER and level_of(item.module) < level_of(name)
+    ]
+    assert not wrong
+
+
+def test_only_commands_import_the_list_of_families(flattened, imports):
+    assert not [name for name in flattened for item in imports[name] if item.module.endswith("families.known")]
+
+
+def test_what_is_true_of_one_family_is_not_known_elsewhere(flattened):
+    marks = re.compile(r"StableDiffusion\w*Pipeline|SD3Transformer|UNet2DCondition|\"sd(xl|3)?\"|text_encoder_3")
+    knowing = {name for name, module in flattened.items() if marks.search(module.path.read_text(encoding="utf-8"))}
+    assert {name for name in knowing if layer_of(name) != "compat"} == {
+        f"steadytrain.diffusion.families.{family}" for family in ("sd", "sdxl", "sd3")
+    }
+
+
+def test_the_command_starts_without_torch():
+    program = "import sys, steadytrain.__main__; sys.exit('torch' in sys.modules)"
+    assert run_command([sys.executable, "-c", program], expect=None).returncode == 0
 
 
 def test_imports_form_no_cycle(imports):

@@ -102,7 +102,7 @@ def test_a_copy_is_the_script_and_what_it_uses(copies, trainer):
     tree = ast.parse(text)
     assert ast.get_docstring(tree) == ast.get_docstring(ast.parse(script))
     assert text.endswith(script[script.index("\ndef main(") :])
-    assert "\n# steadytrain.core.run\n" in text
+    assert "\n# steadytrain.core.loop.run\n" in text
     assert not [item for item in standalone.imports_in(ast.walk(tree)) if item.is_ours]
 
     defined, read = set(), set()

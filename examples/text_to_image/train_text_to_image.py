@@ -13,41 +13,31 @@ from dataclasses import dataclass
 import torch
 from diffusers.training_utils import compute_dream_and_update_latents
 
-from steadytrain.core.entry import run_script
-from steadytrain.core.errors import InputError
-from steadytrain.core.optimizers import create_adamw
-from steadytrain.core.options import option
-from steadytrain.core.run import Run
-from steadytrain.diffusion.base_model import BaseModel
-from steadytrain.diffusion.denoisers import load_trainable_denoiser
-from steadytrain.diffusion.full_weights import UNetWeights
-from steadytrain.diffusion.generating import Painter
-from steadytrain.diffusion.image_batch import ImageBatch
-from steadytrain.diffusion.image_data import arrange_image_data, open_captioned_images, write_contact_sheet
-from steadytrain.diffusion.image_options import TextToImageOptions
-from steadytrain.diffusion.latents import LatentCodec
-from steadytrain.diffusion.objectives import (
+from steadytrain.api import InputError, Run, option, run_script
+from steadytrain.api.images import (
+    SD,
+    ImageBatch,
+    PipelineWeights,
+    TextToImageOptions,
+    Validator,
     denoising_target,
     draw_noise,
-    load_noise_scheduler,
+    finish_image_run,
     min_snr_weights,
+    open_text_to_image_data,
     squared_error,
+    write_contact_sheet,
 )
-from steadytrain.diffusion.prompts import SDPrompts
-from steadytrain.diffusion.publishing import finish_image_run
-from steadytrain.diffusion.validation import Validator
 
 
 @dataclass(kw_only=True)
 class Options(TextToImageOptions):
     """Full fine-tuning."""
 
-    use_ema: bool = option(False, "Keep a moving average of the weights, and make that the result.")
-    offload_ema: bool = option(False, "Hold the average in the CPU's memory between steps.")
-    foreach_ema: bool = option(False, "Update the average in a few large operations: faster, with more memory.")
-    non_ema_revision: str | None = option(
-        None, "Revision whose UNet is trained, while the average starts at --revision."
-    )
+    use_ema: bool = option(False, "Keep an exponential moving average (EMA) of the weights, as the result.")
+    offload_ema: bool = option(False, "Hold the EMA in the CPU's memory between steps.")
+    foreach_ema: bool = option(False, "Update the EMA in a few large operations: faster, with more memory.")
+    non_ema_revision: str | None = option(None, "Revision whose UNet is trained; the EMA starts at --revision.")
     input_perturbation: float = option(0.0, "Extra noise on the input that the target lacks, commonly 0.1.")
     dream_training: bool = option(False, "DREAM: correct input and target by a first prediction. Costs a forward pass.")
     dream_detail_preservation: float = option(1.0, "DREAM's exponent; larger values correct less.")
@@ -68,57 +58,48 @@ class Options(TextToImageOptions):
 def main(options: Options) -> None:
     """Fine-tune the whole UNet of Stable Diffusion 1.x or 2.x."""
     with Run(options) as run:
-        # Everything that can be checked is checked before a model loads.
-        images = open_captioned_images(options, run.seed)
-        base = BaseModel(options, "StableDiffusionPipeline")
-        base.require_apart_from(options.output_dir)
-        if base.is_local:
+        # Everything that can be checked is checked before any weights load.
+        model = SD(run.runtime, options)
+        model.pipeline.require_apart_from(options.output_dir)
+        if model.pipeline.is_local:
             options.note_unused("on a local model", "non_ema_revision")
-        scheduler = load_noise_scheduler(base, options.prediction_type)
-        prediction_type = scheduler.config.prediction_type
-        if options.dream_training and prediction_type != "epsilon":
-            raise InputError(f"--dream_training works only for epsilon prediction, and this run has {prediction_type}.")
-        data = arrange_image_data(images, base)
+        scheduler = model.scheduler
+        if options.dream_training and (predicts := scheduler.config.prediction_type) != "epsilon":
+            raise InputError(f"--dream_training works only for epsilon prediction, and this run has {predicts}.")
+        data = open_text_to_image_data(run, model)
         run.plan(data.training)
         if options.dry_run:
             return write_contact_sheet(run, data)
 
-        # The frozen encoders work through a cache, and are in memory only while they have work to do.
-        prompts = SDPrompts(run, base)
-        prompts.encode_ahead(data.captions_ahead(run))
-        codec = LatentCodec(run, base)
-        codec.serve(data)
-
-        unet = load_trainable_denoiser(run, base, "unet", options.non_ema_revision)
-        weights = UNetWeights(base, unet, prediction_type)
+        model.precompute(run, data)  # the frozen encoders fill the cache and leave memory
+        unet = model.load_denoiser(trainable=True, revision=options.non_ema_revision)
+        weights = PipelineWeights(model.pipeline, unet, **model.scheduling())
         if options.use_ema:
-            weights.start_average(options.foreach_ema, options.offload_ema, from_base=bool(options.non_ema_revision))
-        run.prepare(weights, create_adamw(unet.parameters(), options))
+            weights.start_ema(options.foreach_ema, options.offload_ema, from_base=bool(options.non_ema_revision))
+        run.prepare(weights)  # and an optimizer of your own, if the flags' will not do
 
         def loss_of(batch: ImageBatch) -> torch.Tensor:
-            latents = codec.encode(batch)
+            latents = model.encode_images(batch)
             noise = added = draw_noise(batch, latents, options.noise_offset)
             if options.input_perturbation:
                 added = noise + options.input_perturbation * batch.noise_like(noise, "perturbation")
             timesteps = batch.timesteps(scheduler.config.num_train_timesteps, run.device)
-            text = prompts.encode(batch.captions)
+            text = model.encode_text(batch.captions)
 
             noisy = scheduler.add_noise(latents, added, timesteps)
             target = denoising_target(scheduler, latents, noise, timesteps)
             if options.dream_training:
-                noisy, target = compute_dream_and_update_latents(
-                    unet, scheduler, timesteps, noise, noisy, target, text.tokens, options.dream_detail_preservation
-                )
-            errors = squared_error(unet(noisy, timesteps, text.tokens).sample, target)
+                dream = (noise, noisy, target, text["prompt_embeds"], options.dream_detail_preservation)
+                noisy, target = compute_dream_and_update_latents(unet, scheduler, timesteps, *dream)
+            errors = squared_error(model.predict(noisy, timesteps, text, batch), target)
             return batch.mean(errors * min_snr_weights(scheduler, timesteps, options.snr_gamma))
 
-        painter = Painter(base, unet, prompts, codec, prediction_type=prediction_type)
-        validator = Validator(run, data, loss_of, painter, shown_weights=weights.averaged)
+        validator = Validator(run, data, loss_of, model, shown_weights=weights.ema_weights)
         validator.check()
         for step in run.steps():
             for batch in step:
                 run.backward(loss_of, batch)
-            run.update()  # check, clip, step, average, log, checkpoint
+            run.update()  # check, clip, step, update the EMA, log, checkpoint
             validator.check()
 
         finish_image_run(run, options, validator)

@@ -11,27 +11,21 @@ from dataclasses import dataclass
 
 import torch
 
-from steadytrain.core.adapters import Adapters, split_commas
-from steadytrain.core.entry import run_script
-from steadytrain.core.optimizers import create_adamw
-from steadytrain.core.run import Run
-from steadytrain.diffusion.base_model import BaseModel
-from steadytrain.diffusion.denoisers import UNET_ATTENTION_LAYERS, load_frozen_denoiser
-from steadytrain.diffusion.generating import Painter
-from steadytrain.diffusion.image_batch import ImageBatch
-from steadytrain.diffusion.image_data import arrange_image_data, open_captioned_images, write_contact_sheet
-from steadytrain.diffusion.image_options import ImageAdapterOptions, TextToImageOptions
-from steadytrain.diffusion.latents import LatentCodec
-from steadytrain.diffusion.objectives import (
+from steadytrain.api import Run, run_script
+from steadytrain.api.images import (
+    SD,
+    ImageAdapterOptions,
+    ImageBatch,
+    TextToImageOptions,
+    Validator,
     denoising_target,
     draw_noise,
-    load_noise_scheduler,
+    finish_image_run,
     min_snr_weights,
+    open_text_to_image_data,
     squared_error,
+    write_contact_sheet,
 )
-from steadytrain.diffusion.prompts import SDPrompts
-from steadytrain.diffusion.publishing import finish_image_run
-from steadytrain.diffusion.validation import Validator
 
 
 @dataclass(kw_only=True)
@@ -44,41 +38,30 @@ class Options(ImageAdapterOptions, TextToImageOptions):
 def main(options: Options) -> None:
     """Train a LoRA adapter for Stable Diffusion 1.x or 2.x."""
     with Run(options) as run:
-        # Everything that can be checked is checked before a model loads.
-        adapters = Adapters(options, run.seed, run.resumed)
-        adapters.require_roles(["unet"])
-        images = open_captioned_images(options, run.seed)
-        base = BaseModel(options, "StableDiffusionPipeline")
-        chosen = split_commas(options.lora_layers)
-        adapters.check_fit("unet", lambda: base.outline("unet"), chosen)
-        scheduler = load_noise_scheduler(base, options.prediction_type)
-        data = arrange_image_data(images, base)
+        # Everything that can be checked is checked before any weights load.
+        model = SD(run.runtime, options)
+        adapters = model.create_adapters(run)
+        data = open_text_to_image_data(run, model)
         run.plan(data.training)
         if options.dry_run:
             return write_contact_sheet(run, data)
 
-        # The frozen encoders work through a cache, and are in memory only while they have work to do.
-        prompts = SDPrompts(run, base)
-        prompts.encode_ahead(data.captions_ahead(run))
-        codec = LatentCodec(run, base)
-        codec.serve(data)
-
-        unet = load_frozen_denoiser(run, base, "unet", options.quantize_base)
-        adapters.attach("unet", unet, UNET_ATTENTION_LAYERS, chosen)
-        run.prepare(adapters, create_adamw(adapters.parameters_of("unet"), options))
+        model.precompute(run, data)  # the frozen encoders fill the cache and leave memory
+        model.attach(adapters)
+        run.prepare(adapters)  # and an optimizer of your own, if the flags' will not do
+        scheduler = model.scheduler
 
         def loss_of(batch: ImageBatch) -> torch.Tensor:
-            latents = codec.encode(batch)
+            latents = model.encode_images(batch)
             noise = draw_noise(batch, latents, options.noise_offset)
             timesteps = batch.timesteps(scheduler.config.num_train_timesteps, run.device)
-            text = prompts.encode(batch.captions)
+            text = model.encode_text(batch.captions)
 
-            prediction = unet(scheduler.add_noise(latents, noise, timesteps), timesteps, text.tokens).sample
+            prediction = model.predict(scheduler.add_noise(latents, noise, timesteps), timesteps, text, batch)
             errors = squared_error(prediction, denoising_target(scheduler, latents, noise, timesteps))
             return batch.mean(errors * min_snr_weights(scheduler, timesteps, options.snr_gamma))
 
-        painter = Painter(base, unet, prompts, codec, prediction_type=scheduler.config.prediction_type)
-        validator = Validator(run, data, loss_of, painter)
+        validator = Validator(run, data, loss_of, model)
         validator.check()
         for step in run.steps():
             for batch in step:

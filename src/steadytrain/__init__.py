@@ -1,1 +1,9 @@
 """Corrected, drop-in fine-tuning scripts for Stable Diffusion, SD3 and Parler-TTS."""
+
+import sys
+
+from steadytrain.compat import MovedModules
+
+__version__ = "0.2.0"
+
+sys.meta_path.insert(0, MovedModules())

@@ -16,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     export = commands.add_parser("export", help="write an adapter in the form that ComfyUI and A1111 load")
     export.add_argument("adapter", type=Path, help="an adapter file, an output folder or a checkpoint")
     export.add_argument("destination", type=Path, nargs="?", help="default: kohya/<name>.safetensors beside it")
+    export.add_argument("--family", help="the base model's family, for an adapter that does not show it: sd, sdxl, sd3")
     options = parser.parse_args(arguments)
 
     # Importing torch takes seconds, which --help should not have to wait for.
@@ -25,11 +26,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
             run_demo(options.output_dir)
         else:
-            from steadytrain.diffusion.kohya import export_kohya, kohya_file_name
+            from steadytrain.diffusion.export.kohya import export_adapter, kohya_file_name
+            from steadytrain.diffusion.families.known import known_families
 
             folder = options.adapter if options.adapter.is_dir() else options.adapter.parent
             destination = options.destination or folder / kohya_file_name(folder)
-            export_kohya(options.adapter, destination)
+            export_adapter(options.adapter, destination, list(known_families().values()), options.family)
             print(f"Wrote {destination}")
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)

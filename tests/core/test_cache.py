@@ -2,7 +2,7 @@ import os
 
 import torch
 
-from steadytrain.core.cache import TensorCache, cache_key
+from steadytrain.core.data.cache import TensorCache, cache_key
 
 ENTRY = [torch.arange(250, dtype=torch.float32), torch.ones(2, dtype=torch.bfloat16)]
 

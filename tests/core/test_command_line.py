@@ -5,9 +5,9 @@ from typing import ClassVar
 
 import pytest
 
-from steadytrain.core.command_line import parse_options
+from steadytrain.core.cli.options import BaseOptions, option
+from steadytrain.core.cli.parser import parse_options
 from steadytrain.core.errors import InputError
-from steadytrain.core.options import BaseOptions, option
 
 
 @dataclass(kw_only=True)

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from steadytrain.core import cpu_kernels
-from steadytrain.core.cpu_kernels import OneDnnLinear, OneDnnProduct, PatchConv2d, use_cpu_kernels
+from steadytrain.core.models import cpu_kernels
+from steadytrain.core.models.cpu_kernels import OneDnnLinear, OneDnnProduct, PatchConv2d, use_cpu_kernels
 from tests.support.training import assert_alike, assert_identical, metrics
 
 pytestmark = pytest.mark.skipif(not cpu_kernels.has_cpu_kernels(), reason="this processor keeps torch's own kernels")

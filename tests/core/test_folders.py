@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from steadytrain.core.data.media_folder import open_media_folder
+from steadytrain.core.data.tables import Column
 from steadytrain.core.errors import InputError
-from steadytrain.core.folders import existing_folder, open_media_folder
-from steadytrain.core.tables import Column
+from steadytrain.core.files import existing_folder
 
 
 def fill(root, *empty_files, texts=None):

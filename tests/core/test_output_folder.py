@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from steadytrain.core.checkpoint_format import DamagedCheckpointError, Manifest, open_checkpoint
+from steadytrain.core.checkpoints.folder import OutputFolder
+from steadytrain.core.checkpoints.format import DamagedCheckpointError, Manifest, open_checkpoint
 from steadytrain.core.errors import InputError
-from steadytrain.core.output_folder import OutputFolder
 
 
 def write(folder):

@@ -1,7 +1,7 @@
 import torch
 from accelerate import Accelerator
 
-from steadytrain.core.role_hooks import checkpoint_by_role
+from steadytrain.core.checkpoints.accelerate_hooks import checkpoint_by_role
 
 
 def test_models_of_one_class_and_width_keep_their_own_weights_compiled_or_not(device, tmp_path):

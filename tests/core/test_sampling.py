@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steadytrain.core.sampling import Position, Samples, StepPlan, deal_to_rank, split_step
-from steadytrain.diffusion.buckets import group_by_bucket
+from steadytrain.core.data.sampler import Position, Samples, StepPlan, deal_to_rank, split_step
+from steadytrain.diffusion.data.buckets import group_by_bucket
 
 bucket_lists = st.lists(st.integers(0, 3), min_size=1, max_size=40)
 seeds, sizes = st.integers(-5, 2**40), st.integers(1, 9)

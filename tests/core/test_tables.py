@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from steadytrain.core.data.tables import Column, read_table
+from steadytrain.core.data.text import MAX_LINE_CHARACTERS, MAX_TEXT_CHARACTERS, read_text_file, tidy_text
 from steadytrain.core.errors import InputError
-from steadytrain.core.tables import Column, read_table
-from steadytrain.core.text_files import MAX_LINE_CHARACTERS, MAX_TEXT_CHARACTERS, read_text_file, tidy_text
 
 COLUMNS = [Column("file_name"), Column("text", "--caption_column")]
 CLEAN = 'file_name,text\na.png,"café, at night"\nb.png,007\nc.png,NA\nd.png,"a ""real"" one"\ne.png,\n'

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from steadytrain.core.errors import InputError
-from steadytrain.diffusion.base_model import BaseModel
+from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 from tests.support.image_models import sd_pipeline
 from tests.support.training import assert_identical
 from tests.support.watching import count_calls
@@ -25,7 +25,7 @@ LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize
 def test_an_incomplete_download(train, models, tmp_path, monkeypatch, name, content, message):
     path = shutil.copytree(models["lora"], tmp_path / "base") / name
     path.write_text(content) if content else path.unlink()
-    loads = count_calls(monkeypatch, BaseModel, "load")
+    loads = count_calls(monkeypatch, PretrainedPipeline, "load")
 
     with pytest.raises(InputError, match=message):
         train(pretrained_model_name_or_path=tmp_path / "base")

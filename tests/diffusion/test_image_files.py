@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from steadytrain.diffusion import image_files
-from steadytrain.diffusion.image_files import BadImageError, decode_image, image_size, image_size_in_file, verify_image
+from steadytrain.diffusion.data import decode as image_files
+from steadytrain.diffusion.data.decode import BadImageError, decode_image, image_size, image_size_in_file, verify_image
 
 NOISE = Image.fromarray(numpy.random.default_rng(0).integers(0, 256, (16, 24, 3), dtype=numpy.uint8))
 # 64 x 32 as stored, red on the left and blue on the right, with the tag for a quarter turn clockwise.

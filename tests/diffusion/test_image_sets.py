@@ -9,10 +9,11 @@ import pytest
 from PIL import Image
 
 from steadytrain.core.errors import InputError
-from steadytrain.diffusion import image_report, image_sets
-from steadytrain.diffusion.image_files import BadImageError
-from steadytrain.diffusion.image_report import check_images
-from steadytrain.diffusion.image_sets import open_image_dataset, open_image_folder
+from steadytrain.diffusion.data import check as image_report
+from steadytrain.diffusion.data import sources as image_sets
+from steadytrain.diffusion.data.check import check_images
+from steadytrain.diffusion.data.decode import BadImageError
+from steadytrain.diffusion.data.sources import open_image_dataset, open_image_folder
 
 
 def png(width=4):

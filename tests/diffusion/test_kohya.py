@@ -7,9 +7,9 @@ from peft import LoraConfig, get_peft_model_state_dict, inject_adapter_in_model
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from steadytrain.core.adapter_files import ADAPTER_FILE
+from steadytrain.compat.images import export_kohya
 from steadytrain.core.errors import InputError, NumericalError
-from steadytrain.diffusion.kohya import export_kohya
+from steadytrain.core.lora.format import ADAPTER_FILE
 from tests.support.image_models import sd3_pipeline, sd_pipeline, sdxl_pipeline
 
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from steadytrain.diffusion.safe_vae import encode_safely
+from steadytrain.diffusion.encoders.vae import encode_safely
 from tests.support.image_models import make_overflow_in_fp16, tiny_vae
 
 

@@ -9,8 +9,8 @@ import torch
 from diffusers import StableDiffusion3Pipeline, StableDiffusionPipeline, StableDiffusionXLPipeline
 from safetensors.torch import save_file
 
+from steadytrain.compat.images import unpack_single_file
 from steadytrain.core.errors import InputError
-from steadytrain.diffusion.single_file import unpack_single_file
 from tests.support.image_models import sd3_pipeline, sd_pipeline, sdxl_pipeline
 from tests.support.original_layout import original_tensors
 from tests.support.training import assert_identical
@@ -170,9 +170,13 @@ def test_without_a_config_that_of_the_official_model_is_used(release, monkeypatc
         ("a.safetensors", None, "not a whole safetensors file"),
         ("a.safetensors", "lora_unet_conv_in.lora_down.weight", "an adapter.*--init_lora"),
         ("a.safetensors", "model.diffusion_model.joint_blocks.0.qkv.scale_weight", "quantized"),
-        ("a.safetensors", "down_blocks.0.weight", "not an SD, SDXL or SD3 model"),
-        ("a.safetensors", "model.diffusion_model.joint_blocks.0.weight", "an SD3 model.*train_dreambooth_lora_sd3"),
-        ("a.safetensors", "model.diffusion_model.input_blocks.0.0.weight", r"1\.x or 2\.x model"),
+        ("a.safetensors", "down_blocks.0.weight", "not a Stable Diffusion XL model"),
+        (
+            "a.safetensors",
+            "model.diffusion_model.joint_blocks.0.weight",
+            "Stable Diffusion 3 model.*train_dreambooth_lora_sd3",
+        ),
+        ("a.safetensors", "model.diffusion_model.input_blocks.0.0.weight", r"1 or 2 model"),
     ],
 )
 def test_a_file_of_another_kind_is_refused_from_its_header(tmp_path, name, key, message):

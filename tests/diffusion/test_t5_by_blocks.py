@@ -6,10 +6,10 @@ from safetensors.torch import load_file, save_file
 from transformers import T5Config, T5EncoderModel
 from transformers.models.t5.modeling_t5 import T5Block
 
-from steadytrain.core.cpu_kernels import use_cpu_kernels
 from steadytrain.core.errors import InputError
-from steadytrain.diffusion import t5_by_blocks
-from steadytrain.diffusion.t5_by_blocks import T5ByBlocks
+from steadytrain.core.models.cpu_kernels import use_cpu_kernels
+from steadytrain.diffusion.encoders import blockwise as t5_by_blocks
+from steadytrain.diffusion.encoders.blockwise import T5ByBlocks
 from tests.support.training import assert_identical
 
 CONFIG = T5Config(

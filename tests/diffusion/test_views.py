@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from steadytrain.diffusion.buckets import bucket_sizes
-from steadytrain.diffusion.views import choose_view, covering_size
+from steadytrain.diffusion.data.buckets import bucket_sizes
+from steadytrain.diffusion.data.crops import choose_view, covering_size
 
 
 @given(

@@ -10,9 +10,11 @@ from diffusers import AutoencoderKL
 from PIL import Image
 from transformers import CLIPTextModel
 
-from steadytrain.core.run import Run
-from steadytrain.diffusion import image_data, image_samples, latents
-from steadytrain.diffusion.base_model import BaseModel
+from steadytrain.core.loop.run import Run
+from steadytrain.diffusion.data import dataset as image_samples
+from steadytrain.diffusion.data import splits as image_data
+from steadytrain.diffusion.encoders import latents
+from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 from tests.support.image_models import sd_pipeline, write_pictures
 from tests.support.training import assert_alike, assert_identical, differ
 from tests.support.watching import count_calls
@@ -42,7 +44,7 @@ def test_each_image_and_caption_is_encoded_once_and_a_second_run_loads_no_encode
     cold = train(**THREE_EPOCHS)
     assert (len(images), len(texts), len(decoded)) == (5, 5, 5)
 
-    loads = count_calls(monkeypatch, BaseModel, "load")
+    loads = count_calls(monkeypatch, PretrainedPipeline, "load")
     assert_identical(cold, train(name="warm", **THREE_EPOCHS))
     assert [call[1] for call in loads] == ["unet"]
 
@@ -100,7 +102,7 @@ def test_deleting_the_cache_during_a_run_changes_nothing(train, monkeypatch):
 def test_t5_is_never_loaded_whole_and_idle_encoders_leave(train, monkeypatch):
     in_memory, update = [], Run.update
     monkeypatch.setattr(Run, "update", lambda run: (in_memory.append(set(run.frozen)), update(run)))
-    loads = count_calls(monkeypatch, BaseModel, "load")
+    loads = count_calls(monkeypatch, PretrainedPipeline, "load")
 
     train(
         "sd3",
@@ -142,7 +144,10 @@ def test_large_data_fills_the_cache_as_it_goes(train, tmp_path, monkeypatch):
     reference = train(name="reference", cache_dir=tmp_path / "ahead", **THREE_EPOCHS)
     monkeypatch.setattr(image_data, "MOST_CAPTIONS_AHEAD", 2)
     monkeypatch.setattr(latents, "MOST_IMAGES_AHEAD", 2)
-    loads, texts = count_calls(monkeypatch, BaseModel, "load"), count_calls(monkeypatch, CLIPTextModel, "forward")
+    loads, texts = (
+        count_calls(monkeypatch, PretrainedPipeline, "load"),
+        count_calls(monkeypatch, CLIPTextModel, "forward"),
+    )
 
     assert_identical(reference, train(**THREE_EPOCHS))
     assert (loads[0][1], len(texts)) == ("unet", 5)

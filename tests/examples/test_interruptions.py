@@ -10,12 +10,12 @@ import pytest
 import torch
 from diffusers import UNet2DConditionModel
 
-from steadytrain.core import time_limit
-from steadytrain.core.checkpoint_format import open_checkpoint
+from steadytrain.core.checkpoints.folder import OutputFolder
+from steadytrain.core.checkpoints.format import open_checkpoint
 from steadytrain.core.errors import InputError
-from steadytrain.core.output_folder import OutputFolder
-from steadytrain.core.run import Run
-from steadytrain.diffusion.generating import Painter
+from steadytrain.core.loop import stopping as time_limit
+from steadytrain.core.loop.run import Run
+from steadytrain.diffusion.families.family import Family
 from tests.support.training import ADAPTER, assert_identical, checkpoint_names, metrics, wait_for_step
 from tests.support.watching import count_calls
 
@@ -99,7 +99,7 @@ def test_the_time_limit_stops_cleanly_with_a_checkpoint_and_an_adapter(train):
 @pytest.fixture
 def paintings(monkeypatch):
     """Stop the run's clock, but for a minute that each call of the painter takes. Returns those calls."""
-    calls = count_calls(monkeypatch, Painter, "paint")
+    calls = count_calls(monkeypatch, Family, "generate_with")
     monkeypatch.setattr(time_limit, "time", SimpleNamespace(monotonic=lambda: 60.0 * len(calls)))
     return calls
 

@@ -12,13 +12,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from steadytrain.core import time_limit
 from steadytrain.core.errors import InputError
-from steadytrain.core.run import Run
-from steadytrain.diffusion import image_report
-from steadytrain.diffusion.base_model import BaseModel
-from steadytrain.diffusion.generating import Painter
-from steadytrain.diffusion.latents import LatentCodec
+from steadytrain.core.loop import stopping as time_limit
+from steadytrain.core.loop.run import Run
+from steadytrain.diffusion.data import check as image_report
+from steadytrain.diffusion.encoders.latents import CachedVAE
+from steadytrain.diffusion.families.family import Family
+from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 from tests.support.image_models import write_pictures
 from tests.support.processes import deepspeed
 from tests.support.training import (
@@ -173,8 +173,8 @@ def test_other_deepspeed_set_ups_resume_and_match_one_process(two_devices, start
 
 
 def let_each_picture_take_a_minute():
-    paint, painted = Painter.paint, []
-    Painter.paint = lambda *arguments: (painted.append(1), paint(*arguments))[1]
+    paint, painted = Family.generate_with, []
+    Family.generate_with = lambda *arguments: (painted.append(1), paint(*arguments))[1]
     time_limit.time = SimpleNamespace(monotonic=lambda: 60.0 * len(painted))
 
 
@@ -188,9 +188,9 @@ def test_time_that_runs_out_on_the_painting_rank_ends_all_cleanly(start, flags, 
 
 
 def poison_the_second_rank():
-    encode = LatentCodec.encode
+    encode = CachedVAE.encode
     if os.environ["RANK"] == "1":
-        LatentCodec.encode = lambda codec, batch: encode(codec, batch) * torch.nan
+        CachedVAE.encode = lambda codec, batch: encode(codec, batch) * torch.nan
 
 
 @pytest.mark.parametrize("backend", ["ddp", pytest.param("deepspeed", marks=pytest.mark.slow)])
@@ -217,7 +217,7 @@ def test_a_bad_file_on_one_rank_ends_all_with_its_name(start, flags, tmp_path):
 
 
 def fail_to_export():
-    BaseModel.copy_to = lambda *arguments, **named: Path("/no/such/folder").stat()
+    PretrainedPipeline.copy_to = lambda *arguments, **named: Path("/no/such/folder").stat()
 
 
 def test_a_failed_export_on_the_first_rank_still_saves_the_last_step(start, flags, tmp_path):
@@ -238,8 +238,8 @@ def test_a_signal_to_one_rank_saves_and_ends_all(start, flags, tmp_path):
 
 
 def make_validation_outlast_the_time_limit():
-    paint = Painter.paint
-    Painter.paint = lambda *arguments: (time.sleep(8), paint(*arguments))[1]
+    paint = Family.generate_with
+    Family.generate_with = lambda *arguments: (time.sleep(8), paint(*arguments))[1]
     update = torch.optim.AdamW.step
 
     def shorten_the_limit(*arguments):

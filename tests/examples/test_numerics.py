@@ -1,5 +1,6 @@
 """Precision has one source, and nothing non-finite is stepped on or saved."""
 
+import itertools
 import shutil
 
 import pytest
@@ -7,9 +8,9 @@ import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
 from safetensors.torch import load_file, save_file
 
-from steadytrain.core.checkpoint_format import open_checkpoint
+from steadytrain.core.checkpoints.format import open_checkpoint
 from steadytrain.core.errors import InputError, NumericalError
-from steadytrain.diffusion.latents import LatentCodec
+from steadytrain.diffusion.encoders.latents import CachedVAE
 from tests.support.training import ADAPTER, checkpoint_names, metrics, trained_weights
 from tests.support.watching import watch_passes, watch_updates
 
@@ -54,15 +55,15 @@ def test_fp8_is_refused(train, monkeypatch):
 
 
 def test_a_nan_loss_names_step_samples_and_stage_and_keeps_the_checkpoint(device, train, tmp_path, monkeypatch):
-    encode, poisoned = LatentCodec.encode, []
+    encode, poisoned, steps = CachedVAE.encode, [], itertools.count(1)
 
     def poison_the_fourth_step(codec, batch):
-        if codec._run.step == 3:
+        if next(steps) >= 4:
             poisoned.extend(batch.names)
             return encode(codec, batch) * torch.nan
         return encode(codec, batch)
 
-    monkeypatch.setattr(LatentCodec, "encode", poison_the_fourth_step)
+    monkeypatch.setattr(CachedVAE, "encode", poison_the_fourth_step)
     with pytest.raises(NumericalError) as failure:
         train(max_train_steps=5, checkpointing_steps=1, checkpoints_total_limit=1)
 

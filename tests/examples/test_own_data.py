@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from steadytrain.core.errors import InputError
-from steadytrain.diffusion import image_report
-from steadytrain.diffusion.base_model import BaseModel
+from steadytrain.diffusion.data import check as image_report
+from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 from tests.support.image_models import write_pictures
 from tests.support.training import ADAPTER, assert_identical, checkpoint_names, metrics
 from tests.support.watching import count_calls, watch_passes
@@ -78,7 +78,7 @@ def test_the_runs_own_folders_inside_the_data_are_not_trained_on(train, tmp_path
 
 
 def test_a_dry_run_prints_the_plan_and_draws_a_sheet_without_loading_a_model(train, monkeypatch, capsys):
-    loads = count_calls(monkeypatch, BaseModel, "load")
+    loads = count_calls(monkeypatch, PretrainedPipeline, "load")
 
     output = train(dry_run=True, max_train_steps=100)
 

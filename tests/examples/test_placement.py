@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from steadytrain.core.run import Run
+from steadytrain.core.loop.run import Run
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.speech import tiny_parler, train_parler, write_clips
 from tests.support.training import assert_alike

@@ -181,9 +181,9 @@ def test_a_new_run_in_a_used_folder_keeps_the_old_runs_checkpoints(train):
 
     assert checkpoint_names(output) == {"checkpoint-2"}
     assert list(metrics(output)) == [1, 2]
-    shelf = output / "earlier-runs" / "1"
-    assert list(metrics(shelf)) == [1, 2, 3]
-    assert_identical(first, train(name="again", max_train_steps=4, resume_from_checkpoint=shelf / "step-3"))
+    archive = output / "earlier-runs" / "1"
+    assert list(metrics(archive)) == [1, 2, 3]
+    assert_identical(first, train(name="again", max_train_steps=4, resume_from_checkpoint=archive / "step-3"))
 
 
 def test_going_back_to_an_earlier_step_keeps_the_later_result_and_history(train):

@@ -11,15 +11,15 @@ from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers.models.t5.modeling_t5 import T5Stack
 
-from steadytrain.core import time_limit
 from steadytrain.core.errors import InputError, NumericalError, Stopped
-from steadytrain.core.run import Run
+from steadytrain.core.loop import stopping as time_limit
+from steadytrain.core.loop.run import Run
 from steadytrain.parler import ParlerTTS
-from steadytrain.parler.generation import IncrementalDecoder
-from steadytrain.parler.labels import undelay_codes
-from steadytrain.parler.prepared import PreparedClips
-from steadytrain.parler.tokenizer import pad_token_rows
-from steadytrain.parler.weights import ParlerWeights
+from steadytrain.parler.data.prepared import PreparedClips
+from steadytrain.parler.modeling.delay_pattern import undelay_codes
+from steadytrain.parler.modeling.generation import IncrementalDecoder
+from steadytrain.parler.modeling.tokenizer import pad_token_rows
+from steadytrain.parler.training.weights import ParlerWeights
 from tests.support.speech import GOLDEN, column_of, spoil_tensor, tiny_parler, train_parler, write_clips
 from tests.support.training import metrics
 from tests.support.watching import count_calls
@@ -123,7 +123,7 @@ def test_a_frozen_text_encoder_has_no_dropout_and_reads_each_description_once(ca
     config = json.loads((noisy / "config.json").read_text())
     (noisy / "config.json").write_text(json.dumps(config | {"decoder": config["decoder"] | {"dropout": 0.0}}))
     if not cached:
-        monkeypatch.setattr("steadytrain.parler.inputs.DESCRIPTION_CACHE_BYTES", 1000)
+        monkeypatch.setattr("steadytrain.parler.training.inputs.DESCRIPTION_CACHE_BYTES", 1000)
 
     calls = []
     with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: calls.append(type(module))):

@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from steadytrain.core.errors import InputError
-from steadytrain.diffusion.kohya import export_kohya
+from steadytrain.diffusion.export.kohya import export_adapter
+from steadytrain.diffusion.families.sd3 import SD3
 from tests.support.training import ADAPTER, ROOT, assert_identical, metrics, trained_weights
 
 RESUME = {"train_batch_size": 1, "train_text_encoder": True, "resume_from_checkpoint": "latest", "max_train_steps": 3}
@@ -95,7 +96,7 @@ def test_encoders_can_join_a_run_that_began_without_them(train):
 def test_neither_init_lora_nor_the_export_takes_encoder_2_for_encoder_1(train, damaged, tmp_path):
     start = {"name": "new", "init_lora": damaged, "train_text_encoder": True}
     with pytest.raises(InputError, match="--recover_checkpoint"):
-        export_kohya(damaged, tmp_path / "exported.safetensors")
+        export_adapter(damaged, tmp_path / "exported.safetensors", [SD3], "sd3")
     with pytest.raises(InputError, match="--recover_checkpoint"):
         train("sd3", **start)
 

@@ -10,8 +10,8 @@ from PIL import Image
 
 from steadytrain.core.errors import InputError
 from steadytrain.core.randomness import Draw
-from steadytrain.diffusion.generating import Painter
-from steadytrain.diffusion.image_batch import ImageBatch
+from steadytrain.diffusion.data.batch import ImageBatch
+from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.objectives import draw_sigmas
 from tests.support.image_models import sd3_pipeline, write_pictures
 from tests.support.training import assert_identical, differ, metrics, trained_weights
@@ -215,7 +215,7 @@ def test_class_images_are_generated_once_and_an_interrupted_round_goes_on(train,
     train("sd3", **run)
     complete = shutil.copytree(tmp_path / "generated", tmp_path / "complete")
     (tmp_path / "generated" / "class-00001.png").unlink()
-    painted = count_calls(monkeypatch, Painter, "paint")
+    painted = count_calls(monkeypatch, Family, "generate_with")
 
     train("sd3", **run)
     train("sd3", **run)

@@ -10,8 +10,8 @@ from diffusers import DDPMScheduler, StableDiffusionPipeline
 from PIL import Image
 
 from steadytrain.core.errors import InputError
-from steadytrain.diffusion.base_model import BaseModel
-from steadytrain.diffusion.generating import Painter
+from steadytrain.diffusion.families.family import Family
+from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 from tests.support.image_models import sd_pipeline, write_pictures
 from tests.support.training import ADAPTER, assert_alike, assert_identical, differ, metrics, train_in_process
 from tests.support.watching import count_calls, resized_mirrored_cropped, watch_passes, watch_updates
@@ -152,7 +152,7 @@ def test_a_flag_that_cannot_matter_says_so(train, capsys, flag):
 
 
 def test_bad_input_is_refused_before_any_model_loads(train, models, tmp_path, monkeypatch):
-    loads = count_calls(monkeypatch, BaseModel, "load")
+    loads = count_calls(monkeypatch, PretrainedPipeline, "load")
     broken = write_pictures(tmp_path / "broken")
     (broken / "picture-3.png").write_bytes(b"no picture")
     (tmp_path / "file").touch()
@@ -213,7 +213,7 @@ def test_the_adapter_is_saved_before_the_last_samples_and_survives_their_failure
     def fail(*arguments):
         raise RuntimeError(f"adapter saved: {(tmp_path / 'out' / ADAPTER).exists()}")
 
-    monkeypatch.setattr(Painter, "paint", fail)
+    monkeypatch.setattr(Family, "generate", fail)
     train(validation_prompt="x")
 
     assert "adapter saved: True" in capsys.readouterr().err

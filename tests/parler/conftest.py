@@ -1,11 +1,11 @@
 import pytest
 
-from steadytrain.core.command_line import parse_options
-from steadytrain.core.run import Run
-from steadytrain.parler.corpus import SpeechSplit
-from steadytrain.parler.options import ParlerOptions
-from steadytrain.parler.samples import SpeechSamples
-from steadytrain.parler.settings import read_assets
+from steadytrain.core.cli.parser import parse_options
+from steadytrain.core.loop.run import Run
+from steadytrain.parler.cli.options import ParlerOptions
+from steadytrain.parler.data.dataset import SpeechSamples
+from steadytrain.parler.data.splits import SpeechSplit
+from steadytrain.parler.training.setup import read_assets
 from tests.support.speech import GOLDEN, parler_arguments
 
 

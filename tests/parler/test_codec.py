@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from steadytrain.core.errors import InputError
 from steadytrain.parler import ParlerTTS
-from steadytrain.parler.codec import AudioCodec
+from steadytrain.parler.modeling.codec import AudioCodec
 from tests.support.speech import GOLDEN
 
 

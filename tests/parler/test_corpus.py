@@ -12,13 +12,13 @@ import pytest
 import soundfile
 import torch
 
+from steadytrain.core.data.sampler import StepPlan
 from steadytrain.core.errors import InputError, NumericalError
 from steadytrain.core.randomness import Draw
-from steadytrain.core.sampling import StepPlan
-from steadytrain.parler.audio import read_recording
-from steadytrain.parler.codec import AudioCodec
-from steadytrain.parler.labels import LABEL_PADDING, undelay_codes
-from steadytrain.parler.settings import read_assets
+from steadytrain.parler.data.audio import read_recording
+from steadytrain.parler.modeling.codec import AudioCodec
+from steadytrain.parler.modeling.delay_pattern import LABEL_PADDING, undelay_codes
+from steadytrain.parler.training.setup import read_assets
 from tests.support.speech import (
     GOLDEN,
     chirp,
@@ -304,7 +304,7 @@ def test_absent_data_points_to_what_was_prepared(prepare, tmp_path):
 
 def test_prepared_data_of_a_later_format_is_refused(prepare, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("steadytrain.parler.prepared.PREPARED_FORMAT_VERSION", 99)
+        patch.setattr("steadytrain.parler.data.prepared.PREPARED_FORMAT_VERSION", 99)
         prepare(write_clips(tmp_path / "clips", count=1), save_to_disk=tmp_path / "table")
     with pytest.raises(InputError, match=r"format version 99.*Upgrade"):
         prepare(None, save_to_disk=tmp_path / "table")

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from steadytrain.parler import ParlerTTS
-from steadytrain.parler.prepared import PreparedClips
+from steadytrain.parler.data.prepared import PreparedClips
 from tests.support.speech import GOLDEN, column_of, train_parler
 
 STORED = GOLDEN / "format-1"

@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from steadytrain.core.run import Run
-from steadytrain.parler.codec import AudioCodec
+from steadytrain.core.loop.run import Run
+from steadytrain.parler.modeling.codec import AudioCodec
 from tests.support.processes import deepspeed
 from tests.support.speech import column_of, parler_arguments, tiny_parler, train_parler, write_clips
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import ClapConfig, ClapFeatureExtractor, ClapModel, ClapProcessor, RobertaTokenizer
 
-from steadytrain.parler.audio import Recording, read_recording
-from steadytrain.parler.files import PretrainedFiles
-from steadytrain.parler.metrics import SpeechJudges, SpokenSample, summarize_speech_scores, word_error_rate
+from steadytrain.parler.data.audio import Recording, read_recording
+from steadytrain.parler.modeling.tensors import PretrainedFiles
+from steadytrain.parler.training.metrics import SpeechMetrics, SpokenSample, summarize_speech_scores, word_error_rate
 from tests.support.speech import chirp
 
 CPU = torch.device("cpu")
@@ -52,7 +52,9 @@ def test_clap_scores_beside_judges_that_cannot_load(tmp_path, capsys, monkeypatc
     tokens = {token: index for index, token in enumerate(["<s>", "<pad>", "</s>", "<unk>", "<mask>", "a", "b"])}
     ClapProcessor(ClapFeatureExtractor(truncation="rand_trunc"), RobertaTokenizer(tokens, [])).save_pretrained(tmp_path)
 
-    judges = SpeechJudges(PretrainedFiles(str(tmp_path / "absent")), PretrainedFiles(str(tmp_path)), measure_noise=True)
+    judges = SpeechMetrics(
+        PretrainedFiles(str(tmp_path / "absent")), PretrainedFiles(str(tmp_path)), measure_noise=True
+    )
     silence = Recording(numpy.zeros(1, numpy.float32), 44_100)
     samples = [SpokenSample("", "a", Recording(chirp(0, 1), 16_000)), SpokenSample("", "bab", silence)]
     rows = judges.score(samples, torch.device(device))
@@ -82,7 +84,7 @@ def test_whisper_understands_recorded_speech_and_not_a_tone():
     long = SpokenSample(f"{speech[0].prompt} {speech[1].prompt}", "", both)
     tone = SpokenSample(speech[0].prompt, "", Recording(chirp(0, 2), 16_000))
 
-    rows = SpeechJudges(PretrainedFiles("openai/whisper-tiny"), None, measure_noise=False).score(
+    rows = SpeechMetrics(PretrainedFiles("openai/whisper-tiny"), None, measure_noise=False).score(
         [*speech, long, tone], CPU
     )
     assert word_error_rate(rows[:2]) < 20

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from steadytrain.core.errors import InputError
 from steadytrain.parler import ParlerTTS
-from steadytrain.parler.labels import LABEL_PADDING, delay_codes, inputs_and_targets, undelay_codes
-from steadytrain.parler.tokenizer import pad_token_rows
+from steadytrain.parler.modeling.delay_pattern import LABEL_PADDING, delay_codes, inputs_and_targets, undelay_codes
+from steadytrain.parler.modeling.tokenizer import pad_token_rows
 from tests.support.speech import GOLDEN, TEXT_INPUTS
 
 

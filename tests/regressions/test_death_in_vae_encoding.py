@@ -9,7 +9,7 @@ from diffusers import AutoencoderKL, StableDiffusionPipeline
 from diffusers.models.autoencoders.vae import Encoder
 
 from steadytrain.core.errors import InputError
-from steadytrain.diffusion.safe_vae import encode_in_chunks
+from steadytrain.diffusion.encoders.vae import encode_in_chunks
 from tests.support.training import accelerate_launch, metrics, run_command, script_path
 
 

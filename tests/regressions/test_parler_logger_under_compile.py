@@ -14,7 +14,7 @@ from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
 
 from steadytrain.parler import ParlerTTS
-from steadytrain.parler.decoder import CodeDecoderStack
+from steadytrain.parler.modeling.decoder import CodeDecoderStack
 from tests.support.speech import (
     GOLDEN,
     TEXT_INPUTS,

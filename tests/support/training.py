@@ -13,7 +13,7 @@ import torch
 from accelerate.state import AcceleratorState, GradientState
 from safetensors.torch import load_file
 
-from steadytrain.core.command_line import parse_options
+from steadytrain.core.cli.parser import parse_options
 
 ROOT = Path(__file__).parents[2]
 SCRIPTS = {

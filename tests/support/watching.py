@@ -7,13 +7,13 @@ import torch
 from diffusers import SD3Transformer2DModel, UNet2DConditionModel
 from PIL import Image
 
-from steadytrain.diffusion.latents import LatentCodec
+from steadytrain.diffusion.encoders.latents import CachedVAE
 
 
 def watch_passes(monkeypatch):
     """Return a list that gets, for each training pass, the batch, its latents, and the denoiser's call and output."""
     passes, encoded = [], {}
-    encode = LatentCodec.encode
+    encode = CachedVAE.encode
 
     def record_latents(codec, batch):
         encoded.update(batch=batch, latents=encode(codec, batch))
@@ -30,7 +30,7 @@ def watch_passes(monkeypatch):
 
         return record_call
 
-    monkeypatch.setattr(LatentCodec, "encode", record_latents)
+    monkeypatch.setattr(CachedVAE, "encode", record_latents)
     for kind in (UNet2DConditionModel, SD3Transformer2DModel):
         monkeypatch.setattr(kind, "forward", recording(kind.forward))
     return passes

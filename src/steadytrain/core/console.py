@@ -1,5 +1,6 @@
 """What a run tells the person at the terminal."""
 
+import difflib
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -37,3 +38,9 @@ def first_few(names: Sequence[str], shown: int = 5) -> str:
     """Join names for a message: 'a, b, c and 12 more'."""
     rest = len(names) - shown
     return ", ".join(names[:shown]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """Return a sentence that offers the closest known word, or nothing."""
+    close = difflib.get_close_matches(word.replace("-", "_").lower(), list(known), n=1)
+    return f" Did you mean {prefix}{close[0]}?" if close else ""

@@ -1,6 +1,9 @@
 """The ways in which a run ends early on purpose, each with its exit code."""
 
+import importlib
 import signal
+from types import ModuleType
+from typing import Any, Self
 
 
 class RunError(Exception):
@@ -14,6 +17,10 @@ class InputError(RunError):
     """A flag, a file or the machine is at fault. The message names the cause and the remedy."""
 
     exit_code = 2
+
+
+class CallOrderError(InputError):
+    """A script has left out a call, or made it in the wrong place."""
 
 
 class NumericalError(RunError):
@@ -37,3 +44,31 @@ class OutOfTime(BaseException):
     """The time limit fell within work between steps. `Run` takes this for a clean end."""
 
     on_all_ranks = True
+
+
+def import_extra(module: str, flag: str) -> ModuleType:
+    """Import an optional dependency, or say which flag needs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f"{flag} needs {module} ({error}). Install it with `pip install {module}`.") from error
+
+
+def without_token(error: Exception, token: str | None) -> str:
+    secret = (token or "").strip()  # a stray line end gets the header refused, and is then quoted as an escape
+    return str(error).replace(secret, "***") if secret else str(error)
+
+
+class _NotSetYet:
+    def __init__(self, call: str) -> None:
+        self.call = call
+
+    def __get__(self, instance: object, owner: type) -> Self:
+        if instance is None:
+            return self
+        raise CallOrderError(f"The script's calls are out of order: `{self.call}` must come first.")
+
+
+def set_by(call: str) -> Any:
+    """Declare an attribute that names the missing call if it is read before it has been assigned."""
+    return _NotSetYet(call)

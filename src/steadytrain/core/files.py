@@ -1,4 +1,4 @@
-"""Writing and removing files so that a kill or a power cut leaves the old state or the new, never a mixture."""
+"""Check paths, and write and remove files so that a kill or a power cut leaves the old state or the new."""
 
 import os
 import shutil
@@ -6,6 +6,10 @@ import uuid
 from pathlib import Path
 
 import xxhash
+
+from steadytrain.core.errors import InputError
+
+_PATH_QUOTES = "\"'`\u2018\u2019\u201c\u201d\u201e\u00ab\u00bb"
 
 
 def write_atomically(path: Path, data: bytes, durable: bool = True) -> None:
@@ -45,3 +49,22 @@ def remove_tree(path: Path) -> None:
         path.unlink()
     else:
         shutil.rmtree(path, ignore_errors=True)
+
+
+def existing_folder(path: str, flag: str) -> Path:
+    """Check a folder given on the command line."""
+    folder = os.path.expanduser(path)  # noqa: PTH111 - unlike Path, os.path never raises for an impossible name
+    if os.path.isdir(folder):  # noqa: PTH112
+        return Path(folder)
+    if not path:
+        raise InputError(f"{flag} is empty. If it comes from a shell variable, that variable is not set.")
+    if os.path.exists(folder):  # noqa: PTH110
+        raise InputError(f"{flag}: {path} is a file. Give the folder that holds the data.")
+    if any(quote in path for quote in _PATH_QUOTES):
+        pointers = "".join("^" if character in _PATH_QUOTES else " " for character in path).rstrip()
+        raise InputError(
+            f"{flag}: there is no such folder, and the path contains a quotation mark:\n    {path}\n    {pointers}\n"
+            "A shell removes only straight quotes in pairs; curly ones come from copying. Retype or remove the marks."
+        )
+    whole = Path(folder).absolute()
+    raise InputError(f"{flag}: the folder {path} does not exist{'' if str(whole) == path else f' ({whole})'}.")

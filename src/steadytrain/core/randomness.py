@@ -27,5 +27,9 @@ class Draw(NamedTuple):
     def generator(self, purpose: str) -> torch.Generator:
         return seeded_generator(self.seed, purpose)
 
-    def dice(self, purpose: str) -> random.Random:
+    def rng(self, purpose: str) -> random.Random:
         return random.Random(derive_seed(self.seed, purpose))
+
+    def dice(self, purpose: str) -> random.Random:
+        """The name of `rng` in 0.1."""
+        return self.rng(purpose)

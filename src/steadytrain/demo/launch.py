@@ -33,7 +33,7 @@ def demo_command(output_dir: Path) -> list[list[str]]:
         [f"--eval_data_dir={DEMO_HELD_OUT_PHOTOS}"],
         ["--resolution=32", "--random_flip", "--seed=0"],
         ["--train_batch_size=16", "--max_train_steps=400", "--eval_steps=100"],
-        # A model of a million parameters takes a far higher rate than Stable Diffusion's usual 1e-4.
+        # A model of a million parameters takes a far higher learning rate than Stable Diffusion's usual 1e-4.
         ["--rank=16", "--learning_rate=1e-2", "--lr_scheduler=cosine", "--lr_warmup_steps=20"],
         [f"--output_dir={output_dir}"],
     ]

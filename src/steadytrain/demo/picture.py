@@ -8,7 +8,7 @@ from diffusers import StableDiffusionPipeline
 from diffusers.utils.logging import disable_progress_bar
 from PIL import Image
 
-from steadytrain.core.adapter_files import ADAPTER_FILE
+from steadytrain.core.lora.format import ADAPTER_FILE
 from steadytrain.demo.shipped import DEMO_BASE_MODEL, DEMO_PROMPT, DEMO_TRAINING_PHOTOS
 from steadytrain.diffusion.grids import labelled_grid
 

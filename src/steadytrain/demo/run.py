@@ -6,7 +6,7 @@ from pathlib import Path
 
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
-from steadytrain.core.metrics_log import METRICS_FILE
+from steadytrain.core.tracking.metrics import METRICS_FILE
 from steadytrain.demo.launch import launch_demo_training
 
 DEMO_PICTURE_NAME = "before_and_after.png"

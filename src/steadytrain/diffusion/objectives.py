@@ -1,17 +1,19 @@
-"""The parts of the two training objectives: denoising (SD and SDXL) and flow matching (SD3)."""
+"""The parts of the two training objectives: denoising, and flow matching."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from diffusers import DDPMScheduler
 from diffusers.training_utils import compute_density_for_timestep_sampling, compute_snr
 
+from steadytrain.core.cli.options import BaseOptions, option
 from steadytrain.core.errors import InputError
-from steadytrain.diffusion.base_model import BaseModel
-from steadytrain.diffusion.image_batch import ImageBatch
+from steadytrain.diffusion.data.batch import ImageBatch
+from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 
 
-def load_noise_scheduler(base: BaseModel, prediction_type: str | None) -> Any:
+def load_noise_scheduler(base: PretrainedPipeline, prediction_type: str | None) -> Any:
     """Return the forward process of the base model, whichever scheduler its pipeline samples with."""
     changes = {"prediction_type": prediction_type} if prediction_type else {}
     scheduler = DDPMScheduler.from_config(base.config("scheduler"), **changes)
@@ -49,10 +51,30 @@ def min_snr_weights(scheduler: Any, timesteps: torch.Tensor, gamma: float | None
     return (gamma / snr).clamp(max=1)  # min(snr, gamma) / snr, but finite at a terminal ratio of zero
 
 
-def size_conditioning(batch: ImageBatch, device: torch.device) -> torch.Tensor:
-    """Return SDXL's six numbers a row: original height and width, the crop's top and left, target height and width."""
-    rows = [(*view.original[::-1], view.top, view.left, *view.target[::-1]) for view in batch.views]
-    return torch.tensor(rows, dtype=torch.float32).to(device, non_blocking=True)
+@dataclass(kw_only=True)
+class FlowOptions(BaseOptions):
+    """Flow matching."""
+
+    weighting_scheme: str = option(
+        "logit_normal",
+        "How noise levels are drawn or weighted.",
+        choices=("sigma_sqrt", "logit_normal", "mode", "cosmap"),
+    )
+    logit_mean: float = option(0.0, "Centre of the 'logit_normal' scheme.")
+    logit_std: float = option(1.0, "Spread of the 'logit_normal' scheme.", at_least=0)
+    mode_scale: float = option(1.29, "How strongly the 'mode' scheme favours middle levels.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        unused = {"logit_mean": "logit_normal", "logit_std": "logit_normal", "mode_scale": "mode"}
+        others = [name for name, scheme in unused.items() if scheme != self.weighting_scheme]
+        self.note_unused(f"with --weighting_scheme {self.weighting_scheme}", *others)
+
+
+def draw_flow_levels(batch: ImageBatch, scheduler: Any, options: FlowOptions, device: torch.device) -> torch.Tensor:
+    """Draw each row's sigma as the options say."""
+    density = (options.weighting_scheme, options.logit_mean, options.logit_std, options.mode_scale)
+    return draw_sigmas(batch, scheduler, *density).to(device, non_blocking=True)
 
 
 def draw_sigmas(

@@ -1,0 +1,38 @@
+"""What any training script needs. `api.images` and `api.speech` have the rest; docs/api.md describes them all."""
+
+from steadytrain.core.checkpoints.accelerate_hooks import checkpoint_by_role
+from steadytrain.core.cli.options import option
+from steadytrain.core.cli.parser import parse_options, run_script
+from steadytrain.core.cli.run_options import AdapterOptions, RunOptions
+from steadytrain.core.console import say, warn
+from steadytrain.core.data.sampler import Samples
+from steadytrain.core.engine.optimizer import create_optimizer
+from steadytrain.core.engine.runtime import Runtime
+from steadytrain.core.errors import InputError
+from steadytrain.core.loop.run import Run
+from steadytrain.core.lora.adapters import Adapters
+from steadytrain.core.models.nonfinite import find_first_nonfinite
+from steadytrain.core.models.precision import keep_trainable_in_float32
+from steadytrain.core.models.weights import Weights
+from steadytrain.core.randomness import Draw
+
+__all__ = [
+    "AdapterOptions",
+    "Adapters",
+    "Draw",
+    "InputError",
+    "Run",
+    "RunOptions",
+    "Runtime",
+    "Samples",
+    "Weights",
+    "checkpoint_by_role",
+    "create_optimizer",
+    "find_first_nonfinite",
+    "keep_trainable_in_float32",
+    "option",
+    "parse_options",
+    "run_script",
+    "say",
+    "warn",
+]

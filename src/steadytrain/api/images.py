@@ -1,0 +1,60 @@
+"""What an image trainer needs."""
+
+from steadytrain.diffusion.data.batch import ImageBatch
+from steadytrain.diffusion.data.splits import ImageData, write_contact_sheet
+from steadytrain.diffusion.dreambooth import DreamBoothOptions, open_dreambooth_data
+from steadytrain.diffusion.encoders.latents import LatentSpace
+from steadytrain.diffusion.encoders.text import BlockwiseTextEncoder, CachedTextEncoder
+from steadytrain.diffusion.encoders.vae import encode_safely
+from steadytrain.diffusion.export.finish import finish_image_run
+from steadytrain.diffusion.export.pipeline import PipelineWeights
+from steadytrain.diffusion.families.family import Family, KohyaNames
+from steadytrain.diffusion.families.sd import SD
+from steadytrain.diffusion.families.sd3 import SD3, SD3Options
+from steadytrain.diffusion.families.sdxl import SDXL, SDXLOptions
+from steadytrain.diffusion.generation.validation import Validator
+from steadytrain.diffusion.objectives import (
+    FlowOptions,
+    denoising_target,
+    draw_flow_levels,
+    draw_noise,
+    min_snr_weights,
+    squared_error,
+)
+from steadytrain.diffusion.options import BaseModelOptions, ImageAdapterOptions, ImageOptions, TextToImageOptions
+from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
+from steadytrain.diffusion.text_to_image import open_text_to_image_data
+
+__all__ = [
+    "SD",
+    "SD3",
+    "SDXL",
+    "BaseModelOptions",
+    "BlockwiseTextEncoder",
+    "CachedTextEncoder",
+    "DreamBoothOptions",
+    "Family",
+    "FlowOptions",
+    "ImageAdapterOptions",
+    "ImageBatch",
+    "ImageData",
+    "ImageOptions",
+    "KohyaNames",
+    "LatentSpace",
+    "PipelineWeights",
+    "SD3Options",
+    "SDXLOptions",
+    "SingleFileLayout",
+    "TextToImageOptions",
+    "Validator",
+    "denoising_target",
+    "draw_flow_levels",
+    "draw_noise",
+    "encode_safely",
+    "finish_image_run",
+    "min_snr_weights",
+    "open_dreambooth_data",
+    "open_text_to_image_data",
+    "squared_error",
+    "write_contact_sheet",
+]

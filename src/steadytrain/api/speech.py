@@ -1,0 +1,23 @@
+"""What a Parler-TTS trainer needs."""
+
+from steadytrain.parler.cli.options import ParlerOptions
+from steadytrain.parler.data.dataset import SpeechBatch
+from steadytrain.parler.modeling.model import ParlerTTS
+from steadytrain.parler.training.card import speech_model_card
+from steadytrain.parler.training.evaluation import SpeechEvaluator
+from steadytrain.parler.training.inputs import SpeechInputs
+from steadytrain.parler.training.setup import attach_parler_adapter, create_parler_adapters, open_speech_data
+from steadytrain.parler.training.weights import ParlerWeights
+
+__all__ = [
+    "ParlerOptions",
+    "ParlerTTS",
+    "ParlerWeights",
+    "SpeechBatch",
+    "SpeechEvaluator",
+    "SpeechInputs",
+    "attach_parler_adapter",
+    "create_parler_adapters",
+    "open_speech_data",
+    "speech_model_card",
+]

@@ -1,0 +1,29 @@
+"""What 0.1's scripts used of the core, and has since changed its form."""
+
+import contextlib
+from collections.abc import Iterable
+
+import torch
+from accelerate import Accelerator
+
+from steadytrain.core.cli.run_options import MachineOptions, RunOptions
+from steadytrain.core.engine.accelerator import take_over_compiling
+from steadytrain.core.engine.deepspeed import settle_deepspeed_config
+from steadytrain.core.loop.run import Run
+from steadytrain.core.models.transforms import compile_models
+
+
+class RunWithOpenOptions(Run):
+    """A 0.1 script may change its options while it runs."""
+
+    def _guard_options(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+def reconcile_with_deepspeed(accelerator: Accelerator, options: RunOptions) -> None:
+    vars(options).update(settle_deepspeed_config(accelerator, options))
+
+
+def compile_in_place(models: Iterable[torch.nn.Module], accelerator: Accelerator, by_block: bool) -> None:
+    if settings := take_over_compiling(accelerator, MachineOptions(compile=by_block)):
+        compile_models(models, settings)

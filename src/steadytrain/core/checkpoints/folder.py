@@ -1,0 +1,189 @@
+"""A run's output folder: its lock, and the order of writing, renaming and pruning that a kill cannot hurt."""
+
+import contextlib
+import itertools
+import re
+import shutil
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+import filelock
+import torch
+from safetensors import SafetensorError
+
+from steadytrain.core.checkpoints.format import (
+    MANIFEST_NAME,
+    Checkpoint,
+    DamagedCheckpointError,
+    Manifest,
+    open_checkpoint,
+    read_manifest,
+    seal_folder,
+)
+from steadytrain.core.console import first_few, say, warn
+from steadytrain.core.errors import InputError
+from steadytrain.core.files import flush_to_disk, remove_tree
+from steadytrain.core.stages import is_out_of_memory
+
+# Upstream's Parler trainer adds the epoch. Such folders are resumed, but never pruned.
+CHECKPOINT_NAME = re.compile(r"checkpoint-([0-9]+)(-epoch-[0-9]+)?")
+SAMPLES_NAME = re.compile(r"step-([0-9]{6,})\b")
+EARLIER_RUNS = "earlier-runs"
+
+
+class OutputFolder:
+    """Only the first rank uses this."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._staging = path / ".staging"
+        self._discard = path / ".discard"
+        self._is_foreign = False  # whether the folder may hold a result that no manifest lists, such as upstream's
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder for this run. The system frees the lock when the process dies, however it dies."""
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise InputError(f"Another run is writing to {self.path}. Stop it, or use another --output_dir.") from None
+        except OSError as error:
+            raise InputError(f"--output_dir: cannot write to {self.path}: {error.strerror}.") from error
+        try:
+            remove_tree(self._staging)
+            remove_tree(self._discard)
+            yield
+        finally:
+            lock.release()
+
+    def checkpoints(self) -> list[tuple[int, Path]]:
+        """List the checkpoint folders with their steps, oldest first."""
+        matches = ((CHECKPOINT_NAME.fullmatch(path.name), path) for path in self.path.iterdir() if path.is_dir())
+        return sorted((int(match[1]), path) for match, path in matches if match)
+
+    def latest(self) -> Checkpoint | None:
+        for _, path in reversed(self.checkpoints()):
+            try:
+                return open_checkpoint(path)
+            except DamagedCheckpointError as error:
+                warn(f"{error} Passing over it.")
+        return None
+
+    def named(self, name: str) -> Checkpoint:
+        """Open a checkpoint by its name in this folder, or by a path, which is taken exactly as it stands."""
+        path = Path(name).expanduser()
+        if path.name == name.rstrip("/") and (self.path / path).is_dir():
+            path = self.path / path
+        if not path.is_dir():
+            present = first_few([found.name for _, found in reversed(self.checkpoints())]) or "no checkpoint"
+            raise InputError(f"--resume_from_checkpoint: there is no folder {name}. {self.path} holds {present}.")
+        checkpoint = open_checkpoint(path)
+        if not checkpoint.has_optimizer:
+            raise InputError(f"--resume_from_checkpoint: {path} is an output folder. Name a checkpoint inside it.")
+        return checkpoint
+
+    def result(self) -> Checkpoint | None:
+        """Return the result that an earlier run left here, if it is whole."""
+        with contextlib.suppress(DamagedCheckpointError):
+            return open_checkpoint(self.path) if (self.path / MANIFEST_NAME).exists() else None
+        return None
+
+    def holds(self, checkpoint: Checkpoint) -> bool:
+        return self.path.resolve() in (checkpoint.path.absolute().parent.resolve(), checkpoint.path.resolve())
+
+    def archive_superseded(self, step: int, last_step: int, history: Path) -> None:
+        """Set aside what a run would overwrite that continues this folder from `step`, or with -1 does not."""
+        will_train = last_step > max(step, 0)
+        later = [path for number, path in self.checkpoints() if number > step and will_train]
+        result = None
+        with contextlib.suppress(DamagedCheckpointError):
+            result = read_manifest(self.path)
+        superseded = list(result.files) if result and result.step > step else []
+        self._is_foreign = result is None
+        if later or superseded:
+            if history.exists():
+                shutil.copy(history, self._archive)
+            self._keep_copies(superseded)  # the result stays in place until there is a new one
+            for path in reversed(later):
+                path.rename(self._archive / path.name.replace("checkpoint", "step"))
+            for path in sorted(self.path.glob("samples/step-*")) if will_train else ():
+                if (match := SAMPLES_NAME.match(path.name)) and int(match[1]) > step:
+                    (self._archive / "samples").mkdir(exist_ok=True)
+                    shutil.move(path, self._archive / "samples")
+            names = first_few([path.name for path in later] + ["the result"] * bool(superseded))
+            say(f"{self._archive} keeps what this run does not continue from: {names}.")
+        if result and will_train:
+            (self.path / MANIFEST_NAME).unlink()
+
+    make_way = archive_superseded  # its name in 0.1
+
+    def add_checkpoint(self, write: Callable[[Path], None], manifest: Manifest) -> Path:
+        destination = self.path / f"checkpoint-{manifest.step}"
+        with self._staged(destination.name):
+            write(self._staging)
+            seal_folder(self._staging, manifest)
+            self._staging.rename(destination)
+            flush_to_disk(self.path)
+        return destination
+
+    def add_result(self, write: Callable[[Path], None], manifest: Manifest) -> Manifest:
+        """Put the result's files in place one by one, each whole, and the manifest last."""
+        with self._staged("the result"):
+            write(self._staging)
+            manifest = seal_folder(self._staging, manifest)
+            if self._is_foreign and (in_the_way := [name for name in manifest.files if (self.path / name).exists()]):
+                self._keep_copies(in_the_way)
+                say(f"{self._archive} keeps the earlier {first_few(in_the_way)}.")
+            for name in (*manifest.files, MANIFEST_NAME):
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                (self._staging / name).replace(self.path / name)
+            flush_to_disk(self.path)
+        return manifest
+
+    def prune(self, keep: int | None, protected: Collection[str]) -> None:
+        paths = [path for _, path in self.checkpoints() if "epoch" not in path.name and path.name not in protected]
+        for path in paths[:-keep] if keep else []:
+            try:
+                path.rename(self._discard)  # so that no half-deleted folder ever bears a checkpoint's name
+                remove_tree(self._discard)
+            except OSError as error:
+                warn(f"Could not remove {path}: {error.strerror}.")
+
+    @cached_property
+    def _archive(self) -> Path:
+        places = (self.path / EARLIER_RUNS / str(number) for number in itertools.count(1))
+        archive = next(place for place in places if not place.exists())
+        archive.mkdir(parents=True)
+        return archive
+
+    def _keep_copies(self, names: Iterable[str]) -> None:
+        for name in names:
+            _link_or_copy(self.path / name, self._archive / name)
+
+    @contextlib.contextmanager
+    def _staged(self, what: str) -> Iterator[None]:
+        try:
+            self._staging.mkdir()
+            yield
+        except (OSError, SafetensorError, RuntimeError) as error:  # torch.save reports a full disk as RuntimeError
+            if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+                raise
+            free = shutil.disk_usage(self.path).free / 1e6
+            raise InputError(
+                f"Could not write {what} in {self.path}, where {free:,.0f} MB are free: {error}\nEarlier checkpoints "
+                "are untouched. Free some disk space and add --resume_from_checkpoint latest."
+            ) from error
+        finally:
+            remove_tree(self._staging)
+
+
+def _link_or_copy(source: Path, destination: Path) -> None:
+    if source.exists():
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            destination.hardlink_to(source)
+        except OSError:
+            shutil.copy(source, destination)

@@ -1,0 +1,62 @@
+"""When a run's state goes to disk, and which state it starts from. All ranks call; the first one writes."""
+
+from steadytrain.core.checkpoints.folder import OutputFolder
+from steadytrain.core.checkpoints.format import Checkpoint, Manifest
+from steadytrain.core.checkpoints.state import TrainingState, reaches_the_end
+from steadytrain.core.cli.run_options import RunOptions
+from steadytrain.core.console import say
+from steadytrain.core.engine.ranks import Ranks
+from steadytrain.core.stages import stage
+
+
+class Checkpointer:
+    """Finds the checkpoint to resume from, and writes the later ones and the result."""
+
+    def __init__(self, options: RunOptions, ranks: Ranks, folder: OutputFolder) -> None:
+        self._options, self._ranks, self._folder = options, ranks, folder
+        self.resumed = ranks.on_main(self._find_start)
+        manifest = self.resumed.manifest if self.resumed else None
+        self.continues_this_folder = self.resumed is not None and folder.holds(self.resumed)
+        self.protected: list[str] = list(manifest.protected) if manifest else []
+        self.saved_step = self.resumed.step if self.resumed else 0
+        self.result: Manifest | None = manifest if self.resumed and not self.resumed.has_optimizer else None
+        self._may_prune = False
+
+    @stage("saving a checkpoint")
+    def save(self, state: TrainingState) -> None:
+        """Write a checkpoint of the present step, unless there is one."""
+        if state.progress.step == self.saved_step:
+            return
+        write = state.checkpoint_writer()
+        with state.engine.full_precision():
+            self._ranks.on_main(lambda: self._folder.add_checkpoint(write, self._manifest(state)))
+        self.saved_step, self._may_prune = state.progress.step, True
+
+    def prune(self) -> None:
+        """Call this once the newest checkpoint has proved usable: finite weights can still give a non-finite loss."""
+        if self._may_prune and self._ranks.is_main:
+            self._folder.prune(self._options.checkpoints_total_limit, self.protected)
+        self._may_prune = False
+
+    @stage("saving the result")
+    def save_result(self, state: TrainingState) -> None:
+        if self.result is None:
+            with state.engine.full_precision():
+                manifest = self._manifest(state)
+                self.result = self._ranks.on_main(lambda: self._folder.add_result(state.write_result, manifest))
+
+    def _manifest(self, state: TrainingState) -> Manifest:
+        return state.progress.manifest(list(state.parameters), self.protected)
+
+    def _find_start(self) -> Checkpoint | None:
+        wanted = self._options.resume_from_checkpoint
+        if wanted != "latest":
+            return self._folder.named(wanted) if wanted else None
+        # The last step seldom has a checkpoint, so only the result can tell that the run is over.
+        latest, result = self._folder.latest(), self._folder.result()
+        is_newer = result is not None and result.step > (latest.step if latest else 0)
+        if is_newer and result and result.manifest and reaches_the_end(result.manifest, self._options):
+            return result
+        if latest is None:
+            say(f"There is no whole checkpoint in {self._folder.path}, so the run starts afresh.")
+        return latest

@@ -1,0 +1,125 @@
+"""Options as documented dataclasses: each field is one flag, and each class one group in `--help`."""
+
+import contextlib
+import dataclasses
+import math
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from steadytrain.core.console import say
+from steadytrain.core.errors import CallOrderError, InputError
+
+
+@dataclass(frozen=True)
+class OptionRules:
+    """What `option` knows about a field beyond its type and default."""
+
+    help: str
+    choices: tuple[Any, ...] = ()
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+    secret: bool = False
+    group: str = ""
+
+    def demand(self, value: Any) -> str | None:
+        """Say what `value` would have to be, or None if it is fine."""
+        if self.choices and value not in self.choices:
+            return "one of " + ", ".join(map(str, self.choices))
+        if isinstance(value, float) and not math.isfinite(value):
+            return "a finite number"
+        if self.at_least is not None and value < self.at_least:
+            return f"at least {self.at_least}"
+        if self.above is not None and value <= self.above:
+            return f"above {self.above}"
+        if self.at_most is not None and value > self.at_most:
+            return f"at most {self.at_most}"
+        if self.below is not None and value >= self.below:
+            return f"below {self.below}"
+        return None
+
+
+def option(default: Any, help: str, **rules: Any) -> Any:
+    """Declare a flag. A default of `dataclasses.MISSING` makes it required; `rules` are those of `OptionRules`."""
+    return field(default=default, metadata={"rules": OptionRules(help, **rules)})
+
+
+def option_rules(options_class: type, name: str) -> OptionRules:
+    """Find a field's rules. A subclass that only changes the default keeps its parent's help and group."""
+    declared = [
+        dataclasses.replace(item.metadata["rules"], group=(owner.__doc__ or "").splitlines()[0].rstrip("."))
+        for owner in options_class.__mro__
+        if name in vars(owner).get("__annotations__", {})
+        and (item := vars(owner)["__dataclass_fields__"][name]).metadata
+    ]
+    return dataclasses.replace(declared[0], group=declared[-1].group) if declared else OptionRules("")
+
+
+def option_types(options_class: type) -> dict[str, Any]:
+    """Map each flag's field name to its annotation."""
+    hints = typing.get_type_hints(options_class)
+    return {item.name: hints[item.name] for item in dataclasses.fields(options_class) if item.init}
+
+
+@dataclass(kw_only=True)
+class BaseOptions:
+    """General."""
+
+    # Field name to flag name, for a trainer whose users know a shared option under another name.
+    FLAG_NAMES: ClassVar[Mapping[str, str]] = {}
+    # Flag name to reason, for flags that old command lines carry and that have no field here.
+    IGNORED_FLAGS: ClassVar[Mapping[str, str]] = {}
+    REFUSED_FLAGS: ClassVar[Mapping[str, str]] = {}
+
+    # The fields that the command line or a config file set, even if to their defaults.
+    given: frozenset[str] = field(default=frozenset(), init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        for name in option_types(type(self)):
+            value, rules = getattr(self, name), option_rules(type(self), name)
+            for item in value if isinstance(value, list) else [value]:
+                if item is not None and (demand := rules.demand(item)):
+                    raise InputError(f"{self.flag(name)} must be {demand}, not {item!r}.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if vars(self).get("_is_read_only") and name in self.__dataclass_fields__:
+            raise CallOrderError(
+                f"The script sets options.{name} inside `with Run(options)`, where options are read-only so that the "
+                "run's records stay true. Set it before that line, or in the options' `__post_init__`."
+            )
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy belongs to no run, and may be changed."""
+        return vars(self) | {"_is_read_only": False}
+
+    @contextlib.contextmanager
+    def read_only(self) -> Iterator[None]:
+        self._is_read_only = True
+        try:
+            yield
+        finally:
+            self._is_read_only = False
+
+    @classmethod
+    def flag(cls, name: str) -> str:
+        """Spell a field as this trainer's users type it."""
+        return "--" + cls.FLAG_NAMES.get(name, name)
+
+    def changed(self, name: str) -> bool:
+        """Tell whether a field differs from its default."""
+        return bool(getattr(self, name) != self.__dataclass_fields__[name].default)
+
+    def note_unused(self, reason: str, *names: str) -> None:
+        """Say so if any of these options was set although it cannot matter."""
+        for name in names:
+            if self.changed(name):
+                say(f"{self.flag(name)} has no effect {reason}.")
+
+    def public_values(self) -> dict[str, Any]:
+        """Return every option but the secrets, by flag name, as `--config` reads them."""
+        names = [name for name in option_types(type(self)) if not option_rules(type(self), name).secret]
+        return {self.flag(name).removeprefix("--"): getattr(self, name) for name in names}

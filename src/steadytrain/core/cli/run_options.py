@@ -1,0 +1,207 @@
+"""The options that all trainers share."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from steadytrain.core.cli.options import BaseOptions, option
+from steadytrain.core.console import warn
+from steadytrain.core.errors import InputError, import_extra
+
+SCHEDULE_NAMES = (
+    "constant",
+    "constant_with_warmup",
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "polynomial",
+    "inverse_sqrt",
+)
+
+
+@dataclass(kw_only=True)
+class LengthOptions(BaseOptions):
+    """Batches and length of the run."""
+
+    train_batch_size: int = option(16, "Samples that one device works on at a time.", at_least=1)
+    gradient_accumulation_steps: int = option(1, "Batches on each device that make up one step.", at_least=1)
+    num_train_epochs: float = option(100, "Passes over the data, unless a step count is given.", at_least=0)
+    max_train_steps: int | None = option(None, "Optimizer steps in the whole run.", at_least=0)
+    max_train_minutes: float | None = option(None, "Write a checkpoint and stop before this time is up.", above=0)
+    seed: int | None = option(None, "Source of all randomness. Without it one is drawn, printed and stored.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_train_steps is not None and self.max_train_steps > 0:
+            self.note_unused(f"beside {self.flag('max_train_steps')}", "num_train_epochs")
+
+
+@dataclass(kw_only=True)
+class OptimizerOptions(BaseOptions):
+    """Optimizer and learning rate."""
+
+    learning_rate: float = option(1e-4, "The learning rate at the top of the schedule.", at_least=0)
+    scale_lr: bool = option(False, "Multiply the learning rate by the samples in a step, over all devices.")
+    lr_scheduler: str = option("constant", "How the learning rate changes.", choices=SCHEDULE_NAMES)
+    lr_warmup_steps: int = option(500, "Steps of warm-up from zero; 'constant' has none.", at_least=0)
+    lr_num_cycles: int = option(1, "Cycles of the 'cosine_with_restarts' schedule.", at_least=1)
+    lr_power: float = option(1.0, "Exponent of the 'polynomial' schedule.", at_least=0)
+    adam_beta1: float = option(0.9, "Decay of the running mean of gradients.", at_least=0, below=1)
+    adam_beta2: float = option(0.999, "Decay of the running mean of squared gradients.", at_least=0, below=1)
+    adam_weight_decay: float = option(0.01, "Decoupled weight decay.", at_least=0)
+    adam_epsilon: float = option(1e-8, "Keeps the update's denominator away from zero.", above=0)
+    use_8bit_adam: bool = option(False, "Hold Adam's moments in 8 bits. Needs bitsandbytes.")
+    max_grad_norm: float = option(1.0, "Scale longer gradients down to this norm; 0 turns that off.", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        reason = f"with {self.flag('lr_scheduler')} {self.lr_scheduler}"
+        if self.lr_scheduler == "constant" and self.lr_warmup_steps:
+            self.note_unused(f"{reason}; constant_with_warmup uses it", "lr_warmup_steps")
+        if self.lr_scheduler != "cosine_with_restarts":
+            self.note_unused(reason, "lr_num_cycles")
+        if self.lr_scheduler != "polynomial":
+            self.note_unused(reason, "lr_power")
+        elif self.learning_rate <= 1e-7:
+            raise InputError(
+                f"{self.flag('lr_scheduler')} polynomial ends at 1e-7, so the learning rate must be higher."
+            )
+
+    def warmup_steps(self, total_steps: int) -> int:
+        return self.lr_warmup_steps
+
+    def group_settings(self, role: str) -> dict[str, Any]:
+        """Return what the optimizer does differently for this role's parameters."""
+        return {}
+
+
+@dataclass(kw_only=True)
+class ProdigyOptions(OptimizerOptions):
+    """Optimizer and learning rate."""
+
+    optimizer: str = option("AdamW", "AdamW, or Prodigy, which finds its own learning rate and needs prodigyopt.")
+    prodigy_beta3: float | None = option(None, "Decay of Prodigy's step size estimate; the root of beta2 if unset.")
+    prodigy_decouple: bool = option(True, "Apply Prodigy's weight decay apart from the gradient.")
+    prodigy_use_bias_correction: bool = option(True, "Correct the bias of Prodigy's moments.")
+    prodigy_safeguard_warmup: bool = option(True, "Keep a warm-up from inflating Prodigy's step size.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.optimizer.lower() not in ("adamw", "prodigy"):
+            raise InputError(f"--optimizer must be AdamW or Prodigy, not {self.optimizer!r}.")
+        if self.uses_prodigy:
+            import_extra("prodigyopt", "--optimizer prodigy")
+            self.note_unused("with Prodigy", "use_8bit_adam")
+            self.use_8bit_adam = False
+            if self.learning_rate <= 0.1:
+                warn(f"Prodigy expects a --learning_rate near 1; at {self.learning_rate} it will hardly learn.")
+        else:
+            self.note_unused("with AdamW", *(name for name in vars(self) if name.startswith("prodigy_")))
+
+    @property
+    def uses_prodigy(self) -> bool:
+        return self.optimizer.lower() == "prodigy"
+
+
+@dataclass(kw_only=True)
+class CacheOptions(BaseOptions):
+    """Downloads and the cache."""
+
+    hub_token: str | None = option(None, "Hub access token. HF_TOKEN keeps it off the command line.", secret=True)
+    cache_dir: str | None = option(None, "Folder for downloads and encoded data, instead of Hugging Face's cache.")
+    cache_limit_gb: float = option(20.0, "Disk space that encoded data may take.", at_least=0)
+
+
+@dataclass(kw_only=True)
+class OutputOptions(CacheOptions):
+    """Output and checkpoints."""
+
+    output_dir: str = option("output", "Folder for the result, checkpoints, metrics and samples.")
+    checkpointing_steps: int = option(500, "Steps between checkpoints.", at_least=1)
+    checkpoints_total_limit: int | None = option(None, "Keep only this many of the newest checkpoints.", at_least=1)
+    resume_from_checkpoint: str | None = option(None, "'latest', a checkpoint's name, or a path to one anywhere.")
+    push_to_hub: bool = option(False, "Upload the result and a model card to the Hugging Face Hub.")
+    hub_model_id: str | None = option(None, "Repository to upload to. The output folder's name serves otherwise.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.output_dir = os.path.expanduser(self.output_dir)  # noqa: PTH111 - Path raises for an unknown user
+        if not self.push_to_hub:
+            self.note_unused("without --push_to_hub", "hub_model_id")
+
+
+@dataclass(kw_only=True)
+class TrackingOptions(BaseOptions):
+    """Tracking."""
+
+    report_to: str = option("tensorboard", "Trackers, joined by commas: tensorboard, wandb and so on; all; or none.")
+    logging_dir: str = option("logs", "TensorBoard's folder, inside the output folder unless the path is absolute.")
+    logging_steps: int = option(1, "Steps between reports to trackers. metrics.jsonl gets every step.", at_least=1)
+    tracker_project_name: str = option("text2image-fine-tune", "Project under which trackers file the run.")
+    tracker_run_name: str | None = option(None, "The run's name in wandb.")
+
+    def tracker_key(self, metric: str) -> str:
+        """Name a column of metrics.jsonl as this trainer's dashboards expect it."""
+        return "train_loss" if metric == "loss" else metric
+
+
+@dataclass(kw_only=True)
+class MachineOptions(CacheOptions):
+    """Precision, speed and memory."""
+
+    mixed_precision: str | None = option(
+        None, "Precision of the forward pass. Without it, accelerate's setting holds.", choices=("no", "fp16", "bf16")
+    )
+    gradient_checkpointing: bool = option(False, "Recompute activations in the backward pass: less memory, more time.")
+    allow_tf32: bool = option(False, "Let float32 matrix products use TF32 on NVIDIA GPUs that have it.")
+    deterministic: bool = option(False, "Use only reproducible GPU kernels, which are slower. A CPU's always are.")
+    compile: bool = option(False, "Compile the trained models' repeated blocks with torch.compile.")
+    dataloader_num_workers: int = option(0, "Processes that read data ahead of the step.", at_least=0)
+    dataloader_pin_memory: bool = option(True, "Stage batches in page-locked memory on their way to a GPU.")
+    local_rank: int = option(-1, "Old launchers pass this. The rank is read from the environment.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.note_unused("as the rank is read from the environment", "local_rank")
+
+    @property
+    def forces_cpu(self) -> bool:
+        return False
+
+    def compiler(self, backend: str | None, mode: str) -> tuple[str | None, str]:
+        """Choose the backend and the mode of torch.compile, given the launcher's."""
+        return backend, mode
+
+
+@dataclass(kw_only=True)
+class RunOptions(MachineOptions, TrackingOptions, OutputOptions, OptimizerOptions, LengthOptions):
+    """Everything that `Run` reads."""
+
+    # Fields that are worth a try after running out of memory, and how to set them.
+    MEMORY_SAVERS: ClassVar[dict[str, str]] = {
+        "train_batch_size": "lower",
+        "gradient_accumulation_steps": "higher, to keep the step's size",
+        "gradient_checkpointing": "on",
+        "mixed_precision": "in half precision",
+        "use_8bit_adam": "on",
+    }
+
+
+@dataclass(kw_only=True)
+class AdapterOptions(BaseOptions):
+    """The adapter."""
+
+    rank: int = option(4, "Inner size of each low-rank pair.", at_least=1)
+    lora_alpha: float | None = option(None, "The update is scaled by alpha / rank. Equals the rank if unset.", above=0)
+    lora_dropout: float = option(0.0, "Chance of dropping each input of an adapter.", at_least=0, below=1)
+    use_dora: bool = option(False, "Learn each weight's magnitude apart from its direction (DoRA).")
+    lora_layers: str | None = option(None, "Endings of the layer names to adapt, joined by commas: 'to_q,ff.net.2'.")
+    init_lora: str | None = option(None, "An adapter file or folder to continue from, with a fresh optimizer.")
+    quantize_base: str | None = option(
+        None, "Hold the frozen blocks' linear layers in few bits. Needs bitsandbytes.", choices=("nf4", "int8")
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.use_dora and self.quantize_base == "int8":
+            raise InputError("--use_dora does not work on --quantize_base int8. Use nf4.")

@@ -1,0 +1,103 @@
+"""Create the Accelerator, refusing set-ups that would train wrongly."""
+
+import os
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, InitProcessGroupKwargs
+from accelerate.utils import DynamoBackend
+
+from steadytrain.core.cli.run_options import MachineOptions, RunOptions
+from steadytrain.core.console import say
+from steadytrain.core.errors import InputError
+from steadytrain.core.models.cpu_kernels import cpu_computes_in
+from steadytrain.core.models.precision import COMPUTE_DTYPES
+from steadytrain.core.models.transforms import CompileSettings
+
+UNSUPPORTED_PARALLELISM = {
+    "ACCELERATE_USE_FSDP": "FSDP",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "Tensor or context parallelism",
+}
+
+
+def create_accelerator(options: RunOptions) -> Accelerator:
+    """Join the job that the launcher described in the environment."""
+    for variable, name in UNSUPPORTED_PARALLELISM.items():
+        if _launcher_says(variable):
+            raise InputError(f"{name} is not supported. Launch with plain data parallelism or DeepSpeed ZeRO-2.")
+
+    processes = int(os.environ.get("WORLD_SIZE", "1"))
+    on_cpu = options.forces_cpu or _launcher_says("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
+    deepspeed = _launcher_says("ACCELERATE_USE_DEEPSPEED")
+    # Buffers are constant here, and evaluation must be free to run on some ranks only.
+    handlers = [DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)]
+    if on_cpu and (processes > 1 or deepspeed):
+        handlers.append(InitProcessGroupKwargs(backend="gloo"))
+    try:
+        accelerator = Accelerator(
+            mixed_precision=options.mixed_precision, cpu=on_cpu and not deepspeed, kwargs_handlers=handlers
+        )
+    except (ValueError, ImportError) as error:
+        raise InputError(f"accelerate cannot start with these settings: {error}") from error
+
+    if accelerator.num_processes != processes and "WORLD_SIZE" in os.environ:
+        raise InputError(f"{processes} processes were launched, but they did not connect. Check `accelerate env`.")
+    if accelerator.mixed_precision not in COMPUTE_DTYPES:
+        raise InputError(f"Precision {accelerator.mixed_precision} is not supported. Use no, fp16 or bf16.")
+    if options.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it at its first product
+        torch.use_deterministic_algorithms(True)
+    if options.allow_tf32 and accelerator.device.type == "cuda":
+        torch.set_float32_matmul_precision("high")
+    elif options.allow_tf32:
+        say(f"{options.flag('allow_tf32')} has no effect without an NVIDIA GPU.")
+    return accelerator
+
+
+def take_over_compiling(accelerator: Accelerator, options: MachineOptions) -> CompileSettings | None:
+    """Return what the launcher and the options ask of torch.compile, and switch accelerate's own compiling off.
+
+    Left on, it would also compile the script's data handling around the models.
+    """
+    plugin = accelerator.state.dynamo_plugin
+    launchers = None if plugin.backend == DynamoBackend.NO else plugin.backend.value.lower()
+    backend, mode = options.compiler(launchers, plugin.mode)
+    plugin.backend = DynamoBackend.NO
+    if backend is None and not options.compile:
+        return None
+    arguments = {"fullgraph": plugin.fullgraph, "dynamic": plugin.dynamic}
+    arguments |= {"backend": backend} if backend else {}
+    arguments |= {"mode": mode} if mode != "default" else {}
+    return CompileSettings(options.compile or bool(plugin.use_regional_compilation), arguments)
+
+
+def uses_deepspeed(accelerator: Accelerator) -> bool:
+    return bool(accelerator.distributed_type == DistributedType.DEEPSPEED)
+
+
+def describe_devices(accelerator: Accelerator) -> str:
+    device = accelerator.device
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    if uses_deepspeed(accelerator):
+        return f"{accelerator.num_processes} x {name}, DeepSpeed ZeRO-{accelerator.state.deepspeed_plugin.zero_stage}"
+    return f"{accelerator.num_processes} x {name}, DDP" if accelerator.num_processes > 1 else name
+
+
+def describe_precision(accelerator: Accelerator, options: RunOptions) -> str:
+    """Say which precision is in force and who asked for it."""
+    precision = accelerator.mixed_precision
+    if options.mixed_precision == precision:
+        source = f"from {options.flag('mixed_precision')}"
+    elif os.environ.get("ACCELERATE_MIXED_PRECISION") == precision:
+        source = "from accelerate launch or its config file"
+    else:
+        source = "the default" if precision == "no" else "from the DeepSpeed config"
+    if precision == "no":
+        return f"float32 ({source})"
+    is_emulated = accelerator.device.type == "cpu" and not cpu_computes_in(precision)
+    slow = f"; this CPU has no {precision} arithmetic, so float32 would be far faster" if is_emulated else ""
+    return f"{precision} ({source}), trained weights in float32{slow}"
+
+
+def _launcher_says(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("true", "1")

@@ -1,0 +1,94 @@
+"""The backward pass and the optimizer step, on one device or under DDP."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from steadytrain.core.engine.optimizer import optimized_parameters
+from steadytrain.core.models.precision import COMPUTE_DTYPES, autocast_to, loss_scaler
+
+Losses = dict[str, torch.Tensor]
+
+
+class TrainedModels(torch.nn.Module):
+    """All trained models as one module, whose forward pass is whatever function it is handed.
+
+    DeepSpeed takes a single model, and DDP must see each forward pass. This way the script calls its models directly.
+    """
+
+    def __init__(self, models: Mapping[str, torch.nn.Module], accelerator: Accelerator) -> None:
+        super().__init__()
+        self.roles = torch.nn.ModuleDict(models)
+        self.precision = (COMPUTE_DTYPES[accelerator.mixed_precision], accelerator.device)
+
+    def forward(self, compute: Callable[[], Losses]) -> Losses:
+        with autocast_to(*self.precision):
+            return compute()
+
+
+class Engine:
+    """Accumulates, unscales, clips and steps. `DeepSpeedEngine` does the same through DeepSpeed."""
+
+    def __init__(
+        self, accelerator: Accelerator, models: TrainedModels, optimizer: torch.optim.Optimizer, max_grad_norm: float
+    ) -> None:
+        self.accelerator = accelerator
+        self.parameters = optimized_parameters(optimizer)
+        self.optimizer = optimizer
+        self.max_grad_norm = max_grad_norm
+        self.module = accelerator.prepare(models)
+        self._scaler = loss_scaler(accelerator)
+
+    def backward(self, compute: Callable[[], Losses], share: float, is_last: bool) -> Losses:
+        """Add one micro-batch's gradient. Ranks exchange gradients only with the step's last."""
+        with contextlib.nullcontext() if is_last else self.accelerator.no_sync(self.module):
+            losses = self.module(compute)
+            # The exchange takes the mean over ranks, and the shares ask for the sum.
+            self._scaler.scale(losses["loss"] * (share * self.accelerator.num_processes)).backward()
+        return losses
+
+    def step(self, rates: list[float]) -> float:
+        """Update the weights if the gradient is finite, and return its norm before clipping."""
+        self._scaler.unscale_(self.optimizer)
+        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients)
+        length = norm.item()
+        if math.isfinite(length):
+            if 0 < self.max_grad_norm < length:
+                torch.nn.utils.clip_grads_with_norm_(self.parameters, self.max_grad_norm, norm)
+            self._set_rates(rates)
+            self.optimizer.step()
+        self._scaler.update()
+        return length
+
+    def clear_gradients(self) -> None:
+        self.optimizer.zero_grad(set_to_none=True)
+
+    def loss_scale(self) -> float:
+        return self._scaler.get_scale()
+
+    def full_precision(self) -> contextlib.AbstractContextManager[None]:
+        """While this is open, the first rank's parameters hold their float32 values. All ranks must enter."""
+        return contextlib.nullcontext()
+
+    def optimizer_state(self) -> dict[str, Any]:
+        """Return the state as an unsharded optimizer gives it. All ranks must call."""
+        return self.optimizer.state_dict()
+
+    def load_optimizer_state(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state)
+
+    def scaler_state(self) -> dict[str, Any]:
+        """Return the loss scaler's state in GradScaler's form; it is empty unless the run is in fp16."""
+        return self._scaler.state_dict()
+
+    def load_scaler_state(self, state: dict[str, Any]) -> None:
+        self._scaler.load_state_dict(self._scaler.state_dict() | state)
+
+    def _set_rates(self, rates: list[float]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate

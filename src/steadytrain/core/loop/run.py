@@ -1,0 +1,386 @@
+"""`Run` does a training script's bookkeeping, and leaves the loop and the loss to the script."""
+
+import contextlib
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import diffusers
+import torch
+import transformers
+from accelerate import Accelerator
+
+from steadytrain.core.checkpoints.folder import OutputFolder
+from steadytrain.core.checkpoints.format import Checkpoint
+from steadytrain.core.checkpoints.manager import Checkpointer
+from steadytrain.core.checkpoints.state import Progress, TrainingState, announce_changes
+from steadytrain.core.cli.run_options import RunOptions
+from steadytrain.core.console import first_few, say, warn
+from steadytrain.core.data.sampler import Samples, StepPlan, deal_to_rank, split_step
+from steadytrain.core.engine.accelerator import (
+    create_accelerator,
+    describe_devices,
+    describe_precision,
+    take_over_compiling,
+)
+from steadytrain.core.engine.optimizer import create_optimizer
+from steadytrain.core.engine.ranks import Ranks
+from steadytrain.core.engine.runtime import Runtime
+from steadytrain.core.errors import CallOrderError, InputError, NumericalError, OutOfTime, Stopped, import_extra, set_by
+from steadytrain.core.loop.loader import load_steps
+from steadytrain.core.loop.resolve import resolve_options
+from steadytrain.core.loop.step import DivergenceWatch, LossFunction, Step, named_losses, weighted_sums
+from steadytrain.core.loop.stopping import Paced, StopSignals, TimeLimit
+from steadytrain.core.models.cpu_kernels import use_cpu_kernels
+from steadytrain.core.models.precision import COMPUTE_DTYPES, autocast_to
+from steadytrain.core.models.transforms import compile_models
+from steadytrain.core.models.weights import Weights
+from steadytrain.core.randomness import Draw, derive_seed
+from steadytrain.core.stages import stage
+from steadytrain.core.tracking.hub import check_hub_access, upload_result
+from steadytrain.core.tracking.reporter import Reporter, describe_steps, print_table
+from steadytrain.core.tracking.trackers import Trackers
+
+ENTERING_THE_RUN = "with Run(options) as run"
+OptimizerFactory = Callable[[Any, Any], torch.optim.Optimizer]
+
+
+class RankReport(NamedTuple):
+    """What each rank tells the others at the end of a step."""
+
+    losses: dict[str, float]
+    details: dict[str, float]
+    signal: int | None
+    out_of_time: bool
+
+
+class Run:
+    """One training run. A script uses it in this order:
+
+    with Run(options) as run:
+        run.plan(samples)
+        run.prepare(weights, optimizer)
+        for step in run.steps():
+            for batch in step:
+                run.backward(loss_of, batch)
+            run.update()
+        run.save_result()
+    """
+
+    accelerator: Accelerator = set_by(ENTERING_THE_RUN)
+    runtime: Runtime = set_by(ENTERING_THE_RUN)
+    seed: int = set_by(ENTERING_THE_RUN)
+    resumed: Checkpoint | None = set_by(ENTERING_THE_RUN)
+    checkpoints: Checkpointer = set_by(ENTERING_THE_RUN)
+    trackers: Trackers = set_by(ENTERING_THE_RUN)
+    progress: Progress = set_by("run.plan(samples)")
+    state: TrainingState = set_by("run.prepare(weights, optimizer)")
+    _reporter: Reporter = set_by(ENTERING_THE_RUN)
+    _step: Step[Any] = set_by("for step in run.steps()")
+
+    def __init__(self, options: RunOptions) -> None:
+        self.options = options
+        self.time_limit = TimeLimit(options.max_train_minutes)
+        self.out_of_time = False
+        self._signals = StopSignals()
+        self._is_whole = False  # whether the state in memory is that of a completed step
+
+    def __enter__(self) -> Self:
+        options = self.options
+        with contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(self._signals.installed())
+            diffusers.utils.logging.disable_progress_bar()
+            transformers.utils.logging.disable_progress_bar()
+            self._reporter = Reporter(options)
+            self.trackers = self._reporter.trackers
+            if options.use_8bit_adam:
+                import_extra("bitsandbytes", "--use_8bit_adam")
+
+            self.accelerator = create_accelerator(options)
+            self._precision = describe_precision(self.accelerator, options)
+            dtype = COMPUTE_DTYPES[self.accelerator.mixed_precision]
+            self.runtime = Runtime(self.accelerator.device, dtype, Ranks(self.accelerator))
+
+            self._folder = OutputFolder(Path(options.output_dir))
+            self.ranks.on_main(lambda: cleanup.enter_context(self._folder.locked()))
+            self.checkpoints = Checkpointer(options, self.ranks, self._folder)
+            self.resumed = self.checkpoints.resumed
+            resolve_options(options, self.accelerator, self.ranks, self.resumed)
+            cleanup.enter_context(self._guard_options())
+            self.seed = options.seed or 0
+            if options.push_to_hub:
+                self.ranks.on_main(lambda: check_hub_access(options))
+            cleanup.callback(self._reporter.finish)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        with self._cleanup:
+            if isinstance(error, OutOfTime):
+                self._stop_in_time()
+            elif error and self._has_unsaved_steps and (self.ranks.count == 1 or getattr(error, "on_all_ranks", False)):
+                try:
+                    self._save_for_later()  # which takes all ranks
+                except Exception as failure:  # the first error is the one to report
+                    warn(f"The steps after {self.checkpoints.saved_step} could not be saved. {failure}")
+            if self.checkpoints.result and not isinstance(error, NumericalError):
+                self.checkpoints.prune()
+        if is_clean := error is None or isinstance(error, OutOfTime):
+            self.accelerator.end_training()
+        return is_clean
+
+    @property
+    def device(self) -> torch.device:
+        return self.runtime.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.runtime.dtype
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.runtime.ranks
+
+    @property
+    def frozen(self) -> dict[str, torch.nn.Module]:
+        return self.runtime.loaded
+
+    def plan(self, samples: Samples[Any]) -> None:
+        """Lay out the steps over the training data, and print the run's summary."""
+        options = self.options
+        step_size = options.train_batch_size * options.gradient_accumulation_steps * self.ranks.count
+        if self.resumed:
+            say(f"Resuming from {self.resumed.path}, at step {self.resumed.step}.")
+        self.progress = Progress(options, StepPlan(samples, self.seed, step_size), self.resumed)
+        print_table(
+            {
+                "Device": describe_devices(self.accelerator),
+                "Precision": self._precision,
+                "Data": samples.description,
+                "Steps": describe_steps(self.progress, self.ranks.count),
+                "Seed": str(self.seed),
+            }
+        )
+        if options.lr_scheduler != "constant" and options.lr_warmup_steps > self.progress.total_steps > 0:
+            say(f"The run ends before the {options.lr_warmup_steps} steps of {options.flag('lr_warmup_steps')} do.")
+
+    def upcoming_draws(self) -> Iterator[Draw]:
+        """Foresee every draw that the run has left, on all ranks."""
+        return (draw for draws, _ in self.progress.remaining_steps() for draw in draws)
+
+    def prepare(self, weights: Weights, optimizer: torch.optim.Optimizer | OptimizerFactory = create_optimizer) -> None:
+        """Restore the checkpoint, if any, and get the models ready to train. They must be on `device` by now.
+
+        Give an optimizer or a function that makes one from the weights and the options, or leave it to the flags.
+        """
+        self.progress.records["family"] = self.runtime.family
+        if callable(optimizer):
+            optimizer = optimizer(weights, self.options)
+        for model in weights.models.values():
+            use_cpu_kernels(model.train())
+        if settings := take_over_compiling(self.accelerator, self.options):
+            compile_models(weights.models.values(), settings)
+        self.ranks.gather(None)  # a rank that is still downloading must not keep the others waiting inside NCCL
+        state = TrainingState(self.accelerator, weights, optimizer, self.progress, self.resumed)
+        self._signals.immediate = False
+        self.state, self._divergence = state, DivergenceWatch(state, self.ranks, self.checkpoints)
+
+        count = sum(parameter.numel() for parameter in state.parameters.values())
+        print_table({"Trainable": f"{count:,} parameters in {first_few(list(weights.models))}"})
+        if self.resumed and self.resumed.manifest:
+            announce_changes(self.resumed.manifest, self.options)
+        if self.resumed and self.finished:
+            say(f"The run has already reached step {self.step}; there is nothing left to train.")
+        self.ranks.on_main(self._claim_folder)
+        self._is_whole = True
+
+    @property
+    def step(self) -> int:
+        """The number of steps done."""
+        return self.progress.step
+
+    @property
+    def finished(self) -> bool:
+        return self.progress.steps_left == 0
+
+    @property
+    def ended_epoch(self) -> int | None:
+        """The epoch, counted from 0, that the last step completed, if it completed one."""
+        position = self.progress.position
+        return position.epoch - 1 if position.epoch and not position.offset else None
+
+    def due(self, every: int | None) -> bool:
+        """Tell whether periodic work falls on this step: step 0, each multiple of `every`, and the last."""
+        return bool(every and (self.step % every == 0 or self.finished))
+
+    def steps(self) -> Iterator[Step[Any]]:
+        """Yield the steps that are left, until the run is finished or out of time."""
+        options, ranks, plan = self.options, self.ranks, self.state.progress.plan
+        mine = (
+            (deal_to_rank(split_step(plan.samples, draws, options.train_batch_size), ranks.index, ranks.count), end)
+            for draws, end in self.progress.remaining_steps()
+        )
+        pin_memory = options.dataloader_pin_memory and self.device.type == "cuda"
+        loader = load_steps(plan.samples, mine, options.dataloader_num_workers, pin_memory)
+        self._cleanup.callback(loader.close)
+        while not self.finished and not self.out_of_time:
+            started = time.perf_counter()
+            with self._signals.interruptible(ranks.count == 1):
+                loaded = next(loader)
+            with ranks.together():
+                if loaded.problem:
+                    raise InputError(loaded.problem)
+            self._step = Step(self.step + 1, loaded, derive_seed(self.seed, self.step, ranks.index), started)
+            yield self._step
+            if self.step < self._step.number:
+                raise CallOrderError(f"Step {self._step.number} was left without `run.update()`.")
+        loader.close()
+        self._reporter.close_bar()
+
+    def backward(self, loss_of: LossFunction, batch: Any) -> None:
+        """Compute `loss_of(batch)` in the run's precision, and add its share to the step's gradient."""
+        # Until the update, the state is still that of the last step, so a lone process can drop this one and save.
+        with self._signals.interruptible(self.ranks.count == 1):
+            engine = self.state.engine
+            self._step.backward(engine, loss_of, batch)
+
+    def track(self, values: Mapping[str, float]) -> None:
+        """Send further values of the step under way to the trackers, from any rank."""
+        self._step.details.update(values)
+
+    @stage("the optimizer step")
+    def update(self) -> None:
+        """End the step: check, clip, update the weights, log, and write a checkpoint if one is due."""
+        progress, state, step = self.progress, self.state, self._step
+        step.end()
+        self._is_whole = False
+        out_of_time = not self.time_limit.allows_steps_of(step.seconds)
+        reports = self.ranks.gather(RankReport(step.losses(), step.details, self._signals.received, out_of_time))
+        losses = _added_up([report.losses for report in reports])
+        self._divergence.check_loss(step, losses["loss"], self.runtime.loaded)
+
+        rates = state.schedule.rates(self.step)
+        norm = state.engine.step(rates)
+        if self._divergence.check_gradient(step, norm):
+            state.weights.after_update()
+            self.checkpoints.prune()
+        state.engine.clear_gradients()
+        progress.step, progress.position = step.number, step.loaded.end
+
+        row = losses | {"lr": rates[0], "grad_norm": norm, "seconds": step.seconds}
+        row["epoch"] = progress.position.epoch + progress.position.offset / len(progress.plan.samples)
+        if self.dtype == torch.float16:
+            row["skipped_steps"] = progress.skipped_steps
+        self._reporter.step_done(
+            self.step, row, {name: value for report in reports for name, value in report.details.items()}
+        )
+        if self.step % self.options.checkpointing_steps == 0:
+            self.checkpoints.save(state)
+        self._is_whole = True
+        if not self.finished and (signal_number := next(filter(None, (report.signal for report in reports)), None)):
+            raise Stopped(signal_number)
+        if not self.finished and any(report.out_of_time for report in reports):
+            self._stop_in_time()
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Look at the models without changing the run: no dropout, no gradients, no compiling. All ranks must enter."""
+        modes = [(module, module.training) for module in self.state.models.modules()]
+        self.state.models.eval()
+        try:
+            with (
+                self.ranks.together(),
+                torch.no_grad(),
+                torch.compiler.set_stance("force_eager"),
+                autocast_to(self.dtype, self.device),
+                self._signals.interruptible(),
+            ):
+                yield
+        finally:
+            for module, training in modes:
+                module.training = training
+
+    def paced(self, work: Iterable[Paced]) -> Iterable[Paced]:
+        """Let `--max_train_minutes` end the run between pieces of an evaluation, once it has taken a step."""
+        return self.time_limit.pace(work) if self.step else work
+
+    @stage("evaluation")
+    def evaluate(self, loss_of: LossFunction, samples: Samples[Any], batch_size: int) -> dict[str, float]:
+        """Return the mean losses over `samples`, as `eval_loss` and so on. Every call draws the same numbers."""
+        draws = [Draw(index, derive_seed("evaluation", index)) for index in range(len(samples))]
+        mine = split_step(samples, draws, batch_size)[self.ranks.index :: self.ranks.count]
+        with self.evaluating():
+            parts = self.paced(mine)
+            sums = weighted_sums([(named_losses(loss_of(samples.batch(part.draws))), part.share) for part in parts])
+        return {f"eval_{name}": value for name, value in _added_up(self.ranks.gather(sums)).items()}
+
+    def log(self, values: Mapping[str, float]) -> None:
+        """Add a row for the present step to metrics.jsonl and the trackers."""
+        self._reporter.evaluated(self.step, values)
+        # Earlier, the next step would tell whether the model is at fault.
+        if self.finished and not math.isfinite(loss := values.get("eval_loss", 0)):
+            raise NumericalError(
+                f"The last eval_loss is {loss}, so the model is probably unusable. "
+                f"Try an earlier checkpoint, or a lower {self.options.flag('learning_rate')}."
+            )
+
+    def save_result(self, with_checkpoint: bool = False) -> None:
+        """Write the trained weights to the output folder. Do this before anything else that could fail."""
+        if self.out_of_time and self.checkpoints.result:
+            return
+        self.checkpoints.save_result(self.state)
+        skipped = self.progress.skipped_steps
+        overflows = f" {skipped} steps were skipped while the fp16 loss scale adapted." if skipped else ""
+        say(f"Saved the result of step {self.step} in {self._folder.path}.{overflows}")
+        if with_checkpoint:
+            self.checkpoints.save(self.state)
+
+    def publish(self, card: Callable[[], str], extra_files: Sequence[str] = ()) -> None:
+        """With `--push_to_hub`, upload a finished run's result, its card and any further files of the output folder."""
+        if self.options.push_to_hub and self.finished and (result := self.checkpoints.result):
+            with self._signals.interruptible(self.ranks.count == 1):
+                self.ranks.on_main(lambda: upload_result(self.options, [*result.files, *extra_files], card()))
+
+    def _guard_options(self) -> contextlib.AbstractContextManager[None]:
+        return self.options.read_only()
+
+    def _claim_folder(self) -> None:
+        ours = self.checkpoints.continues_this_folder
+        self._folder.archive_superseded(
+            self.step if ours else -1, self.progress.total_steps, self._reporter.metrics.path
+        )
+        self._reporter.start(self.progress, keep_history=ours)
+
+    @property
+    def _has_unsaved_steps(self) -> bool:
+        return self._is_whole and self.checkpoints.result is None
+
+    def _stop_in_time(self) -> None:
+        self.out_of_time = True
+        say(f"The time of {self.options.flag('max_train_minutes')} is nearly up.")
+        if self._has_unsaved_steps:
+            self._save_for_later()
+            self.save_result()
+        elif self.checkpoints.result:
+            left = "The last validation and the upload are" if self.options.push_to_hub else "The last validation is"
+            say(f"{left} not done. The same command with --resume_from_checkpoint latest does only that.")
+
+    def _save_for_later(self) -> None:
+        self._is_whole = False  # once is enough, also if it fails
+        self._reporter.close_bar()
+        self.checkpoints.save(self.state)
+        self.checkpoints.prune()
+        if self.step:
+            is_here = (self._folder.path / f"checkpoint-{self.step}").is_dir()
+            where = "latest" if is_here or not self.resumed else self.resumed.path
+            say(f"Step {self.step} is saved. To continue, use --resume_from_checkpoint {where}")
+
+
+def _added_up(parts: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    totals: Counter[str] = Counter()
+    for part in parts:
+        totals.update(part)
+    return dict(totals)

@@ -1,0 +1,154 @@
+"""One optimizer step: its micro-batches and their losses, and what a non-finite loss or gradient means for the run."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Generic, NoReturn
+
+import torch
+
+from steadytrain.core.checkpoints.manager import Checkpointer
+from steadytrain.core.checkpoints.state import TrainingState
+from steadytrain.core.console import first_few, warn
+from steadytrain.core.data.sampler import BatchType, Samples
+from steadytrain.core.engine.ddp import Engine, Losses, TrainedModels
+from steadytrain.core.engine.ranks import Ranks
+from steadytrain.core.errors import CallOrderError, NumericalError
+from steadytrain.core.loop.loader import LoadedStep
+from steadytrain.core.models.nonfinite import find_first_nonfinite, first_nonfinite_tensor
+from steadytrain.core.randomness import derive_seed
+from steadytrain.core.stages import stage
+
+# A script's loss function returns the batch's mean loss, alone or under "loss" beside other means to log.
+LossFunction = Callable[[Any], torch.Tensor | Losses]
+# A dynamic loss scale reaches 1 sooner than this; a fixed one never would.
+MOST_OVERFLOWS_IN_A_ROW = 50
+
+
+def named_losses(result: torch.Tensor | Losses) -> Losses:
+    return result if isinstance(result, dict) else {"loss": result}
+
+
+def weighted_sums(parts: list[tuple[Losses, float]]) -> dict[str, float]:
+    """Add up the micro-batches' means by their shares, in one transfer from the device."""
+    if not parts:
+        return {}
+    names = list(parts[0][0])
+    table = torch.stack([losses[name].detach().float() for losses, _ in parts for name in names]).view(len(parts), -1)
+    columns = zip(names, table.T.tolist(), strict=True)
+    shares = [share for _, share in parts]
+    return {name: sum(value * share for value, share in zip(column, shares, strict=True)) for name, column in columns}
+
+
+class Step(Generic[BatchType]):
+    """Iterating gives this rank's micro-batches."""
+
+    def __init__(self, number: int, loaded: LoadedStep, dropout_seed: int, started: float) -> None:
+        self.number, self.loaded = number, loaded
+        self.details: dict[str, float] = {}
+        self._dropout_seed, self._started = dropout_seed, started
+        self._has_ended = False
+        self._passes: list[tuple[Callable[[], Losses], Losses]] = []
+
+    def __iter__(self) -> Iterator[BatchType]:
+        return iter(self.loaded.batches)
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+    @stage("the forward and backward pass")
+    def backward(self, engine: Engine, loss_of: LossFunction, batch: BatchType) -> None:
+        if (place := len(self._passes)) == len(self.loaded.plan):
+            raise CallOrderError(
+                "`run.backward` was called more often than the step has batches. Call it once for each, with a "
+                "function that returns the sum of all losses."
+            )
+
+        def compute() -> Losses:
+            torch.manual_seed(derive_seed(self._dropout_seed, place))  # dropout draws from the global generators
+            return named_losses(loss_of(batch))
+
+        losses = engine.backward(compute, self.loaded.plan[place].share, is_last=place + 1 == len(self.loaded.plan))
+        self._passes.append((compute, {name: value.detach() for name, value in losses.items()}))
+
+    def end(self) -> None:
+        if self._has_ended:
+            raise CallOrderError("`run.update()` was called twice in one step. Call it once, after the last batch.")
+        if len(self._passes) < len(self.loaded.plan):
+            raise CallOrderError(
+                f"`run.update()` came after `run.backward(loss_of, batch)` for {len(self._passes)} of the step's "
+                f"{len(self.loaded.plan)} batches. Call it once, after the last."
+            )
+        self._has_ended = True
+
+    def losses(self) -> dict[str, float]:
+        """Return this rank's part of the step's means."""
+        shares = [part.share for part in self.loaded.plan]
+        return weighted_sums([(losses, share) for (_, losses), share in zip(self._passes, shares, strict=True)])
+
+    def sample_names(self, samples: Samples[Any]) -> list[str]:
+        return [samples.name(draw.sample) for part in self.loaded.plan if part.share for draw in part.draws]
+
+    def explain_nonfinite_loss(
+        self, samples: Samples[Any], trained: TrainedModels, frozen: Mapping[str, torch.nn.Module]
+    ) -> str | None:
+        """Replay this rank's first bad micro-batch, which draws the same numbers again, and say where it goes wrong."""
+        for (compute, losses), part in zip(self._passes, self.loaded.plan, strict=True):
+            if not math.isfinite(loss := losses["loss"].item()):
+                # Calling `forward` of the class skips accelerate's wrappers and DDP's hooks.
+                replay = functools.partial(TrainedModels.forward, trained, compute)
+                origin = find_first_nonfinite({**frozen, **trained.roles}, replay)
+                names = first_few([samples.name(draw.sample) for draw in part.draws], 16)
+                return (
+                    f"The loss is {loss} at step {self.number}, on {names}.\n"
+                    f"The first non-finite value is in {origin or 'the loss formula: all model outputs are finite'}."
+                )
+        return None
+
+
+class DivergenceWatch:
+    """All ranks see the same loss and gradient norm, so all of them call this and stop together."""
+
+    def __init__(self, state: TrainingState, ranks: Ranks, checkpoints: Checkpointer) -> None:
+        self._state, self._ranks, self._checkpoints = state, ranks, checkpoints
+        self._is_fp16 = state.progress.options.mixed_precision == "fp16"
+        self._overflows_in_a_row = 0
+
+    def check_loss(self, step: Step[Any], loss: float, frozen: Mapping[str, torch.nn.Module]) -> None:
+        """No loss scale can cure a fault of the forward pass, so the first one ends the run."""
+        if not math.isfinite(loss):
+            cause = step.explain_nonfinite_loss(self._state.progress.plan.samples, self._state.models, frozen)
+            self._fail(next(filter(None, self._ranks.gather(cause)), f"The loss overflows at step {step.number}."))
+
+    def check_gradient(self, step: Step[Any], norm: float) -> bool:
+        """Tell whether the step was applied. An fp16 overflow is only counted, while a smaller scale could cure it."""
+        if math.isfinite(norm):
+            self._overflows_in_a_row = 0
+            return True
+        self._overflows_in_a_row += 1
+        state = self._state
+        if not self._is_fp16 or state.engine.loss_scale() <= 1 or self._overflows_in_a_row >= MOST_OVERFLOWS_IN_A_ROW:
+            where = first_nonfinite_tensor({name: item.grad for name, item in reversed(state.parameters.items())})
+            names = [
+                name for part in self._ranks.gather(step.sample_names(state.progress.plan.samples)) for name in part
+            ]
+            repeats = f", after {self._overflows_in_a_row} overflows in a row" if self._is_fp16 else ""
+            self._fail(
+                f"At step {step.number} the loss is finite but its gradient is not{repeats}, on {first_few(names, 16)}."
+                f"\nThe first non-finite value is in the backward pass{f', at or after {where}' if where else ''}."
+            )
+        if not state.progress.skipped_steps and self._ranks.is_main:
+            warn(f"Step {step.number} overflowed fp16 and was skipped. A few such steps are normal.")
+        state.progress.skipped_steps += 1
+        return False
+
+    def _fail(self, cause: str) -> NoReturn:
+        flag = self._state.progress.options.flag
+        remedy = f"Try a lower {flag('learning_rate')}, and check the base model."
+        if self._is_fp16:
+            remedy = f"Try bf16 ({flag('mixed_precision')}), which has the range of float32, or a lower learning rate."
+        saved = self._checkpoints.saved_step
+        kept = f"The checkpoint of step {saved} is kept." if saved else "No checkpoint had been written."
+        raise NumericalError(f"{cause}\n{remedy}\nThis step was not applied. {kept}")

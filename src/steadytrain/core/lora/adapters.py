@@ -1,0 +1,225 @@
+"""LoRA adapters on models known by role: attaching, first values, saving and strict loading."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+
+from steadytrain.core.checkpoints.format import Checkpoint
+from steadytrain.core.cli.run_options import AdapterOptions
+from steadytrain.core.console import did_you_mean, first_few, say
+from steadytrain.core.errors import InputError, import_extra
+from steadytrain.core.lora.format import ADAPTER_FILE, AdapterFile, canonical_adapter_key, read_adapter, write_adapter
+from steadytrain.core.models.precision import keep_trainable_in_float32
+from steadytrain.core.models.weights import Weights, copy_strictly
+from steadytrain.core.randomness import seeded_generator
+
+CLIP_ATTENTION_LAYERS = ("q_proj", "k_proj", "v_proj", "out_proj")
+
+
+class Adapters(Weights):
+    """The adapters of a run. Create this before the models load: it checks the checkpoint and `--init_lora` first."""
+
+    def __init__(self, options: AdapterOptions, seed: int, resumed: Checkpoint | None = None) -> None:
+        self.options, self.seed, self.models = options, seed, {}
+        self.fresh_roles: Collection[str] = ()  # roles that may start afresh although the run resumes
+        self._idle_layers: set[str] = set()
+        if options.quantize_base:
+            import_extra("bitsandbytes", "--quantize_base")
+
+        self.start: AdapterFile | None = None  # what the adapters continue from
+        self._resuming = resumed is not None
+        try:
+            if source := resumed.path if resumed else options.init_lora:
+                self.start = read_adapter(Path(source).expanduser())
+                self._agree_with(self.start)
+        except InputError as error:
+            context = f"Cannot resume from {resumed.path}" if resumed else "Cannot continue from --init_lora"
+            raise InputError(f"{context}: {error}.") from error
+
+    @property
+    def alpha(self) -> float:
+        return self.options.lora_alpha or self.options.rank
+
+    def check_fit(self, role: str, outline: Callable[[], torch.nn.Module], chosen: Sequence[str] = ()) -> None:
+        """Try `--lora_layers` and the saved adapter on the weightless model that `outline` builds."""
+        if not chosen and self.start is None:
+            return
+        layers = _adaptable_layers(outline())
+        _layers_ending_in(layers, chosen, role, strict=True)
+        for name, layer in layers.items() if self.start else ():
+            key = canonical_adapter_key(f"{role}.{name}")
+            if self.start and key in self.start.alphas:
+                down, up = (self.start.tensors[f"{key}.lora_{half}.weight"] for half in "AB")
+                if (theirs := [len(up), down.shape[1]]) != (ours := list(layer.weight.shape[:2])):
+                    raise InputError(
+                        f"{self.start.path} was trained on another base model: {key} has shape {theirs} there "
+                        f"and {ours} here."
+                    )
+
+    def attach(
+        self,
+        role: str,
+        model: torch.nn.Module,
+        layers: Sequence[str],
+        chosen: Sequence[str] | None = None,
+        idle: Collection[str] = (),
+        within: Collection[str] = (),
+    ) -> None:
+        """Freeze the model and adapt the layers whose names end in `chosen`.
+
+        Without a choice, the layers are those of the adapter that the run continues from, or else `layers`.
+        With `--init_lora`, a choice adds to those of the file.
+        `idle` names modules that cannot reach the loss; nothing in them is adapted. `within` names the only modules
+        in which anything is.
+        """
+        allowed = [name for name in _adaptable_layers(model) if not within or _lies_in(name, within)]
+        candidates = {name: canonical_adapter_key(f"{role}.{name}") for name in allowed}
+        for name in [name for name in candidates if _lies_in(name, idle)]:
+            self._idle_layers.add(candidates.pop(name))
+        names = _layers_ending_in(candidates, chosen or layers, role, strict=bool(chosen))
+        saved = set(self.start.layers(role)) if self.start else set()
+        saved_names = [name for name, key in candidates.items() if key in saved]
+        if chosen and self.options.init_lora:
+            names = [name for name in candidates if name in names or name in saved_names]
+        elif not chosen and not within and self.start and saved_names and saved_names != names:
+            say(f"The {role} keeps the {len(saved_names)} adapted layers of {self.start.path}.")
+            names = saved_names
+
+        options = self.options
+        config = LoraConfig(
+            r=options.rank,
+            lora_alpha=self.alpha,
+            lora_dropout=options.lora_dropout,
+            use_dora=options.use_dora,
+            target_modules=names,
+        )
+        inject_adapter_in_model(config, model.requires_grad_(False))
+        keep_trainable_in_float32(model)
+        for name in names:
+            self._initialise(model.get_submodule(name), candidates[name])
+        self.models[role] = model
+        if self.start and not self._resuming:
+            self._continue_from(self.start, role)
+
+    def parameters(self) -> dict[str, torch.nn.Parameter]:
+        return {canonical_adapter_key(name): parameter for name, parameter in super().parameters().items()}
+
+    def parameters_of(self, role: str) -> list[torch.nn.Parameter]:
+        return [parameter for parameter in self.models[role].parameters() if parameter.requires_grad]
+
+    def require_roles(self, roles: Collection[str]) -> None:
+        """Check that the run trains all that the adapter holds, and on a resume that it holds all the run trains."""
+        if self.start is None:
+            return
+        if untrained := [role for role in self.start.roles if role not in roles]:
+            remedy = "Add --train_text_encoder." if "text_encoder" in untrained[0] else "Is it from another trainer?"
+            raise InputError(f"{self.start.path} adapts {first_few(untrained)}, which this run does not. {remedy}")
+        absent = [role for role in roles if role not in self.start.roles and role not in self.fresh_roles]
+        if absent and self._resuming:
+            raise InputError(
+                f"{self.start.path} has no adapter for {first_few(absent)}. Resume with the flags that it was "
+                "trained with, or start a new run from it with --init_lora."
+            )
+
+    def save(self, folder: Path) -> None:
+        write_adapter(folder / ADAPTER_FILE, self.parameters(), self.options.rank, self.alpha)
+
+    def load(self, folder: Path) -> None:
+        saved = self.start if self.start and self.start.path.parent == folder else read_adapter(folder)
+        targets = self.parameters()
+        targets = {key: tensor for key, tensor in targets.items() if key.partition(".")[0] not in self.fresh_roles}
+        copy_strictly(targets, self._in_use(saved))
+
+    def upstream_order(self, group_sizes: Sequence[int]) -> list[str | None]:
+        """Upstream optimizes role after role, and within a role follows the order of the model's modules."""
+        saved = self.start.alphas if self.start else {}
+        order: list[str | None] = []
+        for place, (role, model) in enumerate(self.models.items()):
+            if role in self.fresh_roles:
+                order += [None] * sum(group_sizes[place : place + 1])
+            for name, _ in model.named_modules(prefix=role):
+                if (layer := canonical_adapter_key(name)) in saved:
+                    order += [f"{layer}.lora_A.weight", f"{layer}.lora_B.weight"]
+        return order
+
+    def _agree_with(self, adapter: AdapterFile) -> None:
+        """Refuse another rank, alpha or kind. With `--init_lora`, what the flags leave open comes from the file."""
+        options = self.options = copy.copy(self.options)
+        vars(options).update(_settings_left_open(options, adapter))
+        for name, theirs in _adapter_settings(adapter).items():
+            ours = self.alpha if name == "lora_alpha" else getattr(options, name)
+            if ours != theirs:
+                raise InputError(f"it was trained with {options.flag(name)} {theirs}, and this run asks for {ours}")
+
+    def _initialise(self, layer: LoraLayer, key: str) -> None:
+        """Draw the down-projection from (seed, layer); the up-projection stays zero."""
+        down = layer.lora_A["default"].weight
+        with torch.no_grad():
+            down.copy_(torch.randn(down.shape, generator=seeded_generator(self.seed, key)) / self.options.rank)
+        # Under autocast, peft's float32 copy of each input would only be cast back again.
+        layer.cast_input_dtype_enabled = False
+
+    def _continue_from(self, adapter: AdapterFile, role: str) -> None:
+        saved = {key: tensor for key, tensor in self._in_use(adapter).items() if key.startswith(f"{role}.")}
+        try:
+            copy_strictly({key: tensor for key, tensor in self.parameters().items() if key in saved}, saved)
+        except InputError as error:
+            raise InputError(f"Cannot continue from --init_lora {adapter.path}: {error}.") from error
+        say(f"The {role} continues from {adapter.path}." if saved else f"The {role} gets a new adapter.")
+
+    def _in_use(self, adapter: AdapterFile) -> dict[str, torch.Tensor]:
+        """Leave out layers that cannot reach the loss. Upstream adapts them, to no effect."""
+        tensors = adapter.tensors.items()
+        return {key: tensor for key, tensor in tensors if key.rpartition(".lora_")[0] not in self._idle_layers}
+
+
+def settings_from_init_lora(options: AdapterOptions, resumed: Checkpoint | None) -> dict[str, Any]:
+    """Return the options that `--init_lora` decides. What is wrong with its file is for `Adapters` to report."""
+    with contextlib.suppress(InputError):
+        if options.init_lora:
+            return _settings_left_open(
+                options, read_adapter(Path(resumed.path if resumed else options.init_lora).expanduser())
+            )
+    return {}
+
+
+def _adapter_settings(adapter: AdapterFile) -> dict[str, Any]:
+    shapes = {(adapter.rank(layer), alpha) for layer, alpha in adapter.alphas.items()}
+    if len(shapes) > 1:
+        raise InputError("its layers differ in rank or alpha")
+    rank, alpha = shapes.pop()
+    return {"rank": rank, "lora_alpha": alpha, "use_dora": adapter.uses_dora}
+
+
+def _settings_left_open(options: AdapterOptions, adapter: AdapterFile) -> dict[str, Any]:
+    settings = _adapter_settings(adapter).items() if options.init_lora else ()
+    return {name: value for name, value in settings if name not in options.given and not options.changed(name)}
+
+
+def split_commas(text: str | None) -> list[str]:
+    return [part.strip() for part in (text or "").split(",") if part.strip()]
+
+
+def _adaptable_layers(model: torch.nn.Module) -> dict[str, torch.nn.Linear | torch.nn.Conv2d]:
+    return {name: item for name, item in model.named_modules() if isinstance(item, torch.nn.Linear | torch.nn.Conv2d)}
+
+
+def _lies_in(name: str, modules: Collection[str]) -> bool:
+    return any(f".{module}." in f".{name}." for module in modules)
+
+
+def _layers_ending_in(names: Collection[str], endings: Sequence[str], role: str, strict: bool) -> list[str]:
+    for ending in endings if strict else ():
+        if not any(f".{name}".endswith(f".{ending}") for name in names):
+            known = {".".join(name.split(".")[-len(ending.split(".")) :]) for name in names}
+            raise InputError(
+                f"--lora_layers: no linear or convolution layer of the {role} that reaches the loss ends in "
+                f"{ending!r}.{did_you_mean(ending, known)}"
+            )
+    return [name for name in names if any(f".{name}".endswith(f".{ending}") for ending in endings)]

@@ -1,0 +1,171 @@
+"""Turn draws into batches: pick the caption, the crop and the flip, and read pixels or cached latents."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import ImageColor
+
+from steadytrain.core.console import warn
+from steadytrain.core.data.cache import TensorCache, cache_key
+from steadytrain.core.data.sampler import Samples
+from steadytrain.core.errors import InputError
+from steadytrain.core.randomness import Draw, derive_seed
+from steadytrain.diffusion.data.batch import ImageBatch
+from steadytrain.diffusion.data.buckets import assign_buckets, group_by_bucket
+from steadytrain.diffusion.data.crops import Size, View, choose_view, crop_slack
+from steadytrain.diffusion.data.decode import BadImageError, decode_image, image_size
+from steadytrain.diffusion.data.sources import ImageSet
+from steadytrain.diffusion.options import ImageOptions
+
+MOST_BAD_IMAGES_IN_A_ROW = 100
+LEAST_EVALUATION_SAMPLES = 32
+
+
+@dataclass(frozen=True)
+class LatentLookup:
+    """Where loader workers find latents, so that a cached image is not even decoded."""
+
+    cache: TensorCache
+    encoder_identity: str
+    epochs: float
+
+
+class _ImageRow(NamedTuple):
+    draw: Draw
+    name: str
+    caption: str
+    view: View
+    key: str | None
+    is_cached: bool
+    content: torch.Tensor  # moments or pixels
+
+
+class TrainingImages(Samples[ImageBatch]):
+    """With class images for prior preservation, a sample is a pair, and their rows follow the others in a batch."""
+
+    def __init__(
+        self,
+        images: ImageSet,
+        options: ImageOptions,
+        sizes: Sequence[Size],
+        repeats: int = 1,
+        class_images: ImageSet | None = None,
+        prior_weight: float = 0.0,
+    ) -> None:
+        self.images, self.options, self.sizes, self.repeats = images, options, sizes, repeats
+        self.class_images, self.prior_weight = class_images, prior_weight
+        self.lookup: LatentLookup | None = None
+        self._buckets = assign_buckets(images, sizes) if len(sizes) > 1 else np.zeros(len(images), dtype=np.int16)
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        used = [self.sizes[bucket] for bucket in np.unique(self._buckets)]
+        sizes = ", ".join(f"{width}x{height}" for width, height in used)
+        repeats = f", {self.repeats} times an epoch" if self.repeats > 1 else ""
+        prior = f", paired with {len(self.class_images):,} class images" if self.class_images else ""
+        return f"{len(self.images):,} images from {self.images.description} at {sizes}{repeats}{prior}"
+
+    def __len__(self) -> int:
+        return max(len(self.images) * self.repeats, len(self.class_images or ()))
+
+    def name(self, index: int) -> str:
+        return " with ".join(images.name(index % len(images)) for images in self._sets())
+
+    def shape(self, index: int) -> Size:
+        return self.sizes[self._buckets[index % len(self.images)]]
+
+    def arrange(self, order: np.ndarray, step_size: int, rng: np.random.Generator) -> np.ndarray:
+        if len(self.sizes) == 1:
+            return order
+        return group_by_bucket(order, np.resize(self._buckets, len(self)), step_size, rng)
+
+    def batch(self, draws: Sequence[Draw]) -> ImageBatch:
+        rows = [self._usable_row(images, draw) for images, draw in self._row_draws(draws)]
+        weights = [1.0] * len(draws) + [self.prior_weight] * (len(rows) - len(draws))
+        pixels, moments = ([row.content for row in rows if row.is_cached == cached] for cached in (False, True))
+        return ImageBatch(
+            draws=[row.draw for row in rows],
+            names=[row.name for row in rows],
+            captions=[row.caption for row in rows],
+            views=[row.view for row in rows],
+            weights=torch.tensor(weights) / len(draws),
+            cache_keys=[row.key for row in rows],
+            is_cached=[row.is_cached for row in rows],
+            pixels=torch.stack(pixels) if pixels else None,
+            moments=torch.stack(moments) if moments else None,
+            fixed_levels=None,
+        )
+
+    def captions_of(self, draws: Sequence[Draw]) -> list[str]:
+        """Foresee the captions that these draws will bring."""
+        return [self._caption(images, draw.sample % len(images), draw) for images, draw in self._row_draws(draws)]
+
+    def all_captions(self) -> list[str]:
+        captions = (images.captions(index) for images in self._sets() for index in range(len(images)))
+        return [*itertools.chain.from_iterable(captions), *([""] if self.options.caption_dropout else [])]
+
+    def _sets(self) -> list[ImageSet]:
+        return [self.images, self.class_images] if self.class_images else [self.images]
+
+    def _row_draws(self, draws: Sequence[Draw]) -> Iterator[tuple[ImageSet, Draw]]:
+        yield from ((self.images, draw) for draw in draws)
+        if self.class_images:
+            yield from ((self.class_images, draw._replace(seed=derive_seed(draw.seed, "class"))) for draw in draws)
+
+    def _caption(self, images: ImageSet, index: int, draw: Draw) -> str:
+        dropped = draw.rng("caption dropout").random() < self.options.caption_dropout
+        return "" if dropped else draw.rng("caption").choice(images.captions(index))
+
+    def _view(self, original: Size, index: int, draw: Draw) -> tuple[View, int]:
+        """Choose the view, and count those that it was chosen from."""
+        options, target = self.options, self.shape(draw.sample)
+        flipped = options.random_flip and draw.rng("flip").random() < 0.5
+        crop = Draw(index, derive_seed(options.seed or 0, index)) if options.cache_latents else draw
+        view = choose_view(original, target, None if options.center_crop else crop.rng("crop"), flipped)
+        crops = 1 if options.center_crop or options.cache_latents else 1 + max(crop_slack(original, target))
+        return view, crops * (2 if options.random_flip else 1)
+
+    def _usable_row(self, images: ImageSet, draw: Draw) -> _ImageRow:
+        """Large sets are checked only now. With --skip_bad_samples the next image stands in for a bad one."""
+        for shift in range(MOST_BAD_IMAGES_IN_A_ROW):
+            try:
+                return self._row(images, (draw.sample + shift) % len(images), draw)
+            except BadImageError as error:
+                if not self.options.skip_bad_samples:
+                    raise InputError(f"{error}. Repair or remove it, or pass --skip_bad_samples.") from error
+                warn(f"Skipping {error}")
+        raise InputError(f"{MOST_BAD_IMAGES_IN_A_ROW} images in a row are bad. Is {images.description} still there?")
+
+    def _row(self, images: ImageSet, index: int, draw: Draw) -> _ImageRow:
+        options, name, data = self.options, images.name(index), images.read(index)
+        caption = self._caption(images, index, draw)
+        view, choices = self._view(image_size(data, name), index, draw)
+        key = None
+        if self.lookup and choices <= max(2, self.lookup.epochs * len(self) / len(images)):
+            rendering = (tuple(view), options.image_interpolation_mode, options.background_color)
+            key = cache_key(self.lookup.encoder_identity, data, rendering)
+            if found := self.lookup.cache.get(key):
+                return _ImageRow(draw, name, caption, view, key, True, found[0])
+        red, green, blue, *_ = ImageColor.getrgb(options.background_color)
+        seen = view.render(decode_image(data, name, (red, green, blue)), options.image_interpolation_mode)
+        return _ImageRow(draw, name, caption, view, key, False, torch.from_numpy(np.array(seen)).permute(2, 0, 1))
+
+
+class EvaluationImages(TrainingImages):
+    """Each image several times, cropped in the middle, at noise levels that together cover the range evenly."""
+
+    def __init__(self, images: ImageSet, options: ImageOptions, sizes: Sequence[Size]) -> None:
+        super().__init__(images, options, sizes, repeats=max(2, -(-LEAST_EVALUATION_SAMPLES // len(images))))
+
+    def batch(self, draws: Sequence[Draw]) -> ImageBatch:
+        return super().batch(draws)._replace(fixed_levels=[(draw.sample + 0.5) / len(self) for draw in draws])
+
+    def _caption(self, images: ImageSet, index: int, draw: Draw) -> str:
+        return draw.rng("caption").choice(images.captions(index))
+
+    def _view(self, original: Size, index: int, draw: Draw) -> tuple[View, int]:
+        return choose_view(original, self.shape(draw.sample), None, flipped=False), 1

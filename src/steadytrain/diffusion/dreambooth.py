@@ -1,0 +1,121 @@
+"""DreamBooth: a subject's pictures under one prompt, and pictures of its class so that the class is not forgotten."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass
+from typing import Any
+
+from PIL import Image
+
+from steadytrain.core.cli.options import BaseOptions, option
+from steadytrain.core.cli.run_options import ProdigyOptions
+from steadytrain.core.console import say
+from steadytrain.core.errors import InputError
+from steadytrain.core.loop.run import Run
+from steadytrain.core.models.precision import COMPUTE_DTYPES
+from steadytrain.diffusion.data.check import check_images
+from steadytrain.diffusion.data.sources import ImageSet
+from steadytrain.diffusion.data.splits import ImageData, open_training_set, split_image_data
+from steadytrain.diffusion.encoders.text import encode_captions_ahead
+from steadytrain.diffusion.families.family import Family
+from steadytrain.diffusion.generation.class_images import ClassImages
+from steadytrain.diffusion.options import ImageAdapterOptions, ImageOptions
+
+
+@dataclass(kw_only=True)
+class SubjectOptions(BaseOptions):
+    """The subject, and prior preservation."""
+
+    instance_prompt: str = option(MISSING, "The prompt for pictures without a caption, as in 'a photo of sks dog'.")
+    instance_data_dir: str | None = option(None, "A folder of pictures of the subject.")
+    repeats: int = option(1, "How often an epoch shows each of them.", at_least=1)
+    with_prior_preservation: bool = option(
+        False, "Also train on pictures of the subject's class, lest it be forgotten."
+    )
+    class_data_dir: str | None = option(None, "The folder of those pictures. Missing ones are generated into it.")
+    class_prompt: str | None = option(None, "Their prompt, as in 'a photo of a dog'.")
+    num_class_images: int = option(100, "How many of them to use.", at_least=1)
+    prior_loss_weight: float = option(1.0, "Weight of their loss.", at_least=0)
+    sample_batch_size: int = option(4, "How many to generate at a time on each device.", at_least=1)
+    prior_generation_precision: str | None = option(
+        None, "Precision for generating them; fp16 on a GPU if unset.", choices=("no", "fp32", "fp16", "bf16")
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.with_prior_preservation:
+            unused = ("class_data_dir", "class_prompt", "num_class_images", "prior_loss_weight", "sample_batch_size")
+            self.note_unused("without --with_prior_preservation", *unused, "prior_generation_precision")
+        elif not self.class_data_dir or self.class_prompt is None:
+            raise InputError("--with_prior_preservation needs --class_data_dir and --class_prompt.")
+
+
+@dataclass(kw_only=True)
+class TextEncoderOptions(ProdigyOptions):
+    """The text encoders."""
+
+    train_text_encoder: bool = option(False, "Adapt the CLIP encoders as well.")
+    text_encoder_lr: float = option(5e-6, "Their learning rate; 0 means --learning_rate.", at_least=0)
+    adam_weight_decay_text_encoder: float = option(1e-3, "Their weight decay.", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.uses_prodigy:
+            self.note_unused("with Prodigy", "text_encoder_lr")
+        if not self.train_text_encoder:
+            self.note_unused("without --train_text_encoder", "text_encoder_lr", "adam_weight_decay_text_encoder")
+
+    def group_settings(self, role: str) -> dict[str, Any]:
+        if not role.startswith("text_encoder"):
+            return {}
+        own_rate = (
+            {"lr": self.text_encoder_lr, "unscaled": True} if self.text_encoder_lr and not self.uses_prodigy else {}
+        )
+        return {"weight_decay": self.adam_weight_decay_text_encoder} | own_rate
+
+
+@dataclass(kw_only=True)
+class DreamBoothOptions(SubjectOptions, TextEncoderOptions, ImageAdapterOptions, ImageOptions):
+    """The adapter."""
+
+    upcast_before_saving: bool = option(False, "Not needed: the adapter is always saved in float32.")
+
+    caption_column: str | None = None
+    train_batch_size: int = 4
+    num_train_epochs: float = 1
+    adam_weight_decay: float = 1e-4
+    validation_epochs: int = 50
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.instance_data_dir is None) == (self.dataset_name is None):
+            raise InputError("Give either --instance_data_dir or --dataset_name.")
+        self.note_unused("as the adapter is always saved in float32", "upcast_before_saving")
+
+
+def open_dreambooth_data(run: Run, model: Family) -> ImageData:
+    """Open and check the subject's images. With prior preservation, generate the class images that are missing."""
+    options: DreamBoothOptions = model.options
+    prompt, sizes = options.instance_prompt, model.training_sizes(options)
+    images = open_training_set(
+        options, options.instance_data_dir, "--instance_data_dir", prompt, options.class_data_dir
+    )
+    images = check_images(images, skip_bad=options.skip_bad_samples)
+    prior = (lambda: open_class_images(run, model)) if options.with_prior_preservation else None
+    return split_image_data(images, options, sizes, options.repeats, prompt, prior, options.prior_loss_weight)
+
+
+def open_class_images(run: Run, model: Family) -> ImageSet | None:
+    options: DreamBoothOptions = model.options
+    folder = ClassImages(options, options.class_data_dir or "", options.class_prompt or "", options.num_class_images)
+    present = folder.open()
+    if options.dry_run:
+        say(f"A real run would first generate {options.num_class_images - len(present or ())} class images.")
+        return present
+    dtype = COMPUTE_DTYPES[options.prior_generation_precision or ("fp32" if run.device.type == "cpu" else "fp16")]
+
+    def load() -> Callable[..., list[Image.Image]]:
+        encode_captions_ahead(model.encoders.values(), [options.class_prompt or "", ""])
+        return functools.partial(model.generate_with, model.pipeline.load(model.denoiser_role, dtype).to(run.device))
+
+    return folder.open() if folder.fill(run, load, dtype, options.sample_batch_size) else present

@@ -1,0 +1,143 @@
+"""One text encoder with its tokenizer: cached while it is frozen, live while it is trained."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from steadytrain.core.console import say, with_progress
+from steadytrain.core.data.cache import cache_key
+from steadytrain.core.engine.runtime import Runtime
+from steadytrain.core.models.precision import autocast_to
+from steadytrain.core.models.transforms import recompute_activations
+from steadytrain.core.stages import stage
+from steadytrain.diffusion.encoders.blockwise import T5ByBlocks
+from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
+from steadytrain.diffusion.pretrained.placement import LazyModel
+
+Encoded = tuple[torch.Tensor, ...]
+
+
+def final_states(model: Any, tokens: torch.Tensor) -> Encoded:
+    return (model(tokens)[0],)
+
+
+def penultimate_states_and_pooled(model: Any, tokens: torch.Tensor) -> Encoded:
+    output = model(tokens, output_hidden_states=True)
+    return output.hidden_states[-2], output[0]
+
+
+def penultimate_states(model: Any, tokens: torch.Tensor) -> Encoded:
+    return penultimate_states_and_pooled(model, tokens)[:1]
+
+
+class CachedTextEncoder:
+    """Maps texts to the tensors that `read` takes from the model."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        pipeline: PretrainedPipeline,
+        role: str,
+        read: Callable[[Any, torch.Tensor], Encoded],
+        length: int | None = None,
+    ) -> None:
+        self.role, self._runtime, self._read = role, runtime, read
+        tokenizer_role = role.replace("text_encoder", "tokenizer")
+        self._tokenizer = pipeline.tokenizer(tokenizer_role)
+        self._length = length or min(
+            self._tokenizer.model_max_length, pipeline.config(role).get("max_position_embeddings", 77)
+        )
+        self._model = LazyModel(runtime, pipeline, role, runtime.dtype)
+        self._cache = pipeline.cache
+        files = pipeline.identity(role, tokenizer_role)
+        self._identity = cache_key(files, read.__name__, self._length, runtime.dtype, runtime.device.type)
+        self._is_trained = False
+
+    def for_training(self, gradient_checkpointing: bool = False) -> Any:
+        """Return the model, to be adapted. From now on every text goes through it."""
+        self._encode([""])  # transformers sets up its hooks in the first call, in a way that cannot be compiled
+        self._is_trained, self._cache = True, None
+        model = self._model.get()
+        if gradient_checkpointing:
+            recompute_activations(model)
+            # That also asks for gradients of the embeddings, which only the reentrant kind needs.
+            model.disable_input_require_grads()
+        return model
+
+    def __call__(self, texts: Sequence[str]) -> Encoded:
+        if self._cache is None:
+            return self._encode(texts)
+        known = {
+            text: self._cache.get(self._key(text)) or self._store(text, self._encode([text])) for text in set(texts)
+        }
+        columns = zip(*(known[text] for text in texts), strict=True)
+        return tuple(torch.cat([row.to(self._runtime.device, non_blocking=True) for row in rows]) for rows in columns)
+
+    def encode_ahead(self, texts: Sequence[str]) -> None:
+        """Fill the cache and leave memory. Should an entry vanish later, the model is loaded again."""
+        if (cache := self._cache) is None:
+            return
+        ranks, texts = self._runtime.ranks, sorted(set(texts))
+        # The second round finds nothing to do, unless the ranks are on machines with separate caches.
+        for share in (texts[ranks.index :: ranks.count], texts):
+            with ranks.together():
+                new = [text for text in share if not cache.is_full and self._key(text) not in cache]
+                for text, encoded in with_progress(
+                    self._encode_each(new), f"Encoding captions ({self.role})", len(new)
+                ):
+                    self._store(text, encoded)
+                    if cache.is_full:
+                        break
+        if not cache.is_full:
+            self._model.release()
+
+    def _encode_each(self, texts: Sequence[str]) -> Iterator[tuple[str, Encoded]]:
+        """Encode each text alone, so that its rounding is the same whenever it is computed."""
+        return ((text, self._encode([text])) for text in texts)
+
+    def _key(self, text: str) -> str:
+        return cache_key(self._identity, text)
+
+    def _store(self, text: str, encoded: Encoded) -> Encoded:
+        if self._cache and all(part.isfinite().all() for part in encoded):
+            self._cache.put(self._key(text), encoded)
+        return encoded
+
+    def _tokenize(self, texts: Sequence[str]) -> torch.Tensor:
+        tokens = self._tokenizer(list(texts), padding="max_length", max_length=self._length, truncation=True).input_ids
+        return torch.tensor(tokens).to(self._runtime.device, non_blocking=True)
+
+    @stage("text encoding")
+    def _encode(self, texts: Sequence[str]) -> Encoded:
+        tokens = self._tokenize(texts)
+        if self._is_trained:
+            return self._read(self._model.get(), tokens)
+        # Autocast would undo the float32 layers with which T5 avoids overflow.
+        with torch.no_grad(), autocast_to(torch.float32, self._runtime.device):
+            return self._read(self._model.get(), tokens)
+
+
+class BlockwiseTextEncoder(CachedTextEncoder):
+    """Works ahead block by block, so that T5 is loaded whole only for texts that the cache cannot hold."""
+
+    def __init__(self, runtime: Runtime, pipeline: PretrainedPipeline, role: str, length: int) -> None:
+        super().__init__(runtime, pipeline, role, final_states, length)
+        self._by_blocks = T5ByBlocks(pipeline.config(role), pipeline.weight_files(role), runtime.dtype, runtime.device)
+
+    def _encode_each(self, texts: Sequence[str]) -> Iterator[tuple[str, Encoded]]:
+        if not self._by_blocks.fits_its_files():
+            yield from super()._encode_each(texts)
+            return
+        count = self._by_blocks.texts_a_round(self._length)
+        for some in (texts[first : first + count] for first in range(0, len(texts), count)):
+            for text, states in zip(some, self._by_blocks(self._tokenize(some)), strict=True):
+                yield text, (states,)
+
+
+def encode_captions_ahead(encoders: Iterable[CachedTextEncoder], captions: Sequence[str] | None) -> None:
+    """Let each encoder do all its work and leave memory. None stands for too many captions to wait for."""
+    if captions is None:
+        return say("With this much data, the text encoders stay in memory and encode captions as they come.")
+    for encoder in encoders:
+        encoder.encode_ahead(captions)

@@ -1,0 +1,80 @@
+"""Encode any batch with any AutoencoderKL: no 32-bit index overflow, no death by memory, and no NaN from fp16."""
+
+from typing import Any
+
+import torch
+from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+
+from steadytrain.core.console import warn
+from steadytrain.core.models.precision import autocast_to
+from steadytrain.core.models.weights import swapped_values
+from steadytrain.core.stages import is_out_of_memory, stage
+
+# Some kernels index with 32-bit integers, and crash or compute nonsense on a larger tensor.
+MOST_ACTIVATION_ELEMENTS = 2**31 - 1
+TILING_WARNING = "The VAE ran out of memory, and encodes in tiles, which changes the latents a little."
+
+
+def encode_safely(vae: Any, pixels: torch.Tensor, dtype: torch.dtype | None = None) -> DiagonalGaussianDistribution:
+    """Stand in for `vae.encode(pixels).latent_dist`, computing in `dtype` (by default the VAE's) and returning float32.
+
+    Images that overflow fp16 are encoded again in float32. If gradients pass through the VAE, it stays in float32.
+    """
+    dtype = dtype or vae.dtype
+    moments = encode_in_chunks(vae, pixels, dtype)
+    if dtype == torch.float16 and (overflowed := ~moments.flatten(1).isfinite().all(dim=1)).any():
+        if moments.requires_grad:  # the first attempt would spoil the gradient, even of the rows that it got right
+            moments = encode_in_chunks(vae.float(), pixels, torch.float32)
+        else:
+            with swapped_values(vae.parameters(), [parameter.data.float() for parameter in vae.parameters()]):
+                moments[overflowed] = encode_in_chunks(vae, pixels[overflowed], torch.float32)
+        if moments.isfinite().all():
+            _warn_once(vae, "The VAE overflows in fp16, so it encodes in float32 wherever it does.")
+    return DiagonalGaussianDistribution(moments)
+
+
+@stage("VAE encoding")
+def encode_in_chunks(vae: Any, pixels: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return the latents' means and log-variances, from as many images at a time as indices and memory allow."""
+    fitting = MOST_ACTIVATION_ELEMENTS // largest_activation(vae, *pixels.shape[-2:])
+    chunk, tiled = max(1, min(fitting, len(pixels))), fitting == 0
+    parts, done = [], 0
+    while done < len(pixels):
+        try:
+            parts.append(_encode_chunk(vae, pixels[done : done + chunk], dtype, tiled))
+            done += chunk
+        except (RuntimeError, MemoryError) as error:
+            if tiled or not is_out_of_memory(error):
+                raise
+            chunk, tiled = max(1, chunk // 2), chunk == 1
+            _warn_once(vae, TILING_WARNING if tiled else "The VAE ran out of memory, and encodes smaller chunks.")
+    return torch.cat(parts)
+
+
+def has_tiled_for_memory(vae: Any) -> bool:
+    return TILING_WARNING in vars(vae).get("_warnings_given", ())
+
+
+def largest_activation(vae: Any, height: int, width: int) -> int:
+    """Count the elements of the encoder's largest activation for one image, with the padding of its downsampler."""
+    channels = vae.config.block_out_channels
+    return max(
+        max(channels[max(0, level - 1) : level + 1]) * ((height >> level) + 1) * ((width >> level) + 1)
+        for level in range(len(channels))
+    )
+
+
+def _encode_chunk(vae: Any, pixels: torch.Tensor, dtype: torch.dtype, tiled: bool) -> torch.Tensor:
+    was_tiling, vae.use_tiling = vae.use_tiling, vae.use_tiling or tiled
+    try:
+        # The meta device has no autocast, and no numbers for which it would matter.
+        with autocast_to(dtype, torch.device("cpu") if pixels.is_meta else pixels.device):
+            return vae.encode(pixels.to(vae.dtype)).latent_dist.parameters.float()
+    finally:
+        vae.use_tiling = was_tiling
+
+
+def _warn_once(vae: Any, message: str) -> None:
+    if message not in (said := vars(vae).setdefault("_warnings_given", set())):
+        said.add(message)
+        warn(message)

@@ -1,0 +1,293 @@
+"""A model family translates between one convention and its model's own. It has no loop and no loss.
+
+The convention: latents are (batch, channels, height, width) and normalised. A flow model's level is sigma in [0, 1],
+and it predicts `noise - latents`. A denoising model's level is its timestep. Packing, position ids, time scales and
+signs stay inside the family.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from steadytrain.core.cli.run_options import MachineOptions
+from steadytrain.core.console import first_few
+from steadytrain.core.data.cache import cache_root
+from steadytrain.core.engine.runtime import Runtime
+from steadytrain.core.errors import InputError, set_by
+from steadytrain.core.loop.run import Run
+from steadytrain.core.lora.adapters import CLIP_ATTENTION_LAYERS, Adapters, split_commas
+from steadytrain.core.lora.format import AdapterFile
+from steadytrain.core.models.precision import autocast_to
+from steadytrain.core.models.pretrained import locate_model
+from steadytrain.core.stages import stage
+from steadytrain.diffusion.data.batch import ImageBatch
+from steadytrain.diffusion.data.crops import Size
+from steadytrain.diffusion.data.splits import ImageData, training_sizes
+from steadytrain.diffusion.encoders.latents import CachedVAE, LatentSpace
+from steadytrain.diffusion.encoders.text import CachedTextEncoder, Encoded, encode_captions_ahead
+from steadytrain.diffusion.options import BaseModelOptions, ImageOptions
+from steadytrain.diffusion.pretrained.pipeline import MODEL_FLAG, PretrainedPipeline, import_pipeline_class
+from steadytrain.diffusion.pretrained.placement import load_frozen, load_trainable
+from steadytrain.diffusion.pretrained.single_file import SingleFileLayout, convert_single_file, single_file_keys
+
+
+class KohyaNames(NamedTuple):
+    """How ComfyUI and A1111 know a family's adapter."""
+
+    prefixes: dict[str, str]  # by role
+    header: dict[str, str]  # A1111 hides adapters of another family than the loaded model
+    caveat: str | None = None
+
+
+class Family(ABC):
+    """A pretrained text-to-image model. Creating one reads only configs."""
+
+    name: ClassVar[str]  # recorded with checkpoints and results
+    title: ClassVar[str]
+    script: ClassVar[str]  # to which its users are sent
+    pipeline_class: ClassVar[str]
+    denoiser_role: ClassVar[str]
+    denoiser_class: ClassVar[str]  # with the roles of the text encoders, this tells the families apart
+    text_encoder_roles: ClassVar[tuple[str, ...]]
+    optional_roles: ClassVar[tuple[str, ...]] = ()  # those of them that a model may lack
+    clip_roles: ClassVar[tuple[str, ...]] = ()  # those of them that can be adapted
+    lora_layers: ClassVar[tuple[str, ...]]
+    options_class: ClassVar[type[BaseModelOptions]] = BaseModelOptions
+    single_file: ClassVar[SingleFileLayout | None] = None  # None: single files are refused
+
+    denoiser: Any = set_by("model.attach(adapters)` or `model.load_denoiser()")
+
+    def __init__(self, runtime: Runtime, options: Any) -> None:
+        self.runtime, self.options = runtime, options
+        self.pipeline = PretrainedPipeline(options, self.locate(options), self.denoiser_role, self.separate_vae())
+        self.require_own(self.pipeline)
+        self.space = self.latent_space()
+        require_input_channels(self.pipeline, self.input_channels())
+        self.scheduler = self.noise_scheduler()
+        self.adapted_encoders: tuple[str, ...] = ()
+        runtime.family = self.name
+
+    @classmethod
+    def from_pretrained(cls, name_or_path: str | PathLike[str], runtime: Runtime | None = None, **options: Any) -> Self:
+        """Open a model with no run, to generate with. `options` are fields of `options_class`."""
+        chosen = cls.options_class(pretrained_model_name_or_path=str(name_or_path), **options)
+        return cls(runtime or Runtime.local(), chosen)
+
+    # What a family must define.
+
+    @abstractmethod
+    def noise_scheduler(self) -> Any:
+        """Return the forward process to train with."""
+
+    @abstractmethod
+    def text_encoders(self) -> list[CachedTextEncoder]:
+        """Create the encoders, in the order in which they should work ahead: the largest first."""
+
+    @abstractmethod
+    def encode_text(self, captions: Sequence[str]) -> dict[str, Tensor]:
+        """Return the conditioning, under the names that the stock pipeline takes."""
+
+    @abstractmethod
+    def predict(self, noisy: Tensor, level: Tensor, text: dict[str, Tensor], batch: ImageBatch, **extra: Any) -> Tensor:
+        """Call the denoiser, with any further arguments. The result has the shape of `noisy`."""
+
+    # What a family may override. The defaults suit an AutoencoderKL and classifier-free guidance.
+
+    def separate_vae(self) -> str | None:
+        return None
+
+    def latent_space(self) -> LatentSpace:
+        return LatentSpace(self.pipeline.config("vae"), self.runtime.device)
+
+    def input_channels(self) -> int:
+        """Return the `in_channels` of a denoiser that takes the latents and nothing else."""
+        return self.space.channels
+
+    @classmethod
+    def token_grid(cls, config: Mapping[str, Any]) -> tuple[int, int | None]:
+        """Tell from the denoiser's config how many latent cells make a token's side, and how many tokens an image's."""
+        return 1, None
+
+    def scheduling(self) -> dict[str, Any]:
+        """Return what training changes in the config of the pipeline's scheduler."""
+        return {}
+
+    def unconditional(self, count: int) -> dict[str, Tensor]:
+        return self.encode_text([""] * count)
+
+    def generation_arguments(self, captions: Sequence[str]) -> dict[str, Any]:
+        """Return the stock pipeline's arguments. It keeps its latents in the precision of the embeddings."""
+        negative = {f"negative_{name}": value for name, value in self.unconditional(len(captions)).items()}
+        return {name: value.float() for name, value in (self.encode_text(captions) | negative).items()}
+
+    def generated_latents(self, output: Tensor, arguments: Mapping[str, Any]) -> Tensor:
+        """Bring what the stock pipeline gave for these arguments into the convention."""
+        return output
+
+    def idle_layers(self) -> dict[str, list[str]]:
+        """Name, by role, the modules that cannot reach the loss."""
+        return {}
+
+    def adapted_blocks(self) -> list[str]:
+        """Name the only modules of the denoiser to adapt, or none for all."""
+        return []
+
+    def review_adapters(self, run: Run, adapters: Adapters) -> None:  # noqa: B027
+        """Refuse or repair the adapter that the run continues from."""
+
+    @classmethod
+    def recognises_adapter(cls, adapter: AdapterFile, trained_with: Mapping[str, Any]) -> bool:
+        """Tell whether an adapter that does not record its family is this one's. `trained_with` are its options."""
+        return False
+
+    @classmethod
+    def kohya_names(cls, adapter: AdapterFile) -> KohyaNames | None:
+        """None refuses the export."""
+        return None
+
+    # What all families share.
+
+    @cached_property
+    def encoders(self) -> dict[str, CachedTextEncoder]:
+        return {encoder.role: encoder for encoder in self.text_encoders()}
+
+    @cached_property
+    def vae(self) -> CachedVAE:
+        return CachedVAE(self.runtime, self.pipeline, self.space)
+
+    def text_encoder(self, role: str, read: Callable[[Any, Tensor], Encoded]) -> CachedTextEncoder:
+        return CachedTextEncoder(self.runtime, self.pipeline, role, read)
+
+    def training_sizes(self, options: ImageOptions) -> list[Size]:
+        patch, most_tokens = self.token_grid(self.pipeline.config(self.denoiser_role))
+        return training_sizes(options, self.space.downscale * patch, most_tokens)
+
+    def create_adapters(self, run: Run, train_text_encoder: bool = False) -> Adapters:
+        """Check the adapter options, and any adapter that the run continues from, before a model loads."""
+        self.adapted_encoders = self.clip_roles if train_text_encoder else ()
+        if train_text_encoder and not self.clip_roles:
+            raise InputError(f"{self.title} has no text encoder that can be adapted.")
+        adapters = Adapters(self.options, run.seed, run.resumed)
+        self.review_adapters(run, adapters)
+        adapters.require_roles([self.denoiser_role, *self.adapted_encoders])
+        self.adapted_blocks()
+        role = self.denoiser_role
+        adapters.check_fit(role, lambda: self.pipeline.on_meta(role), split_commas(adapters.options.lora_layers))
+        return adapters
+
+    def precompute(self, run: Run, data: ImageData) -> None:
+        """Let the frozen encoders fill the cache and leave memory, one after the other, before the denoiser loads."""
+        if frozen := [encoder for role, encoder in self.encoders.items() if role not in self.adapted_encoders]:
+            encode_captions_ahead(frozen, data.captions_ahead(run))
+        self.vae.precompute(data, run.upcoming_draws(), run.progress.epochs)
+
+    def load_denoiser(self, trainable: bool = False, quantize: str | None = None, revision: str | None = None) -> Any:
+        """Load the denoiser: frozen in the run's precision, or in float32 with every weight trainable."""
+        if trainable:
+            self.denoiser = load_trainable(self.runtime, self.pipeline, self.denoiser_role, revision)
+        else:
+            self.denoiser = load_frozen(self.runtime, self.pipeline, self.denoiser_role, quantize)
+        if self._recomputes:
+            self.denoiser.enable_gradient_checkpointing()
+        return self.denoiser
+
+    def attach(self, adapters: Adapters) -> None:
+        """Load the denoiser and adapt it, and the text encoders too if `create_adapters` was told so."""
+        idle, role = self.idle_layers(), self.denoiser_role
+        denoiser = self.load_denoiser(quantize=adapters.options.quantize_base)
+        chosen = split_commas(adapters.options.lora_layers)
+        adapters.attach(role, denoiser, self.lora_layers, chosen, idle.get(role, ()), self.adapted_blocks())
+        for role in self.adapted_encoders:
+            encoder = self.encoders[role].for_training(self._recomputes)
+            adapters.attach(role, encoder, CLIP_ATTENTION_LAYERS, idle=idle.get(role, ()))
+
+    def encode_images(self, batch: ImageBatch) -> Tensor:
+        """Return a sample of each row's latents."""
+        return self.vae.encode(batch)
+
+    def generate(self, prompt: str, seeds: Sequence[int], steps: int, **arguments: Any) -> list[Image.Image]:
+        """Generate one image a seed. `arguments` go to the stock pipeline, such as `guidance_scale` or `width`."""
+        denoiser = vars(self).get("denoiser") or self.load_denoiser()
+        with autocast_to(self.runtime.dtype, self.runtime.device):
+            return self.generate_with(denoiser, prompt, seeds, steps, **arguments)
+
+    @stage("generating images")
+    @torch.no_grad()
+    def generate_with(
+        self, denoiser: Any, prompt: str, seeds: Sequence[int], steps: int, **arguments: Any
+    ) -> list[Image.Image]:
+        """Run the stock pipeline's denoising loop between our own text encoding and VAE decoding."""
+        pipeline = self.pipeline.assemble(self.pipeline_class, denoiser, self.space.downscale, **self.scheduling())
+        arguments = self.generation_arguments([prompt] * len(seeds)) | arguments
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]  # as a user of the stock pipeline would
+        output = pipeline(**arguments, generator=generators, num_inference_steps=steps, output_type="latent")
+        return self.vae.decode(self.generated_latents(output.images, arguments))
+
+    @classmethod
+    def locate(cls, options: BaseModelOptions) -> Path | str:
+        """Return the model's folder or Hub name. A single file is unpacked into a folder."""
+        source = locate_model(options.pretrained_model_name_or_path, MODEL_FLAG)
+        if isinstance(source, Path):
+            options.note_unused("on a local model", "revision")
+        if not (isinstance(source, Path) and source.is_file()):
+            options.note_unused("unless the model is a single file", "single_file_config")
+            return source
+        options.note_unused("on a single file", "variant")
+        return cls.unpack(source, options.single_file_config, cache_root(options), options.hub_token)
+
+    @classmethod
+    def unpack(cls, path: Path, config: str | None, cache: Path, token: str | None) -> Path:
+        keys = single_file_keys(path)
+        if cls.single_file and cls.single_file.fits(keys):
+            kind = import_pipeline_class(cls.pipeline_class)
+            return convert_single_file(path, kind, cls.single_file, config=config, cache_root=cache, token=token)
+        for family in imported_families():
+            if family.single_file and family.single_file.fits(keys):
+                raise InputError(f"{path} is a {family.title} model. Train it with {family.script}.")
+        raise InputError(
+            f"{path} is not a {cls.title} model in the original layout; it holds {first_few(keys, 2)}. "
+            "If it is one part of a diffusers folder, give the folder that holds model_index.json."
+        )
+
+    @classmethod
+    def fits(cls, classes: Mapping[str, str]) -> bool:
+        """Tell whether a pipeline with these classes, by role, is of this family."""
+        encoders = {role for role in classes if role.startswith("text_encoder")} | set(cls.optional_roles)
+        return classes.get(cls.denoiser_role) == cls.denoiser_class and encoders == set(cls.text_encoder_roles)
+
+    @classmethod
+    def require_own(cls, pipeline: PretrainedPipeline) -> None:
+        if cls.fits(pipeline.classes):
+            return
+        other = next((family for family in imported_families() if family.fits(pipeline.classes)), None)
+        hint = f"It is a {pipeline.index.get('_class_name', 'pipeline')}, for which there is no trainer here."
+        if other:
+            hint = f"It looks like {other.title}: use {other.script}."
+        raise InputError(
+            f"{MODEL_FLAG}: {pipeline.options.pretrained_model_name_or_path} is no {cls.title} model. {hint}"
+        )
+
+    @property
+    def _recomputes(self) -> bool:
+        return isinstance(self.options, MachineOptions) and self.options.gradient_checkpointing
+
+
+def imported_families(parent: type[Family] = Family) -> list[type[Family]]:
+    """List the families that this program has imported. A variant without a name of its own is none."""
+    descendants = (found for child in parent.__subclasses__() for found in (child, *imported_families(child)))
+    return [family for family in descendants if "name" in vars(family)]
+
+
+def require_input_channels(pipeline: PretrainedPipeline, given: int) -> None:
+    if (taken := pipeline.config(pipeline.denoiser).get("in_channels")) not in (None, given):
+        raise InputError(
+            f"{MODEL_FLAG}: its {pipeline.denoiser} takes {taken} channels, and the VAE gives {given}. "
+            "Inpainting, depth and editing models cannot be trained here."
+        )

@@ -1,0 +1,87 @@
+"""Stable Diffusion 1.x and 2.x: a UNet that reads one CLIP, and predicts noise or velocity."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from steadytrain.core.console import warn
+from steadytrain.core.lora.format import AdapterFile
+from steadytrain.diffusion.data.batch import ImageBatch
+from steadytrain.diffusion.encoders.text import CachedTextEncoder, final_states
+from steadytrain.diffusion.families.family import Family, KohyaNames
+from steadytrain.diffusion.objectives import load_noise_scheduler
+from steadytrain.diffusion.options import DenoisingModelOptions
+from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
+
+UNET_ATTENTION_LAYERS = ("to_q", "to_k", "to_v", "to_out.0")
+SD2_TEXT_WIDTH = 1024
+# Size conditioning, and stacks of transformer blocks.
+_LAYERS_BEYOND_SD = re.compile(r"add_embedding|transformer_blocks\.[1-9]")
+
+
+def _warn_of_unknown_objective(pipeline: Any, file: Any, guessed_config: bool) -> None:
+    keys = file.keys()
+    if guessed_config and "cond_stage_model.model.token_embedding.weight" in keys and "v_pred" not in keys:
+        warn(
+            "An SD 2.x file does not say what it predicts, so the settings of the official 768-pixel model apply. For "
+            'a 512-pixel "base" model, pass --prediction_type epsilon or set --single_file_config.'
+        )
+
+
+class SD(Family):
+    name, title, script = "sd", "Stable Diffusion 1 or 2", "train_text_to_image_lora.py"
+    pipeline_class = "StableDiffusionPipeline"
+    denoiser_role, denoiser_class = "unet", "UNet2DConditionModel"
+    text_encoder_roles: ClassVar[tuple[str, ...]] = ("text_encoder",)
+    clip_roles = text_encoder_roles
+    lora_layers = UNET_ATTENTION_LAYERS
+    options_class: ClassVar[type[DenoisingModelOptions]] = DenoisingModelOptions
+    single_file = SingleFileLayout(
+        marks=("model.diffusion_model.input_blocks.",),
+        foreign_marks=(".label_emb.",),
+        parts={"vae": ("first_stage_model.",), "text_encoder": ("cond_stage_model.",)},
+        mend=_warn_of_unknown_objective,
+    )
+
+    def noise_scheduler(self) -> Any:
+        return load_noise_scheduler(self.pipeline, self.options.prediction_type)
+
+    def scheduling(self) -> dict[str, Any]:
+        return {"prediction_type": self.scheduler.config.prediction_type}
+
+    def text_encoders(self) -> list[CachedTextEncoder]:
+        return [self.text_encoder("text_encoder", final_states)]
+
+    def encode_text(self, captions: Sequence[str]) -> dict[str, Tensor]:
+        return {"prompt_embeds": self.encoders["text_encoder"](captions)[0]}
+
+    def predict(self, noisy: Tensor, level: Tensor, text: dict[str, Tensor], batch: ImageBatch, **extra: Any) -> Tensor:
+        return self.denoiser(noisy, level, text["prompt_embeds"], **extra).sample
+
+    @classmethod
+    def recognises_adapter(cls, adapter: AdapterFile, trained_with: Mapping[str, Any]) -> bool:
+        return set(adapter.roles) <= {"unet", "text_encoder"} and not outgrows_sd(adapter, trained_with)
+
+    @classmethod
+    def kohya_names(cls, adapter: AdapterFile) -> KohyaNames:
+        is_sd2 = adapted_text_width(adapter) == SD2_TEXT_WIDTH
+        header = {"ss_v2": "True"} if is_sd2 else {"ss_base_model_version": "sd_v1"}
+        return KohyaNames({"unet": "lora_unet", "text_encoder": "lora_te"}, header)
+
+
+def adapted_text_width(adapter: AdapterFile) -> int:
+    """Read the width of the text embeddings from the UNet's cross-attention; 0 if that is not adapted."""
+    layers = (layer for layer in adapter.layers("unet") if layer.endswith(("attn2.to_k", "attn2.to_v")))
+    return next((adapter.tensors[f"{layer}.lora_A.weight"].shape[1] for layer in layers), 0)
+
+
+def outgrows_sd(adapter: AdapterFile, trained_with: Mapping[str, Any]) -> bool:
+    """Tell whether a UNet's adapter shows a larger model than these two."""
+    return (
+        "text_encoder_2" in adapter.roles
+        or adapted_text_width(adapter) > SD2_TEXT_WIDTH
+        or any(map(_LAYERS_BEYOND_SD.search, adapter.layers("unet")))
+        or "enable_npu_flash_attention" in trained_with  # 0.1 recorded no family, and had this flag for SDXL alone
+    )

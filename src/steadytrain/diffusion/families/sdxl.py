@@ -1,0 +1,88 @@
+"""Stable Diffusion XL: SD's UNet with two CLIPs side by side, a pooled text vector, and the image's size and crop."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steadytrain.core.cli.options import option
+from steadytrain.core.console import first_few
+from steadytrain.core.lora.format import AdapterFile
+from steadytrain.diffusion.data.batch import ImageBatch
+from steadytrain.diffusion.encoders.text import CachedTextEncoder, penultimate_states, penultimate_states_and_pooled
+from steadytrain.diffusion.families.family import KohyaNames
+from steadytrain.diffusion.families.sd import SD, outgrows_sd
+from steadytrain.diffusion.options import DenoisingModelOptions
+from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
+
+
+@dataclass(kw_only=True)
+class SDXLOptions(DenoisingModelOptions):
+    """The base model."""
+
+    pretrained_vae_model_name_or_path: str | None = option(None, "A VAE to use instead of the base model's own.")
+
+
+class SDXL(SD):
+    name, title, script = "sdxl", "Stable Diffusion XL", "train_text_to_image_lora_sdxl.py"
+    pipeline_class = "StableDiffusionXLPipeline"
+    text_encoder_roles = clip_roles = ("text_encoder", "text_encoder_2")
+    options_class = SDXLOptions
+    single_file = SingleFileLayout(
+        marks=("model.diffusion_model.input_blocks.", ".label_emb."),
+        parts={
+            "vae": ("first_stage_model.",),
+            "text_encoder": ("conditioner.embedders.0.",),
+            "text_encoder_2": ("conditioner.embedders.1.",),
+        },
+    )
+
+    def separate_vae(self) -> str | None:
+        return self.options.pretrained_vae_model_name_or_path
+
+    def text_encoders(self) -> list[CachedTextEncoder]:
+        return [
+            self.text_encoder("text_encoder", penultimate_states),
+            self.text_encoder("text_encoder_2", penultimate_states_and_pooled),
+        ]
+
+    def encode_text(self, captions: Sequence[str]) -> dict[str, Tensor]:
+        (first,), (second, pooled) = (self.encoders[role](captions) for role in self.clip_roles)
+        return {"prompt_embeds": torch.cat([first, second], dim=-1), "pooled_prompt_embeds": pooled}
+
+    def unconditional(self, count: int) -> dict[str, Tensor]:
+        """SDXL was trained with zeros in place of a missing prompt."""
+        empty = super().unconditional(count)
+        if self.pipeline.index.get("force_zeros_for_empty_prompt", True):
+            return {name: torch.zeros_like(value) for name, value in empty.items()}
+        return empty
+
+    def predict(self, noisy: Tensor, level: Tensor, text: dict[str, Tensor], batch: ImageBatch, **extra: Any) -> Tensor:
+        added = {"text_embeds": text["pooled_prompt_embeds"], "time_ids": size_conditioning(batch, noisy.device)}
+        return super().predict(noisy, level, text, batch, added_cond_kwargs=added, **extra)
+
+    def idle_layers(self) -> dict[str, list[str]]:
+        """The UNet reads the first encoder one layer before its end."""
+        return {"text_encoder": [f"layers.{self.pipeline.config('text_encoder')['num_hidden_layers'] - 1}"]}
+
+    @classmethod
+    def recognises_adapter(cls, adapter: AdapterFile, trained_with: Mapping[str, Any]) -> bool:
+        return set(adapter.roles) <= {"unet", *cls.clip_roles} and outgrows_sd(adapter, trained_with)
+
+    @classmethod
+    def kohya_names(cls, adapter: AdapterFile) -> KohyaNames:
+        unknown_to_a1111 = ("unet.add_embedding.", "unet.up_blocks.0.upsamplers.")
+        skipped = [layer for layer in adapter.alphas if layer.startswith(unknown_to_a1111)]
+        return KohyaNames(
+            {"unet": "lora_unet", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"},
+            {"ss_base_model_version": "sdxl_base_v1-0"},
+            f"A1111 will skip {first_few(skipped)}. ComfyUI applies every layer." if skipped else None,
+        )
+
+
+def size_conditioning(batch: ImageBatch, device: torch.device) -> torch.Tensor:
+    """Return SDXL's six numbers a row: original height and width, the crop's top and left, target height and width."""
+    rows = [(*view.original[::-1], view.top, view.left, *view.target[::-1]) for view in batch.views]
+    return torch.tensor(rows, dtype=torch.float32).to(device, non_blocking=True)

@@ -1,0 +1,119 @@
+"""Show whether a run learns: a loss at fixed noise, and sample images. Neither can change or cost a result."""
+
+import contextlib
+import io
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from PIL import Image
+
+from steadytrain.core.console import say, warn
+from steadytrain.core.files import write_atomically
+from steadytrain.core.loop.run import Run
+from steadytrain.core.loop.step import LossFunction
+from steadytrain.core.randomness import derive_seed
+from steadytrain.diffusion.data.splits import ImageData
+from steadytrain.diffusion.grids import labelled_grid
+
+Gallery = list[tuple[str, list[Image.Image]]]
+
+
+class ImageGenerator(Protocol):
+    """A `Family`, or anything else that makes one image a seed."""
+
+    def generate(self, prompt: str, seeds: Sequence[int], steps: int) -> list[Image.Image]: ...
+
+
+class Validator:
+    """`shown_weights` opens a block in which the models hold the weights to evaluate, such as their EMA."""
+
+    def __init__(
+        self,
+        run: Run,
+        data: ImageData,
+        loss_of: LossFunction,
+        model: ImageGenerator,
+        shown_weights: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+    ) -> None:
+        self._run, self._options, self._held_out = run, data.training.options, data.evaluation
+        self._loss_of, self._model, self._shown_weights = loss_of, model, shown_weights
+        self._first_step = run.step
+
+    def check(self) -> None:
+        """Do what is due at this step. The last step's turn comes in `finish`, once the result is safe."""
+        run, options = self._run, self._options
+        if run.finished or run.out_of_time:
+            return
+        if run.step == 0 or run.due(options.eval_steps):
+            self._measure_loss()
+        if options.validation_steps:
+            samples_due = run.due(options.validation_steps)
+        else:
+            samples_due = run.ended_epoch is not None and run.ended_epoch % options.validation_epochs == 0
+        if samples_due and run.step > self._first_step:
+            self._generate_samples("validation")
+
+    def finish(self) -> list[tuple[str, str]]:
+        """Evaluate a finished run. Returns each sample's prompt and its path inside the output folder."""
+        if not self._run.finished:
+            return []
+        self._measure_loss()
+        return self._generate_samples("test")
+
+    def _seed(self, number: int) -> int:
+        return image_seed(self._run.seed, "sample", number)
+
+    def _measure_loss(self) -> None:
+        if self._held_out:
+            with self._shown_weights():
+                self._run.log(self._run.evaluate(self._loss_of, self._held_out, self._options.train_batch_size))
+
+    def _generate_samples(self, title: str) -> list[tuple[str, str]]:
+        run, options = self._run, self._options
+        if not options.sample_prompts or not options.num_validation_images:
+            return []
+        with self._shown_weights(), run.evaluating():
+            try:
+                return self._generate_and_store(title) if run.ranks.is_main else []
+            except Exception as error:
+                warn(f"The sample images of step {run.step} failed, which does not affect the training: {error!r}")
+                return []
+
+    def _generate_and_store(self, title: str) -> list[tuple[str, str]]:
+        run, options = self._run, self._options
+        seeds = [self._seed(number) for number in range(options.num_validation_images)]
+        gallery: Gallery = [(prompt, []) for prompt in options.sample_prompts]
+        for (prompt, images), seed in run.paced(itertools.product(gallery, seeds)):
+            images += self._model.generate(prompt, [seed], options.validation_inference_steps)
+        stem, stored = f"samples/step-{run.step:06d}", []
+        for row, (prompt, images) in enumerate(gallery):
+            for column, image in enumerate(images):
+                stored.append((prompt, f"{stem}-prompt-{row}-{column}.png"))
+                save_png(image, Path(options.output_dir, stored[-1][1]))
+        save_png(labelled_grid(gallery), grid := Path(options.output_dir, f"{stem}.png"))
+        say(f"Step {run.step}: samples in {grid}")
+        run.trackers.each(lambda tracker: _send_gallery(tracker, title, gallery, run.step))
+        return stored
+
+
+def image_seed(*parts: int | str) -> int:
+    return derive_seed(derive_seed(*parts))  # twice, so that a run shows the samples that it showed in 0.1
+
+
+def save_png(image: Image.Image, path: Path) -> None:
+    image.save(encoded := io.BytesIO(), "PNG")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, encoded.getvalue(), durable=False)
+
+
+def _send_gallery(tracker: Any, title: str, gallery: Sequence[tuple[str, list[Image.Image]]], step: int) -> None:
+    captioned = [(prompt, image) for prompt, images in gallery for image in images]
+    if tracker.name == "tensorboard":
+        tracker.log_images({title: np.stack([np.asarray(image) for _, image in captioned])}, step, dataformats="NHWC")
+    elif tracker.name == "wandb":
+        import wandb  # slow to import, and most runs never need it
+
+        tracker.log({title: [wandb.Image(image, caption=prompt) for prompt, image in captioned]}, step=step)

@@ -1,0 +1,138 @@
+"""The options that the image trainers share."""
+
+from dataclasses import MISSING, dataclass
+from typing import ClassVar
+
+from PIL import ImageColor
+
+from steadytrain.core.cli.options import BaseOptions, option
+from steadytrain.core.cli.run_options import AdapterOptions, CacheOptions, RunOptions
+from steadytrain.core.errors import InputError
+
+INTERPOLATIONS = ("bicubic", "bilinear", "box", "hamming", "lanczos", "nearest", "nearest_exact")
+
+
+@dataclass(kw_only=True)
+class EncodingOptions(CacheOptions):
+    """Downloads and the cache."""
+
+    no_cache: bool = option(False, "Encode images and captions anew at every step.")
+
+
+@dataclass(kw_only=True)
+class BaseModelOptions(EncodingOptions):
+    """The base model."""
+
+    pretrained_model_name_or_path: str = option(MISSING, "A Hub name, a pipeline folder or one .safetensors file.")
+    revision: str | None = option(None, "Branch, tag or commit of a model on the Hub.")
+    variant: str | None = option(None, "Which of the model's weight files to read, such as fp16.")
+    single_file_config: str | None = option(None, "Hub name or folder with the configs for a single-file model.")
+
+
+@dataclass(kw_only=True)
+class DenoisingModelOptions(BaseModelOptions):
+    """The base model."""
+
+    prediction_type: str | None = option(
+        None,
+        "What the model learns to output. The scheduler's setting holds otherwise.",
+        choices=("epsilon", "v_prediction"),
+    )
+
+
+@dataclass(kw_only=True)
+class ImageDataOptions(EncodingOptions):
+    """Images and captions."""
+
+    dataset_name: str | None = option(None, "A data set on the Hub or on disk.")
+    dataset_config_name: str | None = option(None, "Which of that data set's configurations to use.")
+    image_column: str = option("image", "The column with the images.")
+    caption_column: str | None = option("text", "The column with a caption, or a list to draw one from.")
+    caption_dropout: float = option(0.0, "Chance of training on an empty caption instead.", at_least=0, at_most=1)
+    resolution: int = option(512, "Side of the square that the model sees, in pixels.", at_least=1)
+    aspect_buckets: bool = option(False, "Keep each image's shape, at about the area of that square.")
+    center_crop: bool = option(False, "Crop in the middle, rather than at a new place each time.")
+    random_flip: bool = option(False, "Mirror half of the images left to right.")
+    image_interpolation_mode: str = option("lanczos", "The filter for resizing.", choices=INTERPOLATIONS)
+    background_color: str = option("white", "What shows through transparency: a name or #rrggbb.")
+    skip_bad_samples: bool = option(False, "Train without broken or missing images, rather than stop.")
+    dry_run: bool = option(False, "Check the data, print the plan, draw a contact sheet and stop.")
+    cache_latents: bool = option(False, "Give each image one fixed crop, so that all its latents can be cached.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.no_cache and self.cache_latents:
+            raise InputError("--cache_latents and --no_cache contradict each other. Drop one.")
+        if not self.dataset_name:
+            self.note_unused("without --dataset_name", "dataset_config_name")
+        try:
+            ImageColor.getrgb(self.background_color)
+        except ValueError:
+            raise InputError(f"--background_color takes a name or #rrggbb, not {self.background_color!r}.") from None
+
+
+@dataclass(kw_only=True)
+class ValidationOptions(BaseOptions):
+    """Seeing whether it learns."""
+
+    eval_steps: int | None = option(None, "Steps between measurements of eval_loss at fixed noise.", at_least=1)
+    eval_data_dir: str | None = option(None, "A folder of held-out images for eval_loss.")
+    eval_fraction: float | None = option(None, "Share of the images to hold out for eval_loss.", above=0, below=1)
+    validation_prompt: str | None = option(None, "A prompt to generate sample images for.")
+    validation_prompts: list[str] | None = option(None, "Several such prompts.")
+    num_validation_images: int = option(4, "Sample images for each prompt.", at_least=0)
+    validation_epochs: int = option(1, "Epochs between rounds of sample images.", at_least=1)
+    validation_steps: int | None = option(None, "Steps between those rounds; replaces the epochs.", at_least=1)
+    validation_inference_steps: int = option(30, "Denoising steps for each sample image.", at_least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.eval_data_dir and self.eval_fraction:
+            raise InputError("Give --eval_data_dir or --eval_fraction, not both.")
+        if not self.sample_prompts:
+            unused = ("num_validation_images", "validation_epochs", "validation_steps", "validation_inference_steps")
+            self.note_unused("without --validation_prompt", *unused)
+        elif self.validation_steps:
+            self.note_unused("beside --validation_steps", "validation_epochs")
+
+    @property
+    def sample_prompts(self) -> list[str]:
+        first = [] if self.validation_prompt is None else [self.validation_prompt]
+        return first + (self.validation_prompts or [])
+
+
+@dataclass(kw_only=True)
+class ImageOptions(ValidationOptions, RunOptions, ImageDataOptions, BaseModelOptions):
+    """Everything that the shared image code reads."""
+
+    MEMORY_SAVERS: ClassVar[dict[str, str]] = RunOptions.MEMORY_SAVERS | {"resolution": "lower"}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dry_run:
+            self.note_unused("in a dry run", "push_to_hub")
+            self.push_to_hub = False
+
+
+@dataclass(kw_only=True)
+class ImageAdapterOptions(AdapterOptions):
+    """The adapter."""
+
+    export_kohya: bool = option(False, "Also write the adapter to kohya/ in the form that ComfyUI and A1111 load.")
+
+
+@dataclass(kw_only=True)
+class TextToImageOptions(ImageOptions, DenoisingModelOptions):
+    """Text-to-image training."""
+
+    train_data_dir: str | None = option(None, "A folder of images, with a metadata table or .txt captions.")
+    max_train_samples: int | None = option(None, "Train on only this many images, picked by the seed.", at_least=1)
+    snr_gamma: float | None = option(None, "Min-SNR weighting: cap the ratio at this value, commonly 5.", above=0)
+    noise_offset: float = option(0.0, "Strength of noise that shifts a whole channel, for very dark or bright images.")
+    enable_xformers_memory_efficient_attention: bool = option(False, "Not needed: torch's own attention does this.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dataset_name is None and self.train_data_dir is None:
+            raise InputError("There is nothing to train on. Give --train_data_dir or --dataset_name.")
+        self.note_unused("as torch's attention already saves that memory", "enable_xformers_memory_efficient_attention")

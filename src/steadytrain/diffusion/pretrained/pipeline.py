@@ -1,0 +1,179 @@
+"""The pretrained pipeline, read one component at a time."""
+
+import inspect
+import json
+import os
+import pickle
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from steadytrain.core.console import first_few, say
+from steadytrain.core.data.cache import TensorCache, cache_root, files_identity
+from steadytrain.core.errors import InputError
+from steadytrain.core.models.pretrained import locate_model, refuse_lfs_pointers, require_vocabulary
+from steadytrain.core.stages import stage
+from steadytrain.diffusion.options import BaseModelOptions
+from steadytrain.diffusion.pretrained.components import ModelFiles
+
+MODEL_FLAG = "--pretrained_model_name_or_path"
+
+
+class PretrainedPipeline:
+    """Creating one reads only configs. Weights are downloaded and loaded when they are asked for."""
+
+    def __init__(
+        self, options: BaseModelOptions, source: Path | str, denoiser: str, separate_vae: str | None = None
+    ) -> None:
+        """`source` is the folder or Hub name that the options lead to, and `denoiser` the role of the main model."""
+        self.options, self._source, self.denoiser = options, source, denoiser
+        # One cache for all encoders, so that none takes another's fresh entries for old ones.
+        limit = options.cache_limit_gb * 1e9
+        self.cache = None if options.no_cache else TensorCache(cache_root(options) / "encoded", limit)
+        was_one_file = os.path.isfile(os.path.expanduser(options.pretrained_model_name_or_path))  # noqa: PTH111, PTH113
+        self._variant = None if was_one_file else options.variant
+        self._files = ModelFiles(str(source), options.revision, options.cache_dir, options.hub_token)
+        self._vae_files = None
+        if separate_vae:
+            vae_source = locate_model(separate_vae, "--pretrained_vae_model_name_or_path")
+            self._vae_files = replace(self._files, name=str(vae_source), revision=None)
+
+        self.index = self._files.read_json("model_index.json")
+        self.classes = {role: entry[1] for role, entry in self.index.items() if isinstance(entry, list) and entry[1]}
+        self._roles = [role for role in self.classes if not self.is_local or self._files.folder(role).is_dir()]
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self._source, Path)
+
+    def require_apart_from(self, output_dir: str) -> None:
+        if Path(self._source).resolve() == Path(output_dir).resolve():
+            raise InputError("--output_dir is the base model's folder, which the result would overwrite. Use another.")
+
+    def has(self, role: str) -> bool:
+        return role in self._roles
+
+    def config(self, role: str) -> dict[str, Any]:
+        files, component = self._whereabouts(role)
+        name = "scheduler_config.json" if role == "scheduler" else "config.json"
+        return files.read_json(Path(component, name).as_posix())
+
+    def identity(self, role: str, *companions: str) -> str:
+        """Return a key that changes whenever a model's files do, or those of companions such as its tokenizer."""
+        files, component = self._whereabouts(role)
+        paths = [*self.weight_files(role), files.folder(component) / "config.json"]
+        return files_identity(paths + [path for name in companions for path in self._files.folder(name).glob("*")])
+
+    def weight_files(self, role: str) -> list[Path]:
+        return self._weights_in(*self._whereabouts(role), role)
+
+    def scheduler(self, **changes: Any) -> Any:
+        """Return a new instance of the scheduler with which the pipeline generates images."""
+        return self._class_of("scheduler").from_config(self.config("scheduler"), **changes)
+
+    def on_meta(self, role: str) -> Any:
+        """Build a component without weights, to see its layers."""
+        with torch.device("meta"):
+            return self._class_of(role).from_config(self.config(role))
+
+    def tokenizer(self, role: str) -> Any:
+        kind, folder = self._class_of(role), self._files.folder(role)
+        require_vocabulary(folder)
+        try:
+            return kind.from_pretrained(folder)
+        except (OSError, ValueError) as error:
+            raise InputError(f"{MODEL_FLAG}: cannot load the {role}: {error}") from error
+
+    @stage("loading a model")
+    def load(self, role: str, dtype: torch.dtype, revision: str | None = None) -> Any:
+        """Load a component straight into `dtype`, frozen and on the CPU. A missing tensor is an error."""
+        files, component = (replace(self._files, revision=revision), role) if revision else self._whereabouts(role)
+        variant, folder = self._variant_of(files, component), files.folder(component)
+        weights = self._weights_in(files, component, role)
+        if variant != self._variant:
+            say(f"The {role} has no {self._variant} variant, so its ordinary weights are used.")
+        kind = self._class_of(role)
+        settings = {"dtype": dtype, "variant": variant, "use_safetensors": weights[0].suffix == ".safetensors"}
+        if issubclass(kind, transformers.PreTrainedModel):
+            # On a GPU, each switch between training and evaluation would fetch code from the Hub and swap it in.
+            settings["use_kernels"] = False
+        try:
+            model, report = kind.from_pretrained(folder, **settings, output_loading_info=True)
+        except (OSError, ValueError, SafetensorError, pickle.UnpicklingError) as error:
+            raise InputError(f"Cannot load the {role} from {folder}: {error}") from error
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"The {role} in {folder} lacks weights: {first_few(missing, 3)}.")
+        if hasattr(model, "register_to_config"):
+            model.register_to_config(_name_or_path=role)  # or saving it would publish a local path
+        return model.requires_grad_(False).eval()
+
+    def assemble(self, pipeline_class: str, denoiser: Any, downscale: int, **scheduling: Any) -> Any:
+        """Build the stock pipeline around a denoiser alone. It takes text embeddings, and gives latents."""
+        kind = import_pipeline_class(pipeline_class)
+        parameters = inspect.signature(kind).parameters
+        parts: dict[str, Any] = {name: None for name, item in parameters.items() if item.default is item.empty}
+        parts |= {self.denoiser: denoiser, "scheduler": self.scheduler(**scheduling)}
+        if "requires_safety_checker" in parameters:
+            parts["requires_safety_checker"] = False
+        pipeline = kind(**parts)
+        pipeline.vae_scale_factor = downscale
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline
+
+    def fetch_all(self) -> None:
+        """Get now what `copy_to` will need, as the Hub may be out of reach when the run ends."""
+        for role in self._roles:
+            self._files.folder(role)
+            self._files.weights(role, self._variant_of(self._files, role))
+
+    def copy_to(self, folder: Path, leaving_out: Collection[str]) -> None:
+        """Write the pipeline's index and components as they are, without loading them."""
+        index = {key: value for key, value in self.index.items() if key != "_name_or_path"}
+        for role in [role for role, value in index.items() if isinstance(value, list) and role not in leaving_out]:
+            if self.has(role):
+                self._files.copy(role, self._variant_of(self._files, role), folder / role)
+            else:
+                index[role] = [None, None]
+        (folder / "model_index.json").write_text(json.dumps(index, indent=2))
+
+    def _whereabouts(self, role: str) -> tuple[ModelFiles, str]:
+        return (self._vae_files, "") if role == "vae" and self._vae_files else (self._files, role)
+
+    def _weights_in(self, files: ModelFiles, component: str, role: str) -> list[Path]:
+        if not (weights := files.weights(component, self._variant_of(files, component))):
+            raise InputError(f"The {role} of {files.name} has no ordinary weight files. Does it need --variant?")
+        refuse_lfs_pointers(weights)
+        return weights
+
+    def _variant_of(self, files: ModelFiles, component: str) -> str | None:
+        """Repositories often have a variant of their large components only, but the denoiser must have it."""
+        if not self._variant or files.weights(component, self._variant):
+            return self._variant
+        if not self._files.weights(self.denoiser, self._variant):
+            raise InputError(f"--variant: {self._source} has no weight files of the variant {self._variant!r}.")
+        return None
+
+    def _class_of(self, role: str) -> Any:
+        if not self.has(role):
+            raise InputError(f"{MODEL_FLAG}: {self.options.pretrained_model_name_or_path} has no {role}.")
+        library, name = self.index[role]
+        found = getattr({"diffusers": diffusers, "transformers": transformers}.get(library), name, None)
+        if found is None:
+            raise InputError(f"{MODEL_FLAG}: its {role} is a {library}.{name}, which diffusers does not know.")
+        return found
+
+
+def import_pipeline_class(name: str) -> Any:
+    """Import it only when it is needed, and without its advice to install torchvision for a part that we never use."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        return getattr(diffusers, name)
+    finally:
+        transformers.logging.set_verbosity(verbosity)

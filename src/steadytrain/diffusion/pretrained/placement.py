@@ -1,0 +1,51 @@
+"""Put a pipeline's components on the device for their part in the run, and take them off again."""
+
+import gc
+from typing import Any
+
+import torch
+
+from steadytrain.core.engine.runtime import Runtime
+from steadytrain.core.models.cpu_kernels import use_cpu_kernels
+from steadytrain.core.models.transforms import quantize_blocks
+from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
+
+
+class LazyModel:
+    """A frozen component that is loaded when it is needed, and leaves memory when its work is done."""
+
+    def __init__(self, runtime: Runtime, pipeline: PretrainedPipeline, role: str, dtype: torch.dtype) -> None:
+        self._runtime, self._pipeline, self._role, self._dtype = runtime, pipeline, role, dtype
+
+    def get(self) -> Any:
+        loaded = self._runtime.loaded
+        if self._role not in loaded:
+            loaded[self._role] = self._pipeline.load(self._role, self._dtype).to(self._runtime.device)
+            use_cpu_kernels(loaded[self._role])
+        return loaded[self._role]
+
+    def release(self) -> None:
+        if self._runtime.loaded.pop(self._role, None) is not None:
+            return_memory()
+
+
+def load_frozen(runtime: Runtime, pipeline: PretrainedPipeline, role: str, quantize: str | None = None) -> Any:
+    """Return a component in the run's precision and on its device."""
+    model = pipeline.load(role, runtime.dtype)
+    if quantize:
+        quantize_blocks(model, quantize, runtime.device)
+    model.to(runtime.device)
+    if runtime.device.type == "cuda" and runtime.dtype != torch.float32:
+        model.to(memory_format=torch.channels_last)  # the layout in which tensor cores convolve
+    return model
+
+
+def load_trainable(runtime: Runtime, pipeline: PretrainedPipeline, role: str, revision: str | None = None) -> Any:
+    """Return a component in float32 and on the run's device, with every weight trainable."""
+    return pipeline.load(role, torch.float32, revision).to(runtime.device).requires_grad_(True)
+
+
+def return_memory() -> None:
+    """Free what a dropped model held, now: modules refer to each other in cycles."""
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -1,0 +1,245 @@
+"""Opening a named source: a folder of sound files or a data set, either of them with a metadata set beside it."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow
+
+from steadytrain.core.console import first_few, say
+from steadytrain.core.data.media_folder import METADATA_NAMES, TEXT_FILE_SUFFIXES, MediaFolder, open_media_folder
+from steadytrain.core.data.tables import Column
+from steadytrain.core.data.walk import AbsentSplitError, file_suffix, walk_folder
+from steadytrain.core.errors import InputError
+from steadytrain.core.files import existing_folder
+from steadytrain.parler.cli.data_options import SourceName, same_place
+from steadytrain.parler.data.audio import AUDIO_SUFFIXES, UNSUPPORTED_AUDIO_SUFFIXES
+from steadytrain.parler.data.clips import ClipSource, count_of_clips, join_metadata, stamp_of_files
+
+USUAL_PROMPT_COLUMNS = ("text", "transcript", "transcription", "sentence", "normalized_text", "prompt")
+USUAL_DESCRIPTION_COLUMNS = ("description", "text_description")
+SPLITS_OF_A_HELD_OUT_FOLDER = ("test", "validation", "train")  # the last is also that of a folder without splits
+
+
+@dataclass(frozen=True)
+class SourceReader:
+    """Opens the sources for 'train' or for 'eval', which all have the same columns."""
+
+    role: str
+    audio_column: str = "audio"
+    prompt_column: str | None = None
+    description_column: str | None = None
+    id_column: str | None = None
+    other_role: tuple[str, ...] = ()  # the names of the data and metadata sets that the other role reads
+    output_dir: str = "output"
+    cache_dir: str | None = None
+    token: str | None = field(default=None, repr=False)
+    workers: int | None = None
+
+    def open(self, wanted: SourceName) -> ClipSource:
+        source = self.read_sound(wanted)
+        if wanted.metadata:
+            source = join_metadata(source, self.read_metadata(wanted.metadata, wanted), self.id_column)
+        prompt, description, _ = self.text_columns()
+        if source.prompts is None:
+            raise absent_text_column(prompt, source)
+        if source.descriptions is None and self.description_column:
+            raise absent_text_column(description, source)
+        return source
+
+    def read_sound(self, wanted: SourceName) -> ClipSource:
+        name, config, split = wanted.name, wanted.config, wanted.split
+        flag = f"--{self.role}_dataset_name"
+        if config not in (None, "default") and is_saved_dataset(name):
+            raise InputError(
+                f"{flag}: {name} was written by save_to_disk, and has no config '{config}'. Leave out "
+                f"--{self.role}_dataset_config_name, or give 'default' for this data set."
+            )
+        # Data that was named only for evaluation is held out as it is, and needs no split called 'test'.
+        any_split = self.role == "eval" and split == "test" and not self.is_shared(name)
+        source = self.read(flag, name, config, split, any_split, needs_texts=not wanted.metadata)
+        column = Column(self.audio_column, "--target_audio_column_name")
+        if source.audio is None:
+            raise column.absent(source.header, f"The data set {name}")
+        if not can_hold_sound(source.audio.type):
+            raise InputError(
+                f"The column '{column.name}' of {name} holds {source.audio.type}, and not sound files, their paths, or "
+                f"arrays with a sampling_rate. Choose another with {column.flag}."
+            )
+        return source
+
+    def read_metadata(self, name: str, wanted: SourceName) -> ClipSource:
+        """It has no flags of its own for the config and the split, so one that has neither is taken whole."""
+        flag = f"--{self.role}_metadata_dataset_name"
+        any_split = is_saved_dataset(name) and (self.role == "train" or not self.is_shared(name))
+        metadata = self.read(flag, name, wanted.config, wanted.split, any_split, needs_texts=False)
+        if metadata.prompts is None and metadata.descriptions is None:
+            raise InputError(
+                f"{flag}: {name} has no column of texts. Its columns are: {first_few(metadata.header, 20)}. Choose one "
+                "with --prompt_column_name or --description_column_name."
+            )
+        return metadata
+
+    def is_shared(self, name: str) -> bool:
+        return any(same_place(name, other) for other in self.other_role)
+
+    @property
+    def foreign_folders(self) -> list[Path]:
+        """What the run writes, or reads in the other role, is no part of a data folder in which it happens to lie."""
+        names = (self.output_dir, f"{self.output_dir}/samples", *self.other_role)
+        return [Path(os.path.expanduser(name)) for name in names]  # noqa: PTH111 - Path raises for an unknown user
+
+    def text_columns(self, required: bool = False) -> list[Column]:
+        """The prompt, the description and the id. A column that was not named is looked for under its usual names."""
+        prompt = (self.prompt_column,) if self.prompt_column else USUAL_PROMPT_COLUMNS
+        description = (self.description_column,) if self.description_column else USUAL_DESCRIPTION_COLUMNS
+        return [
+            Column(prompt[0], "--prompt_column_name", required, prompt[1:]),
+            Column(description[0], "--description_column_name", required and len(description) == 1, description[1:]),
+            Column(self.id_column or "id", "--id_column_name", False),
+        ]
+
+    def read(
+        self, flag: str, name: str, config: str | None, split: str, any_split: bool, needs_texts: bool
+    ) -> ClipSource:
+        try:
+            if Path(name).exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?|hf://.*", name):
+                name = str(existing_folder(name, flag))
+                if config in (None, "default") and is_sound_folder(Path(name), self.foreign_folders):
+                    splits = SPLITS_OF_A_HELD_OUT_FOLDER if any_split else (split,)
+                    return self.read_folder(Path(name), splits, needs_texts)
+            return self.read_dataset(flag, name, config, split, any_split)
+        except AbsentSplitError as error:
+            elsewhere = "" if self.role == "train" else f", or name other held-out data with {flag}"
+            raise InputError(f"{error} Choose a split with --{self.role}_split_name{elsewhere}.") from error
+
+    def list_folder(self, root: Path, splits: tuple[str, ...], needs_texts: bool) -> MediaFolder:
+        """List the first of these splits that the folder has."""
+        try:
+            folder = open_media_folder(
+                root,
+                suffixes=AUDIO_SUFFIXES,
+                file_column=Column("file_name", other_names=("file", "path", self.audio_column)),
+                text_columns=self.text_columns(required=needs_texts),
+                split=splits[0],
+                in_row_order=True,  # metadata sets and row counts go by position
+                without=self.foreign_folders,
+            )
+        except AbsentSplitError:
+            if len(splits) == 1:
+                raise
+            return self.list_folder(root, splits[1:], needs_texts)
+        if folder.other_splits:
+            say(
+                f"The {self.role} data is the split '{splits[0]}' of {root}. That leaves out "
+                f"{count_of_clips(folder.outside_split)} in {first_few(folder.other_splits)}"
+            )
+        return folder
+
+    def read_folder(self, root: Path, splits: tuple[str, ...], needs_texts: bool) -> ClipSource:
+        folder = self.list_folder(root, splits, needs_texts)
+        rows = range(len(folder))
+        paths = [os.fsencode(folder.path(row)) for row in rows]
+        texts = [[(folder.texts(row, column) or (None,))[0] for row in rows] for column in range(3)]
+        prompts, descriptions, ids = (pyarrow.chunked_array([column], pyarrow.large_string()) for column in texts)
+        left_out = {
+            "without a transcript": folder.without_text,
+            "in a format that cannot be read (convert them to WAV or FLAC)": unsupported_sound_files(folder),
+        }
+        return ClipSource(
+            name=str(root),
+            length=len(folder),
+            stamp=stamp_of_files(paths, repr((texts, left_out))),
+            header=[],
+            audio=pyarrow.StructArray.from_arrays([pyarrow.array(paths, pyarrow.large_binary())], ["path"]),
+            prompts=prompts if needs_texts or any(texts[0]) else None,
+            descriptions=descriptions if any(texts[1]) else None,
+            ids=ids if any(texts[2]) else None,
+            left_out={reason: [str(root / name) for name in names] for reason, names in left_out.items()},
+        )
+
+    def read_dataset(self, flag: str, name: str, config: str | None, split: str, any_split: bool) -> ClipSource:
+        try:
+            if is_saved_dataset(name):
+                dataset = datasets.load_from_disk(name)
+            else:
+                dataset = datasets.load_dataset(
+                    name, config, split=split, cache_dir=self.cache_dir, token=self.token, num_proc=self.workers
+                )
+        except Exception as error:  # the library passes on the errors of every format and transport beneath it
+            raise InputError(
+                f"{flag}: {name} cannot be loaded as a data set ({error}), and is no folder of "
+                f"{', '.join(AUDIO_SUFFIXES[:4])} files. Check the name, the config and the split; a private data set "
+                "also needs `hf auth login`."
+            ) from error
+        if is_saved_dataset(name):
+            splits = dataset if isinstance(dataset, dict) else {split if any_split else "train": dataset}
+            if split not in splits:
+                raise AbsentSplitError(f"{flag}: {name} has no split '{split}', only {', '.join(map(repr, splits))}.")
+            dataset = splits[split]
+
+        table = dataset.data.table  # the stored bytes: the library would need torchcodec to decode them
+        columns = [Column(self.audio_column), *self.text_columns()]
+        places = [column.find(table.column_names, f"The data set {name}") for column in columns]
+        audio, prompts, descriptions, ids = (None if place is None else table.column(place) for place in places)
+        files = [*(file["filename"] for file in dataset.cache_files), *linked_audio_files(audio)]
+        stamp = stamp_of_files(files, f"{name} {split} {len(table)} {places} {'' if files else dataset._fingerprint}")
+        return ClipSource(name, len(table), stamp, table.column_names, audio, prompts, descriptions, ids)
+
+
+def absent_text_column(column: Column, source: ClipSource) -> InputError:
+    if source.header:
+        return column.absent(source.header, f"The data set {source.name}")
+    return InputError(f"No clip in {source.name} has a text in a column '{column.name}'. Check {column.flag}.")
+
+
+def is_saved_dataset(name: str) -> bool:
+    folder = os.path.expanduser(name)  # noqa: PTH111 - Path raises for an unknown user
+    return any(Path(folder, marker).is_file() for marker in ("state.json", "dataset_dict.json"))
+
+
+def is_sound_folder(root: Path, without: list[Path]) -> bool:
+    """Beside a data set's own files, sound files that have no texts are only examples, or what its rows point to."""
+    has_sound, has_table, has_data_files = False, False, is_saved_dataset(str(root))
+    for _, files in walk_folder(root, AUDIO_SUFFIXES, without):
+        sounds = [name for name in files if file_suffix(name) in AUDIO_SUFFIXES + UNSUPPORTED_AUDIO_SUFFIXES]
+        texts = {name.partition(".")[0] for name in files if file_suffix(name) in TEXT_FILE_SUFFIXES}
+        has_table |= any(name.lower() in METADATA_NAMES for name in files)
+        has_sound |= bool(sounds)
+        if (has_sound and has_table) or any(name.partition(".")[0] in texts for name in sounds):
+            return True
+        has_data_files |= any(file_suffix(name) == ".parquet" for name in files)
+    return has_sound and not has_data_files
+
+
+def unsupported_sound_files(folder: MediaFolder) -> list[str]:
+    """Those of the split, unless they have been converted, or have a row and so count as unreadable."""
+    found = [name for name in folder.other_files if file_suffix(name) in UNSUPPORTED_AUDIO_SUFFIXES]
+    clips = {folder.name(row).rpartition(".")[0] for row in range(len(folder))} if found else set()
+    return [
+        name
+        for name in found
+        if name.rpartition(".")[0] not in clips and (name[: name.rfind("/") + 1] or "./") not in folder.other_splits
+    ]
+
+
+def can_hold_sound(kind: pyarrow.DataType) -> bool:
+    kind = getattr(kind, "storage_type", kind)
+    if pyarrow.types.is_struct(kind):
+        names = set(kind.names)
+        return "sampling_rate" in names if "array" in names else bool(names & {"bytes", "path"})
+    return kind in (pyarrow.string(), pyarrow.large_string(), pyarrow.binary(), pyarrow.large_binary())
+
+
+def linked_audio_files(audio: Any) -> Iterator[str]:
+    """The files that rows point to, where they do not hold the sound themselves."""
+    for chunk in [] if audio is None else audio.chunks:
+        chunk = getattr(chunk, "storage", chunk)
+        if pyarrow.types.is_struct(chunk.type) and {"bytes", "path"} <= set(chunk.type.names):
+            chunk = chunk.field("path").filter(chunk.field("bytes").is_null())
+        if pyarrow.types.is_string(chunk.type) or pyarrow.types.is_large_string(chunk.type):
+            yield from chunk.drop_null().to_pylist()

@@ -1,0 +1,210 @@
+"""Preparing a split once, with the work shared between ranks, and finding it again in later runs."""
+
+import contextlib
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy
+
+from steadytrain.core.console import say, warn, with_progress
+from steadytrain.core.data.cache import cache_key, cache_root
+from steadytrain.core.errors import InputError
+from steadytrain.core.loop.run import Run
+from steadytrain.core.randomness import derive_seed
+from steadytrain.parler.cli.options import ParlerOptions
+from steadytrain.parler.data.clips import ClipSource, count_of_clips
+from steadytrain.parler.data.encode import UNREADABLE_CLIP, ClipEncoder, ClipTally
+from steadytrain.parler.data.prepared import (
+    PREPARED_FORMAT_VERSION,
+    PreparedClips,
+    choose_prepared_set,
+    join_prepared_parts,
+    preparation_settings,
+    prepared_sets_in,
+    write_prepared_rows,
+)
+from steadytrain.parler.data.sources import SourceReader
+from steadytrain.parler.modeling.assets import ParlerAssets
+
+ABANDONED_AFTER_SECONDS = 7 * 24 * 3600
+
+
+class SpeechSplit:
+    """The clips for 'train' or 'eval'. Creating it checks the data's names and columns, and needs no model."""
+
+    def __init__(self, split: str, options: ParlerOptions, run: Run) -> None:
+        self.split, self.options, self.run = split, options, run
+        self.names = [source for source in options.source_names(split) if source.name]
+        self.folder = Path(options.save_to_disk or cache_root(options) / "speech").expanduser()
+        self.sources: list[ClipSource] = []
+        for my_turn in (run.ranks.is_main, not run.ranks.is_main):  # the first rank downloads for all
+            with run.ranks.together():
+                if my_turn:
+                    self.sources = self.open_sources()
+
+    def open_sources(self) -> list[ClipSource]:
+        options, other = self.options, "eval" if self.split == "train" else "train"
+        other_role = "+".join(
+            getattr(options, f"{other}_{kind}_name") or "" for kind in ("dataset", "metadata_dataset")
+        )
+        reader = SourceReader(
+            role=self.split,
+            audio_column=options.target_audio_column_name,
+            prompt_column=options.prompt_column_name,
+            description_column=options.description_column_name,
+            id_column=options.id_column_name,
+            other_role=tuple(filter(None, other_role.split("+"))),
+            output_dir=options.output_dir,
+            cache_dir=options.cache_dir,
+            token=options.model_files.token,
+            workers=options.preprocessing_num_workers,
+        )
+        try:
+            return [reader.open(wanted) for wanted in self.names]
+        except InputError as error:
+            is_here = all(os.path.exists(wanted.name) for wanted in self.names)  # noqa: PTH110 - Path may raise
+            if is_here or not (options.save_to_disk and prepared_sets_in(self.folder, self.split)):
+                raise
+            raise InputError(
+                f"{error}\n{self.folder} holds prepared {self.split} data. To use it as it is, leave out "
+                "--train_dataset_name and --eval_dataset_name."
+            ) from error
+
+    def prepare(self, assets: ParlerAssets) -> PreparedClips:
+        """Return the split's tokens and labels, encoding whatever has not been encoded before."""
+        ranks = self.run.ranks
+        if self.sources:
+            path = ranks.on_main(lambda: self.path_for(assets))
+            if self.options.overwrite_cache or not ranks.on_main(path.exists):
+                self.write(path, assets)
+            clips = PreparedClips([path])
+        else:
+            clips = ranks.on_main(lambda: choose_prepared_set(self.folder, self.split, assets, self.options))
+        with ranks.together():
+            self.review(clips)
+        return clips
+
+    def path_for(self, assets: ParlerAssets) -> Path:
+        """Name the file after all that went into it: first the settings, then the state of the data's files."""
+        options, decoder = self.options, assets.config.decoder
+        recipe = cache_key(
+            PREPARED_FORMAT_VERSION,
+            self.names,
+            [getattr(options, name) for name in preparation_settings(self.split)],
+            self.run.seed if self.split == "eval" and options.max_eval_samples else None,
+            (assets.codec.fingerprint, decoder.num_codebooks, decoder.bos_token_id, decoder.eos_token_id),
+            *(content for tokenizer in assets.tokenizers.both() for content in tokenizer.files.values()),
+        )
+        return self.folder / f"{self.split}-{recipe[:16]}-{cache_key([s.stamp for s in self.sources])[:16]}.arrow"
+
+    def chosen_rows(self) -> numpy.ndarray:
+        """(source, row) pairs, before any filter."""
+        pairs = []
+        for place, (source, wanted) in enumerate(zip(self.sources, self.names, strict=True)):
+            if wanted.rows is not None and wanted.rows > source.length:
+                say(f"--train_dataset_samples asks for {wanted.rows:,} rows, but {source.name} has {source.length:,}.")
+            rows = numpy.arange(source.length)[: wanted.rows]
+            pairs.append(numpy.stack([numpy.full_like(rows, place), rows], axis=1))
+        chosen = numpy.concatenate(pairs)
+        if self.split == "train":
+            return chosen[: self.options.max_train_samples]
+        if self.options.max_eval_samples:
+            shuffled = numpy.random.default_rng(derive_seed(self.run.seed, "held out")).permutation(len(chosen))
+            return chosen[numpy.sort(shuffled[: self.options.max_eval_samples])]
+        return chosen
+
+    def write(self, path: Path, assets: ParlerAssets) -> None:
+        """Each rank encodes a stretch of the rows. The first joins the stretches, and renames the whole into place."""
+        options, ranks = self.options, self.run.ranks
+        if (self.folder / "dataset_dict.json").exists():
+            say(
+                f"{self.folder} holds data that parler-tts prepared, which cannot be checked against the sources. To "
+                "train on it as it is, leave out the data sets' names."
+            )
+        stem = ranks.on_main(lambda: f".{path.stem}-{secrets.token_hex(4)}")  # another run may be at the same work
+        *parts, whole = (self.folder / f"{stem}-{index}.partial" for index in range(ranks.count + 1))
+        mine = numpy.array_split(self.chosen_rows(), ranks.count)[ranks.index]
+        clips = (self.sources[source].clip(int(row)) for source, row in mine)
+        encoder = ClipEncoder(options, assets, self.run.device)
+        rows_at_once = (options.save_codec_steps or 500) * options.audio_encoder_per_device_batch_size
+
+        try:
+            with ranks.together(), self.writing():
+                rows = encoder.rows(with_progress(clips, f"Encoding the {self.split} clips", len(mine)))
+                write_prepared_rows(parts[ranks.index], rows, rows_at_once)
+            reports = ranks.gather((encoder.dropped, encoder.doubtful, encoder.undescribed))
+            with ranks.together(), self.writing():
+                if ranks.is_main:
+                    join_prepared_parts(parts, whole, self.notes(reports, assets))
+                    whole.replace(path)
+                    self.remove_outdated(path)
+        finally:
+            assets.codec.release()
+            for leftover in (parts[ranks.index], whole):
+                with contextlib.suppress(OSError):
+                    leftover.unlink()
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            yield
+        except OSError as error:
+            raise InputError(
+                f"Cannot write the prepared data to {self.folder}: {error}. Choose a folder with --save_to_disk that "
+                "has room, and that all machines share."
+            ) from error
+
+    def notes(self, reports: list[tuple[ClipTally, ClipTally, int]], assets: ParlerAssets) -> dict[str, object]:
+        options, dropped, doubtful = self.options, ClipTally(), ClipTally()
+        for source in self.sources:
+            for reason, names in source.left_out.items():
+                for name in names:
+                    dropped.add(reason, name)
+        for dropped_by_rank, doubted_by_rank, _ in reports:
+            dropped.absorb(dropped_by_rank)
+            doubtful.absorb(doubted_by_rank)
+        changed = filter(options.changed, preparation_settings(self.split))
+        return {
+            "sources": [source.name for source in self.sources],
+            "settings": {name: getattr(options, name) for name in changed},
+            "codec": assets.codec.fingerprint,
+            "dropped": dropped.summary(),
+            "doubtful": doubtful.summary(),
+            "undescribed": [sum(count for *_, count in reports), options.default_description],
+        }
+
+    def remove_outdated(self, path: Path) -> None:
+        """Delete what the same settings made of earlier states of the data, and what killed runs left long ago."""
+        for part in self.folder.glob(".*.partial"):
+            with contextlib.suppress(FileNotFoundError):
+                if time.time() - part.stat().st_mtime > ABANDONED_AFTER_SECONDS:
+                    part.unlink()
+        for other in self.folder.glob(f"{path.name.rpartition('-')[0]}-*.arrow"):
+            if other != path:
+                other.unlink(missing_ok=True)
+
+    def review(self, clips: PreparedClips) -> None:
+        """Tell what was left out or is in doubt, in every run that uses the data, and refuse data with no clips."""
+        notes = clips.notes
+        dropped, doubtful = (tally_lines(notes.get(kind, {})) for kind in ("dropped", "doubtful"))
+        if not len(clips):
+            raise InputError(f"--{self.split}_dataset_name: no usable clip is left.{dropped and ' Dropped:'}{dropped}")
+        if dropped and self.run.ranks.is_main:
+            warn(f"Keeping {count_of_clips(len(clips), self.split)}. Dropped:{dropped}")
+        if doubtful and self.run.ranks.is_main:
+            warn(f"Check these {self.split} clips, which are kept:{doubtful}")
+        count, description = notes.get("undescribed", (0, ""))
+        if count:
+            say(f"No description for {count_of_clips(count, self.split)}; using {description!r}")
+
+
+def tally_lines(summary: dict[str, tuple[int, list[str]]]) -> str:
+    lines = ""
+    for reason, (count, names) in summary.items():
+        shown = names if reason == UNREADABLE_CLIP else names[:3]
+        lines += f"\n  {count:,} {reason}: {', '.join(shown)}{', ...' if count > len(shown) else ''}"
+    return lines

@@ -1,0 +1,144 @@
+"""The transformer that predicts audio codes. Attribute names are those of the tensors in a checkpoint.
+
+Nothing on the training path logs, branches on a tensor's value or keeps a cache, so it compiles as one graph.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.activations import ACT2FN
+
+from steadytrain.parler.modeling.attention import (
+    AttentionContext,
+    CausalAttention,
+    KeyValueCache,
+    MemoryAttention,
+    SinusoidalPositions,
+    TokenGrid,
+    rotation_at,
+)
+from steadytrain.parler.modeling.config import DecoderConfig
+
+PADDING_WORTH_SKIPPING = 0.05  # below this share of a batch, moving tokens about costs more than it saves
+
+
+class TextConditioning(NamedTuple):
+    """The two ways in which text reaches the decoder. Masks are true at real tokens."""
+
+    memory: Tensor  # read by cross-attention
+    memory_mask: Tensor
+    prefix: Tensor  # goes in front of the audio; of length 0 when the prompt is part of the memory
+    prefix_mask: Tensor
+
+
+class CodeDecoderLayer(nn.Module):
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        self.self_attn = CausalAttention(config, config.num_key_value_heads)
+        self.self_attn_layer_norm = nn.LayerNorm(config.hidden_size)
+        self.encoder_attn = MemoryAttention(config, config.num_cross_attention_key_value_heads)
+        self.encoder_attn_layer_norm = nn.LayerNorm(config.hidden_size)
+        self.fc1 = nn.Linear(config.hidden_size, config.ffn_dim, bias=False)
+        self.fc2 = nn.Linear(config.ffn_dim, config.hidden_size, bias=False)
+        self.final_layer_norm = nn.LayerNorm(config.hidden_size)
+        self.activation = ACT2FN[config.activation_function]
+        self.dropouts = (config.dropout, config.activation_dropout)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        context: AttentionContext,
+        self_cache: KeyValueCache | None = None,
+        memory_cache: KeyValueCache | None = None,
+    ) -> Tensor:
+        drop = context.grid.dropout
+        chance, inner_chance = self.dropouts if self.training else (0.0, 0.0)
+        tokens = tokens + drop(self.self_attn(self.self_attn_layer_norm(tokens), context, self_cache), chance)
+        tokens = tokens + drop(self.encoder_attn(self.encoder_attn_layer_norm(tokens), context, memory_cache), chance)
+        widened = drop(self.activation(self.fc1(self.final_layer_norm(tokens))), inner_chance)
+        return tokens + drop(self.fc2(widened), chance)
+
+
+class CodeDecoderStack(nn.Module):
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.gradient_checkpointing = False
+        self.embed_tokens = nn.ModuleList(
+            nn.Embedding(config.vocab_size + 1, config.hidden_size) for _ in range(config.num_codebooks)
+        )
+        self.embed_positions = None if config.rope_embeddings else SinusoidalPositions(config)
+        self.layers = nn.ModuleList(CodeDecoderLayer(config) for _ in range(config.num_hidden_layers))
+        self.layer_norm = nn.LayerNorm(config.hidden_size)
+
+    def embed(self, codes: Tensor) -> Tensor:
+        """(batch, steps, codebook) to (batch, steps, width)."""
+        first, *others = (table(codes[..., codebook]) for codebook, table in enumerate(self.embed_tokens))
+        return sum(others, first)
+
+    def forward(self, codes: Tensor, text: TextConditioning, wanted: Tensor | None = None) -> Tensor:
+        """Return a state for each step of `codes`. Those after a row's last `wanted` step may be left at zero."""
+        states = torch.cat([text.prefix, self.embed(codes)], dim=1)
+        if self.embed_positions is not None:
+            states = states + self.embed_positions(states.shape[1])
+
+        # Move each row's padding to its end, where causality hides it. Self-attention then needs no mask, which lets
+        # it use the fastest kernels. Positions travel with the tokens, since the format counts the padding in them.
+        audio_mask = torch.ones_like(codes[..., 0], dtype=torch.bool) if wanted is None else wanted
+        occupied = torch.cat([text.prefix_mask, audio_mask], dim=1)
+        positions = (~occupied).to(torch.uint8).argsort(dim=1, stable=True)
+        order = positions[..., None].expand_as(states)
+        grid = TokenGrid(occupied.gather(1, positions))
+        if wanted is not None:
+            slots = grid.occupied.flatten().nonzero()[:, 0]
+            if len(slots) < (1 - PADDING_WORTH_SKIPPING) * occupied.numel():
+                grid = TokenGrid(grid.occupied, slots)
+
+        rotation = rotation_at(positions, self.config) if self.config.rope_embeddings else None
+        context = AttentionContext(grid, rotation, text.memory, text.memory_mask[:, None, None])
+        tokens = grid.pack(F.dropout(states.gather(1, order), self.config.dropout, self.training))
+        for layer in self.layers:
+            tokens = self.run_layer(layer, tokens, context)
+        moved = grid.unpack(self.layer_norm(tokens))
+        return torch.zeros_like(moved).scatter(1, order, moved)[:, text.prefix.shape[1] :]
+
+    def run_layer(self, layer: nn.Module, tokens: Tensor, context: AttentionContext) -> Tensor:
+        if self.gradient_checkpointing and self.training:
+            output = checkpoint(layer, tokens, context, use_reentrant=False)
+        else:
+            output = layer(tokens, context)
+        if self.training and self.config.layerdrop > 0:
+            # Selected, not skipped: a random branch would break the graph and leave ranks with different gradients.
+            return torch.where(torch.rand((), device=tokens.device) < self.config.layerdrop, tokens, output)
+        return output
+
+
+class CodeDecoder(nn.Module):
+    """The stack, and an output head for each codebook."""
+
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.model = nn.ModuleDict({"decoder": CodeDecoderStack(config)})
+        self.lm_heads = (
+            nn.Linear(config.hidden_size, config.num_codebooks * config.vocab_size, bias=False)
+            if config.use_fused_lm_heads
+            else nn.ModuleList(
+                nn.Linear(config.hidden_size, config.vocab_size, bias=False) for _ in range(config.num_codebooks)
+            )
+        )
+
+    @property
+    def stack(self) -> CodeDecoderStack:
+        stack = self.model["decoder"]
+        assert isinstance(stack, CodeDecoderStack)
+        return stack
+
+    def logits(self, states: Tensor) -> Tensor:
+        """(..., width) to (..., codebook, vocabulary)."""
+        if isinstance(self.lm_heads, nn.ModuleList):
+            return torch.stack([head(states) for head in self.lm_heads], dim=-2)
+        return self.lm_heads(states).unflatten(-1, (self.config.num_codebooks, -1))

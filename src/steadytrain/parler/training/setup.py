@@ -1,0 +1,101 @@
+"""What comes before the first step: check the flags against the model, prepare the data, add the adapter."""
+
+from dataclasses import replace
+
+import torch
+
+from steadytrain.core.console import warn
+from steadytrain.core.engine.runtime import Runtime
+from steadytrain.core.errors import InputError
+from steadytrain.core.loop.run import Run
+from steadytrain.core.lora.adapters import Adapters, split_commas
+from steadytrain.core.models.transforms import quantize_blocks
+from steadytrain.parler.cli.options import ParlerOptions
+from steadytrain.parler.data.dataset import SpeechSamples
+from steadytrain.parler.data.splits import SpeechSplit
+from steadytrain.parler.modeling.assets import ParlerAssets
+from steadytrain.parler.modeling.model import ParlerTTS
+from steadytrain.parler.modeling.tensors import holds_model_weights
+from steadytrain.parler.training.weights import PARLER_LORA_LAYERS, PARLER_ROLE
+
+
+def open_speech_data(run: Run, options: ParlerOptions) -> tuple[ParlerAssets, dict[str, SpeechSamples]]:
+    """Return the model's config, tokenizers and codec, and the encoded clips under 'train' and 'eval'.
+
+    All the data is opened before any of it is encoded, so that a wrong name or column costs no waiting.
+    """
+    refuse_to_replace_model(run, options)
+    wanted = {
+        "train": options.do_train or (options.preprocessing_only and options.train_dataset_name),
+        "eval": options.do_eval,
+    }
+    splits = {name: SpeechSplit(name, options, run) for name in wanted if wanted[name]}
+    with run.ranks.together():
+        assets = read_assets(options)
+    return assets, {name: SpeechSamples(split.prepare(assets), assets, options) for name, split in splits.items()}
+
+
+def refuse_to_replace_model(run: Run, options: ParlerOptions) -> None:
+    if options.trains and holds_model_weights(options.output_dir) and not (run.resumed or options.overwrite_output_dir):
+        raise InputError(
+            f"{options.output_dir} holds a model, and no checkpoint to continue from. Choose another --output_dir, or "
+            "add --overwrite_output_dir to replace it."
+        )
+
+
+def create_parler_adapters(run: Run, options: ParlerOptions) -> Adapters | None:
+    """Check the adapter that the run continues from. Without --use_lora there is none."""
+    if not options.use_lora:
+        return None
+    adapters = Adapters(options, run.seed, run.resumed)
+    adapters.require_roles([PARLER_ROLE])
+    return adapters
+
+
+def attach_parler_adapter(model: ParlerTTS, adapters: Adapters, runtime: Runtime) -> None:
+    """Freeze the model, shrink the decoder's layers to the run's precision or below, and adapt them."""
+    for module in model.decoder.stack.layers.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.to(runtime.dtype)
+    if adapters.options.quantize_base:
+        quantize_blocks(model, adapters.options.quantize_base, runtime.device)
+    adapters.attach(PARLER_ROLE, model, PARLER_LORA_LAYERS, split_commas(adapters.options.lora_layers))
+
+
+def read_assets(options: ParlerOptions) -> ParlerAssets:
+    """Read the config, the tokenizers and the codec, and check the flags that depend on them."""
+    assets = ParlerAssets.read(options.model_files, options.description_tokenizer_name, options.prompt_tokenizer_name)
+    assets.tokenizers.both()
+    config = assets.config
+    if options.codebook_weights:
+        config.decoder = replace(config.decoder, codebook_weights=options.codebook_weights)
+    for name in ("pad_token_id", "decoder_start_token_id"):
+        if (token := getattr(options, name)) is not None:
+            if not assets.codec.codebook_size <= token <= config.decoder.vocab_size:
+                raise InputError(
+                    f"--{name} must lie between {assets.codec.codebook_size} and {config.decoder.vocab_size}, where "
+                    f"this model has its special tokens, and {token} does not."
+                )
+            setattr(config, name, token)
+            assets.generation_config[name] = token
+    if config.decoder_start_token_id == config.decoder.eos_token_id:
+        raise InputError("The decoder would start with its end token. Choose another --decoder_start_token_id.")
+    if options.predict_with_generate and options.max_length <= config.decoder.num_codebooks:
+        raise InputError(f"--max_length must be above {config.decoder.num_codebooks}, or no audio is generated.")
+    if options.feature_extractor_name:
+        check_feature_extractor(options.feature_extractor_name, options, assets.codec.sampling_rate)
+    return assets
+
+
+def check_feature_extractor(name: str, options: ParlerOptions, codec_rate: int) -> None:
+    """All that it would contribute is the sampling rate, which the codec knows too."""
+    try:
+        rate = options.model_files.sibling(name).read_json("preprocessor_config.json").get("sampling_rate", codec_rate)
+    except InputError as error:
+        warn(f"--feature_extractor_name is passed over, and the codec's {codec_rate} Hz are used. {error}")
+        return
+    if rate != codec_rate:
+        raise InputError(
+            f"--feature_extractor_name: {name} is for {rate} Hz, but the model's codec is for {codec_rate} Hz. "
+            "Leave the flag out."
+        )
