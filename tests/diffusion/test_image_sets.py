@@ -1,4 +1,5 @@
 import io
+import os
 import pickle
 import subprocess
 import sys
@@ -37,7 +38,7 @@ def from_folder(root, **options):
 def from_dataset(tmp_path_factory):
     defaults = {"config_name": None, "data_dir": None, "image_column": "image", "caption_column": "text", "token": None}
     cache = str(tmp_path_factory.mktemp("datasets"))
-    return lambda name, **options: open_image_dataset(str(name), cache_dir=cache, **defaults | options)
+    return lambda name, **options: open_image_dataset(str(name), **defaults | {"cache_dir": cache} | options)
 
 
 def contents(images):
@@ -239,3 +240,27 @@ def test_a_plain_folder_given_as_a_data_set_goes_through_the_folder_reader(photo
     assert contents(from_dataset(photos)) == expected
     assert contents(from_dataset(photos.parent, data_dir=photos.name)) == expected
     assert contents(from_dataset("imagefolder", data_dir=str(photos))) == expected
+
+
+CARD = "---\nconfigs:\n- config_name: default\n  data_files:\n  - split: train\n    path: rows.parquet\n---\n"
+
+
+def write_parquet(folder, caption, card=CARD):
+    rows = datasets.Dataset.from_dict({"image": [{"bytes": png(), "path": None}], "text": [caption]})
+    rows.to_parquet(fill(folder, {"README.md": card}) / "rows.parquet")
+    os.utime(folder / "rows.parquet", (1e9, 1e9))  # as unpacking an archive would
+    return folder
+
+
+def test_folders_of_one_name_and_card_keep_their_own_rows(tmp_path, from_dataset):
+    folders = [write_parquet(tmp_path / animal / "set", animal) for animal in ("cats", "dogs")]
+    assert [from_dataset(folder).captions(0) for folder in folders] == [("cats",), ("dogs",)]
+
+
+@pytest.mark.parametrize("card", [CARD, "No header."])
+def test_a_rewritten_parquet_file_gives_its_present_rows(card, tmp_path, from_dataset):
+    cache = str(tmp_path / "cache")
+    datasets.load_dataset(str(write_parquet(tmp_path / "set", "first", card)), cache_dir=cache)
+    assert from_dataset(tmp_path / "set", cache_dir=cache).captions(0) == ("first",)
+    for caption in ("other", "third"):
+        assert from_dataset(write_parquet(tmp_path / "set", caption, card), cache_dir=cache).captions(0) == (caption,)

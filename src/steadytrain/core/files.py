@@ -1,8 +1,10 @@
 """Check paths, and write and remove files so that a kill or a power cut leaves the old state or the new."""
 
 import os
+import re
 import shutil
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 import xxhash
@@ -41,6 +43,32 @@ def file_checksum(path: Path) -> str:
         while block := file.read(1 << 22):
             digest.update(block)
     return digest.hexdigest()
+
+
+def stamp_of_files(paths: Iterable[str | bytes], other_facts: str) -> str:
+    """Key files by place, size and times, as reading them would delay every start.
+
+    The times include the last change of status, which no copy, rename or `touch` can set back. Prepared speech is
+    stored under this digest, so it must not change.
+    """
+    digest = xxhash.xxh3_128(other_facts.encode(errors="replace"))
+    for path in paths:
+        try:
+            status = os.stat(path)  # noqa: PTH116 - there may be millions
+            digest.update(f"{path!r} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode())
+        except (OSError, ValueError):
+            digest.update(f"{path!r} absent".encode())
+    return digest.hexdigest()
+
+
+def is_lfs_pointer(start: bytes) -> bool:
+    """Tell from a file's first bytes that Git LFS has not fetched its content."""
+    return start.startswith(b"version https://git-lfs")
+
+
+def is_hub_name(name: str) -> bool:
+    """Tell whether a name has the form `repository` or `owner/repository`."""
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII))
 
 
 def remove_tree(path: Path) -> None:

@@ -13,7 +13,7 @@ from huggingface_hub.constants import HF_ASSETS_CACHE
 
 from steadytrain.core.cli.run_options import CacheOptions
 from steadytrain.core.console import warn
-from steadytrain.core.files import write_atomically
+from steadytrain.core.files import stamp_of_files, write_atomically
 
 CHECKSUM_BYTES = 8
 
@@ -29,9 +29,8 @@ def cache_key(*parts: object) -> str:
 
 
 def files_identity(paths: Iterable[Path]) -> str:
-    """Key large files by place, size and times, as reading gigabytes of weights would delay every start."""
-    facts = ((path.resolve(), path.stat()) for path in sorted(paths) if path.is_file())
-    return cache_key(*((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in facts))
+    """Key a model's files, whatever their order and whichever links lead to them."""
+    return stamp_of_files((str(path.resolve()) for path in sorted(paths) if path.is_file()), "")
 
 
 class TensorCache:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from steadytrain.core.errors import InputError
+from steadytrain.core.files import is_lfs_pointer
 
 MAX_TEXT_CHARACTERS = 100_000
 MAX_LINE_CHARACTERS = 10_000_000  # a line may carry other columns, such as an embedding
@@ -26,7 +27,6 @@ _NOT_TEXT_SIGNATURES = {
     b"PK\x03\x04": "an Excel workbook or another zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel or Word document",
     b"{\\rtf": "rich text",
-    b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the content)",
 }
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _UTF8_LETTER = re.compile("[\x80-\u024f\u2000-\u206f\U0001f000-\U0001ffff]")
@@ -78,6 +78,8 @@ def tidy_text(text: str) -> str:
 
 def _guess_encoding(file: BinaryIO, path: Path) -> str:
     start = file.read(4096)
+    if is_lfs_pointer(start):
+        raise InputError(f"{path} is only Git LFS's pointer to the file. Run `git lfs pull` in its repository.")
     for signature, kind in _NOT_TEXT_SIGNATURES.items():
         if start.startswith(signature):
             raise InputError(f"{path} is {kind}, not plain text. {_SAVE_AS_UTF8}")

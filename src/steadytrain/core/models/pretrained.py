@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import IncompleteSnapshotError
 
 from steadytrain.core.errors import InputError, without_token
-from steadytrain.core.files import existing_folder
+from steadytrain.core.files import existing_folder, is_hub_name, is_lfs_pointer
 
 # Asked for every time, since the Hub's client warns when a request matches no file.
 TOP_LEVEL_CONFIGS = ("config.json", "model_index.json")
@@ -32,13 +32,12 @@ def locate_model(name: str, flag: str) -> Path | str:
         return path
     if path.suffix in (".safetensors", ".ckpt"):
         raise InputError(f"{flag}: there is no file {name}.")
-    could_be_on_hub = name.count("/") <= 1 and name[:1].isalnum() and name.isascii() and not set(name) & set("\"' \\")
-    return name if could_be_on_hub else existing_folder(name, flag)
+    return name if is_hub_name(name) else existing_folder(name, flag)
 
 
 def refuse_lfs_pointers(paths: Iterable[Path]) -> None:
     for path in filter(Path.is_file, paths):
-        if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+        if path.stat().st_size < 1024 and is_lfs_pointer(path.read_bytes()):
             raise InputError(f"{path} is only Git LFS's pointer to the file. Run `git lfs pull` in its repository.")
 
 

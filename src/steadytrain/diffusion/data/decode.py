@@ -11,6 +11,7 @@ import numpy
 from PIL import ExifTags, Image, ImageCms
 
 from steadytrain.core.errors import InputError
+from steadytrain.core.files import is_lfs_pointer
 
 MAX_IMAGE_PIXELS = 300_000_000  # phones reach 200 million, which Pillow refuses by default
 MAX_IMAGE_BYTES = 2**30
@@ -110,7 +111,7 @@ def _opened_image(file: BinaryIO, name: str) -> Iterator[Image.Image]:
 def _what_it_is_instead(start: bytes) -> str:
     if not start:
         return "the file is empty"
-    if start.startswith(b"version https://git-lfs"):
+    if is_lfs_pointer(start):
         return "a Git LFS pointer, not the image; run `git lfs pull`"
     if start.lstrip().startswith(b"<"):
         return "a web page or other markup, not an image; download it again"

@@ -1,20 +1,12 @@
-"""Loading through the `datasets` library, which is slow to import and so is imported only when it is needed."""
+"""The columns of a `datasets` data set that hold the images and their captions."""
 
-import re
-from pathlib import Path
 from typing import Any
 
 import pyarrow
 
+from steadytrain.core.data.library import open_dataset_split
 from steadytrain.core.data.tables import Column
 from steadytrain.core.errors import InputError
-from steadytrain.core.files import existing_folder
-
-
-def declares_data_files(folder: Path) -> bool:
-    """Tell whether a data set card says which files make up the splits, which only `datasets` can follow."""
-    card = folder / "README.md"
-    return card.is_file() and bool(re.match(rb"---(?:(?!\n---).)*\nconfigs:", card.read_bytes(), re.DOTALL))
 
 
 def load_image_dataset(
@@ -27,24 +19,9 @@ def load_image_dataset(
     token: str | None,
 ) -> tuple[Any, str, str | None]:
     """Give the train split, and the two columns as it spells them."""
-    import datasets
-
-    is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?|hf://.*", name)
-    source = name if is_hub_name else str(existing_folder(name, "--dataset_name"))
-    try:
-        if any(Path(source, marker).is_file() for marker in ("state.json", "dataset_dict.json")):
-            splits = datasets.load_from_disk(source)
-        else:
-            splits = datasets.load_dataset(source, config_name, data_dir=data_dir, cache_dir=cache_dir, token=token)
-    except Exception as error:  # the library passes on the errors of every format and transport beneath it
-        cause = " ".join(str(part) for part in (error, error.__cause__) if part)
-        raise InputError(
-            f"--dataset_name: {name} cannot be loaded: {cause}\nCheck the name or path and --dataset_config_name; "
-            "for a private or gated data set, run `hf auth login`."
-        ) from error
-    if isinstance(splits, dict) and "train" not in splits:
-        raise InputError(f"--dataset_name: {name} has no split 'train', only: {', '.join(splits)}.")
-    dataset = splits["train"] if isinstance(splits, dict) else splits
+    dataset = open_dataset_split(
+        name, "--dataset_name", config=config_name, data_dir=data_dir, cache_dir=cache_dir, token=token
+    )
     if not len(dataset):
         raise InputError(f"--dataset_name: the train split of {name} has no rows.")
 

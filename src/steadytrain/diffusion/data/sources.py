@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import numpy
 
 from steadytrain.core.console import first_few
+from steadytrain.core.data.library import declares_data_files
 from steadytrain.core.data.media_folder import MediaFolder, open_media_folder
 from steadytrain.core.data.tables import TABLE_SUFFIXES, Column, cell_texts
 from steadytrain.core.data.walk import file_suffix, walk_folder
@@ -23,7 +24,7 @@ from steadytrain.diffusion.data.decode import (
     image_size,
     image_size_in_file,
 )
-from steadytrain.diffusion.data.hf_dataset import declares_data_files, load_image_dataset
+from steadytrain.diffusion.data.hf_dataset import load_image_dataset
 
 _UNREAD_IMAGE_SUFFIXES = {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".jxl", ".exr", ".svg"}
 _PACKED_DATA_SUFFIXES = {".parquet", ".arrow", ".tar"}

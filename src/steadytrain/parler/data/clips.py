@@ -1,14 +1,11 @@
 """A source of clips, whether a folder or a data set, and joining it with the texts of a metadata set."""
 
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow
 import pyarrow.compute
-import xxhash
 
 from steadytrain.core.console import first_few, say, warn
 from steadytrain.core.data.tables import cell_texts
@@ -54,18 +51,6 @@ class ClipSource:
 def count_of_clips(count: int, kind: str = "") -> str:
     """'1 clip', or '1,200 train clips'."""
     return " ".join(filter(None, [f"{count:,}", kind, "clip" if count == 1 else "clips"]))
-
-
-def stamp_of_files(paths: Iterable[str | bytes], other_facts: str) -> str:
-    """Includes the time of the last change of status, which no copy, rename or `touch` can set back."""
-    digest = xxhash.xxh3_128(other_facts.encode(errors="replace"))
-    for path in paths:
-        try:
-            status = Path(os.fsdecode(path)).stat()
-            digest.update(f"{path!r} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode())
-        except OSError:
-            digest.update(f"{path!r} absent".encode())
-    return digest.hexdigest()
 
 
 def join_metadata(source: ClipSource, metadata: ClipSource, id_column: str | None) -> ClipSource:

@@ -1,24 +1,23 @@
 """Opening a named source: a folder of sound files or a data set, either of them with a metadata set beside it."""
 
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import datasets
 import pyarrow
 
 from steadytrain.core.console import first_few, say
+from steadytrain.core.data.library import is_saved_dataset, locate_dataset, open_dataset_split
 from steadytrain.core.data.media_folder import METADATA_NAMES, TEXT_FILE_SUFFIXES, MediaFolder, open_media_folder
 from steadytrain.core.data.tables import Column
 from steadytrain.core.data.walk import AbsentSplitError, file_suffix, walk_folder
 from steadytrain.core.errors import InputError
-from steadytrain.core.files import existing_folder
+from steadytrain.core.files import stamp_of_files
 from steadytrain.parler.cli.data_options import SourceName, same_place
 from steadytrain.parler.data.audio import AUDIO_SUFFIXES, UNSUPPORTED_AUDIO_SUFFIXES
-from steadytrain.parler.data.clips import ClipSource, count_of_clips, join_metadata, stamp_of_files
+from steadytrain.parler.data.clips import ClipSource, count_of_clips, join_metadata
 
 USUAL_PROMPT_COLUMNS = ("text", "transcript", "transcription", "sentence", "normalized_text", "prompt")
 USUAL_DESCRIPTION_COLUMNS = ("description", "text_description")
@@ -54,11 +53,6 @@ class SourceReader:
     def read_sound(self, wanted: SourceName) -> ClipSource:
         name, config, split = wanted.name, wanted.config, wanted.split
         flag = f"--{self.role}_dataset_name"
-        if config not in (None, "default") and is_saved_dataset(name):
-            raise InputError(
-                f"{flag}: {name} was written by save_to_disk, and has no config '{config}'. Leave out "
-                f"--{self.role}_dataset_config_name, or give 'default' for this data set."
-            )
         # Data that was named only for evaluation is held out as it is, and needs no split called 'test'.
         any_split = self.role == "eval" and split == "test" and not self.is_shared(name)
         source = self.read(flag, name, config, split, any_split, needs_texts=not wanted.metadata)
@@ -107,8 +101,8 @@ class SourceReader:
         self, flag: str, name: str, config: str | None, split: str, any_split: bool, needs_texts: bool
     ) -> ClipSource:
         try:
-            if Path(name).exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?|hf://.*", name):
-                name = str(existing_folder(name, flag))
+            if isinstance(place := locate_dataset(name, flag), Path):
+                name = str(place)
                 if config in (None, "default") and is_sound_folder(Path(name), self.foreign_folders):
                     splits = SPLITS_OF_A_HELD_OUT_FOLDER if any_split else (split,)
                     return self.read_folder(Path(name), splits, needs_texts)
@@ -163,25 +157,16 @@ class SourceReader:
         )
 
     def read_dataset(self, flag: str, name: str, config: str | None, split: str, any_split: bool) -> ClipSource:
-        try:
-            if is_saved_dataset(name):
-                dataset = datasets.load_from_disk(name)
-            else:
-                dataset = datasets.load_dataset(
-                    name, config, split=split, cache_dir=self.cache_dir, token=self.token, num_proc=self.workers
-                )
-        except Exception as error:  # the library passes on the errors of every format and transport beneath it
-            raise InputError(
-                f"{flag}: {name} cannot be loaded as a data set ({error}), and is no folder of "
-                f"{', '.join(AUDIO_SUFFIXES[:4])} files. Check the name, the config and the split; a private data set "
-                "also needs `hf auth login`."
-            ) from error
-        if is_saved_dataset(name):
-            splits = dataset if isinstance(dataset, dict) else {split if any_split else "train": dataset}
-            if split not in splits:
-                raise AbsentSplitError(f"{flag}: {name} has no split '{split}', only {', '.join(map(repr, splits))}.")
-            dataset = splits[split]
-
+        dataset = open_dataset_split(
+            name,
+            flag,
+            split,
+            any_split=any_split,
+            config=config,
+            cache_dir=self.cache_dir,
+            token=self.token,
+            workers=self.workers,
+        )
         table = dataset.data.table  # the stored bytes: the library would need torchcodec to decode them
         columns = [Column(self.audio_column), *self.text_columns()]
         places = [column.find(table.column_names, f"The data set {name}") for column in columns]
@@ -195,11 +180,6 @@ def absent_text_column(column: Column, source: ClipSource) -> InputError:
     if source.header:
         return column.absent(source.header, f"The data set {source.name}")
     return InputError(f"No clip in {source.name} has a text in a column '{column.name}'. Check {column.flag}.")
-
-
-def is_saved_dataset(name: str) -> bool:
-    folder = os.path.expanduser(name)  # noqa: PTH111 - Path raises for an unknown user
-    return any(Path(folder, marker).is_file() for marker in ("state.json", "dataset_dict.json"))
 
 
 def is_sound_folder(root: Path, without: list[Path]) -> bool:

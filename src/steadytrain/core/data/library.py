@@ -1,0 +1,118 @@
+"""Data sets opened by the `datasets` library, which is slow to import and so is imported only when it is needed."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from steadytrain.core.data.walk import AbsentSplitError
+from steadytrain.core.errors import InputError, without_token
+from steadytrain.core.files import existing_folder, is_hub_name, stamp_of_files
+
+
+def is_saved_dataset(name: str) -> bool:
+    folder = os.path.expanduser(name)  # noqa: PTH111 - Path raises for an unknown user
+    return any(Path(folder, marker).is_file() for marker in ("state.json", "dataset_dict.json"))
+
+
+def declares_data_files(folder: Path) -> bool:
+    """Tell whether a data set card says which files make up the splits, which only `datasets` can follow."""
+    card = folder / "README.md"
+    in_card = card.is_file() and re.match(rb"\s*---(?:(?!\n---).)*\nconfigs:", card.read_bytes(), re.DOTALL)
+    return bool(in_card) or (folder / ".huggingface.yaml").is_file()
+
+
+def locate_dataset(name: str, flag: str) -> Path | str:
+    """Return a folder as a Path, and a name on the Hub as it is."""
+    is_remote = name.startswith("hf://") or (is_hub_name(name) and not os.path.exists(name))  # noqa: PTH110
+    return name if is_remote else existing_folder(name, flag)
+
+
+def split_name(split: str) -> str:
+    """Reduce `train[:20%]` to `train`."""
+    return split.partition("[")[0]
+
+
+def rows_of_split(split: str, length: int) -> range:
+    """Give the rows that `train`, `train[:20%]` or `train[10:-10]` means, rounded as `datasets` rounds."""
+    if split == split_name(split):
+        return range(length)
+    import datasets
+
+    try:
+        (part,) = datasets.ReadInstruction.from_spec(split).to_absolute({split_name(split): length})
+    except ValueError as error:
+        raise AbsentSplitError(
+            f"'{split}' is no split, and no part of one such as train[:20%] or train[100:]."
+        ) from error
+    return range(length)[part.from_ : part.to]
+
+
+def open_dataset_split(
+    name: str,
+    flag: str,
+    split: str = "train",
+    *,
+    any_split: bool = False,
+    config: str | None = None,
+    data_dir: str | None = None,
+    cache_dir: str | None = None,
+    token: str | None = None,
+    workers: int | None = None,
+) -> Any:
+    """Open a split, or part of one, on the Hub or on disk.
+
+    What `Dataset.save_to_disk` wrote has no splits. It counts as 'train', or with `any_split` as the one asked for.
+    """
+    import datasets
+
+    place = locate_dataset(name, flag)
+    source = str(place.absolute()) if isinstance(place, Path) else place  # a bare `text` would mean a format
+    is_saved = is_saved_dataset(source)
+    if is_saved and config not in (None, "default"):
+        raise InputError(
+            f"{flag}: {name} was written by save_to_disk, and has no config '{config}'. Leave out "
+            f"{flag.removesuffix('name')}config_name, or give 'default' for this data set."
+        )
+    try:
+        if is_saved:
+            splits = datasets.load_from_disk(str(place))
+        else:
+            choice = {"path": source, "name": config, "data_dir": data_dir, "token": token}
+            if isinstance(place, Path) or os.path.isdir(data_dir or ""):  # noqa: PTH112
+                cache_dir = _cache_for_local_files(choice, cache_dir)
+            splits = datasets.load_dataset(**choice, cache_dir=cache_dir, num_proc=workers)
+    except Exception as error:  # the library passes on the errors of every format and transport beneath it
+        cause = " ".join(without_token(part, token) for part in (error, error.__cause__) if isinstance(part, Exception))
+        raise InputError(
+            f"{flag}: {name} cannot be loaded as a data set: {cause}\nCheck the name or path, and the config; for a "
+            "private or gated data set, run `hf auth login`."
+        ) from error
+    wanted = split_name(split)
+    if not isinstance(splits, dict):
+        splits = {wanted if any_split else "train": splits}
+    if wanted == "all" and wanted not in splits:
+        splits = {wanted: datasets.concatenate_datasets(list(splits.values()))}
+    if wanted not in splits:
+        raise AbsentSplitError(f"{flag}: {name} has no split '{wanted}', only: {', '.join(splits)}.")
+    dataset = splits[wanted]
+    rows = rows_of_split(split, len(dataset))
+    return dataset if len(rows) == len(dataset) else dataset.select(rows)
+
+
+def _cache_for_local_files(choice: dict[str, Any], cache_dir: str | None) -> str | None:
+    """Choose a cache folder whose copy of the rows can only have come from these files as they are now.
+
+    The library knows a folder with a card by its last name and the card alone, and other files by a time that copying
+    can set back. A copy that it already has serves only where neither can mislead.
+    """
+    import datasets
+
+    builder = datasets.load_dataset_builder(**choice, cache_dir=cache_dir)
+    files = [file for split in (builder.config.data_files or {}).values() for file in split]
+    record = Path(builder.cache_dir, "dataset_info.json")
+    if record.is_file() and not declares_data_files(Path(choice["path"])):
+        changed = max((Path(file).stat().st_ctime_ns for file in files if Path(file).exists()), default=0)
+        if changed < record.stat().st_mtime_ns:
+            return cache_dir
+    return str(Path(cache_dir or datasets.config.HF_DATASETS_CACHE, f"local-{stamp_of_files(files, '')}").expanduser())
