@@ -22,6 +22,7 @@ PACKAGE = "steadytrain"
 SOURCE_ROOT = Path(__file__).resolve().parents[1] / "src"
 IMPORTS = (ast.Import, ast.ImportFrom)
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+BUILT_IN = "used as Python's built-in"
 RULE = "# " + "=" * 118
 # No layout suits every line length, and no `noqa` comment every choice of rules, so the file brings its own settings.
 NOTICE = """\
@@ -116,6 +117,29 @@ class Module:
                         "can be followed, unindented and with no `as`."
                     )
 
+    def rename(self, name: str, new: str) -> bool:
+        """Give a global name another spelling in the needed statements, unless a local one could be mistaken for it."""
+        using = [item for item in self.needed if name in names_used(item) or item is self.definitions.get(name)]
+        nodes = [(item, node) for item in using for node in ast.walk(item)]
+        found = [(item, node) for item, node in nodes if isinstance(node, ast.Name) and node.id == name]
+        if any(isinstance(node, ast.arg) and node.arg == name for _, node in nodes) or any(
+            isinstance(node.ctx, ast.Store) and isinstance(item, DEFINITIONS) for item, node in found
+        ):
+            return False
+        for number, column in sorted(((node.lineno - 1, node.col_offset) for _, node in found), reverse=True):
+            line = self.lines[number].encode()  # columns count bytes
+            self.lines[number] = (line[:column] + line[column:].replace(name.encode(), new.encode(), 1)).decode()
+        if isinstance(own := self.definitions.get(name), DEFINITIONS) and own in self.needed:
+            self.lines[own.lineno - 1] = self.lines[own.lineno - 1].replace(f" {name}", f" {new}", 1)
+        self.reparse()
+        return True
+
+    def reparse(self) -> None:
+        places = [place for place, statement in enumerate(self.tree.body) if statement in self.needed]
+        self.tree = ast.parse("\n".join(self.lines), str(self.path))
+        self.definitions = {name: statement for statement in self.tree.body for name in names_defined(statement)}
+        self.needed = {self.tree.body[place] for place in places}
+
     def passages(self) -> Iterator[tuple[ast.stmt, str]]:
         """Cut the text into one passage a statement, each with the comments and blank lines above it."""
         start = 0
@@ -136,7 +160,8 @@ class Flattener:
         self.script = Module(script)
         self.modules: dict[str, Module] = {}  # each after those that it imports
         self.imports: set[Import] = set()
-        self.meanings: dict[str, str] = {}
+        self.meanings: dict[str, str] = {}  # of the package's names
+        self.script_meanings: dict[str, str] = {}
         self.aliases: dict[str, str] = {}  # old names that the script imports, and what they stand for now
         tables = self.root / PACKAGE / "compat" / "__init__.py"
         found: dict[str, Any] = Module(tables).definitions if tables.is_file() else {}
@@ -146,11 +171,14 @@ class Flattener:
         self.script.require_plain_imports()
         self.script.needed = set(self.script.tree.body)
         for name in self.script.definitions:
-            self.claim(name, f"defined in {script}")
+            self.claim(self.script, name, f"defined in {script}")
         for item in self.script.imports:
             self.follow_import(self.script, item)
         for statement in self.script.tree.body:
             self.follow_names(self.script, names_used(statement))
+        for name, meaning in self.script_meanings.items():
+            if self.meanings.get(name, meaning) != meaning and not self.give_way(name):
+                raise name_clash(name, meaning, self.meanings[name])
 
     def load(self, name: str) -> Module:
         if name not in self.modules:
@@ -178,7 +206,7 @@ class Flattener:
 
     def follow_import(self, importer: Module, item: Import) -> None:
         if not item.is_ours:
-            self.claim(item.binds, f"imported as {item.target}")
+            self.claim(importer, item.binds, f"imported as {item.target}")
             if importer is not self.script:
                 self.imports.add(item)
             return
@@ -198,17 +226,26 @@ class Flattener:
             if (statement := module.definitions.get(name)) and statement not in module.needed:
                 module.needed.add(statement)
                 for defined in names_defined(statement):
-                    self.claim(defined, f"defined in {module.path}")
+                    self.claim(module, defined, f"defined in {module.path}")
                 self.follow_names(module, names_used(statement))
             elif not statement and not imports and hasattr(builtins, name):
-                self.claim(name, "used as Python's built-in")
+                self.claim(module, name, BUILT_IN)
 
-    def claim(self, name: str, meaning: str) -> None:
-        if self.meanings.setdefault(name, meaning) != meaning:
-            raise FlattenError(
-                f"the name `{name}` is both {self.meanings[name]} and {meaning}. "
-                "In one file it can mean only one thing: rename yours."
-            )
+    def claim(self, module: Module, name: str, meaning: str) -> None:
+        meanings = self.script_meanings if module is self.script else self.meanings
+        if meanings.setdefault(name, meaning) != meaning:
+            raise name_clash(name, meanings[name], meaning)
+
+    def give_way(self, name: str) -> bool:
+        """Leave a name to the script, which cannot know what later releases will call their parts."""
+        imported = any(item.is_ours and item.binds == name for item in self.script.imports)
+        foreign = {item for item in self.imports if item.binds == name}
+        if imported or self.meanings[name] == BUILT_IN or any("." in item.module and not item.name for item in foreign):
+            return False
+        new = f"{PACKAGE}_{name}"
+        self.imports = self.imports - foreign | {item._replace(alias=new) for item in foreign}
+        self.aliases = {old: new if now == name else now for old, now in self.aliases.items()}
+        return all(module.rename(name, new) for module in self.modules.values() if name in module.names)
 
     def text(self) -> str:
         opening, imports, body = split_script(self.script)
@@ -221,6 +258,12 @@ class Flattener:
             sections.append(section("Names of release 0.1", "", "\n".join(map(" = ".join, self.aliases.items()))))
         sections.append(section("The trainer", "", body))
         return "\n\n".join([opening, NOTICE, import_block(imports), "\n\n\n".join(sections)]).lstrip() + "\n"
+
+
+def name_clash(name: str, first: str, second: str) -> FlattenError:
+    return FlattenError(
+        f"the name `{name}` is both {first} and {second}. In one file it can mean only one thing: rename yours."
+    )
 
 
 def split_script(script: Module) -> tuple[str, set[Import], str]:

@@ -155,6 +155,15 @@ def test_an_edited_script_keeps_its_order_and_its_comments(own_script, tmp_path)
     assert run_command([sys.executable, "-S", copy]).stdout == "116\n"
 
 
+@pytest.mark.parametrize("line", ["HALF_TURN = None", "cache = None", "import cmath as math"])
+def test_the_script_keeps_a_name_that_the_package_uses_too(own_script, tmp_path, line):
+    outputs = []
+    for text in ("", line):
+        script = own_script(f"from steadytrain.shapes import area\n{text}\nprint(area(2))\n")
+        outputs.append(run_command([sys.executable, "-S", flatten(script, tmp_path / "one.py")]).stdout)
+    assert outputs[0] == outputs[1] == "13\n"
+
+
 def test_an_edited_trainer_brings_what_it_newly_imports(copies, tmp_path):
     addition = "from steadytrain.parler import ParlerTTS\n\nTEACHER = ParlerTTS\n\n\n@dataclass"
     (tmp_path / "mine.py").write_text(script_path("lora").read_text().replace("\n\n@dataclass", addition, 1))
@@ -168,9 +177,7 @@ def test_an_edited_trainer_brings_what_it_newly_imports(copies, tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("HALF_TURN = 180", r"`HALF_TURN` is both defined in \S+mine.py and defined in \S+numbers.py.*rename"),
-        ("if __name__ == '__main__':\n    cache = {}", r"`cache` is both defined in .* imported as functools.cache"),
-        ("import cmath as math", "`math` is both imported as math and imported as cmath"),
+        ("area = 1", r"`area` is both defined in \S+mine.py and defined in \S+shapes.py.*rename"),
         ("for round in range(3): pass", "`round` is both defined in .* built-in"),
         ("import steadytrain.shapes", "has `import steadytrain.shapes`. Only the form"),
         ("from steadytrain.shapes import *", "Only the form"),
