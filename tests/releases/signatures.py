@@ -1,6 +1,7 @@
 """Describe what a program can rely on in a public name."""
 
 import dataclasses
+import functools
 import inspect
 
 
@@ -28,3 +29,17 @@ def describe(name, value):
             found = getattr(value, member)
             described[f"{name}.{member}"] = parameters(found) if callable(found) and is_ours(found) else None
     return described
+
+
+def require_compatible(module, recorded):
+    """Every call that the recorded signatures allow must still be allowed."""
+    for name, released in recorded.items():
+        found = functools.reduce(getattr, name.split("."), module)
+        if released is None:
+            continue
+        now = parameters(found)
+        in_order = [[word.rstrip("=") for word in words if not word.startswith("*")] for words in (released, now)]
+        assert in_order[1][: len(in_order[0])] == in_order[0], name
+        assert {word.strip("*=") for word in released} <= {word.strip("*=") for word in now}, name
+        required = [{word.lstrip("*") for word in words if not word.endswith("=")} for words in (released, now)]
+        assert required[1] <= required[0], name

@@ -1,6 +1,5 @@
 """Programs written against release 0.1 keep working, and keep giving the same results."""
 
-import functools
 import importlib
 import json
 import runpy
@@ -13,7 +12,7 @@ from safetensors.torch import load_file
 
 from scripts import standalone
 from tests.releases.runs import RELEASE, RUNS, arguments, run_file, write_inputs
-from tests.releases.signatures import parameters
+from tests.releases.signatures import require_compatible
 from tests.support.speech import edit_json, tiny_parler
 from tests.support.training import ROOT, metrics
 
@@ -99,14 +98,4 @@ def test_the_speech_page_speaks(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("module", NAMES)
 def test_every_released_name_takes_its_arguments(module):
-    imported = importlib.import_module(module)
-    for name, released in NAMES[module].items():
-        found = functools.reduce(getattr, name.split("."), imported)
-        if released is None:
-            continue
-        now = parameters(found)
-        in_order = [[word.rstrip("=") for word in words if not word.startswith("*")] for words in (released, now)]
-        assert in_order[1][: len(in_order[0])] == in_order[0], name
-        assert {word.strip("*=") for word in released} <= {word.strip("*=") for word in now}, name
-        required = [{word.lstrip("*") for word in words if not word.endswith("=")} for words in (released, now)]
-        assert required[1] <= required[0], name
+    require_compatible(importlib.import_module(module), NAMES[module])

@@ -176,6 +176,8 @@ class Run:
 
         Give an optimizer or a function that makes one from the weights and the options, or leave it to the flags.
         """
+        if not weights.parameters():
+            raise CallOrderError("`run.prepare` has nothing to train. `model.attach(adapters)` must come first.")
         self.progress.records["family"] = self.runtime.family
         if callable(optimizer):
             optimizer = optimizer(weights, self.options)

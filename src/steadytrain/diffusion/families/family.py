@@ -5,6 +5,7 @@ and it predicts `noise - latents`. A denoising model's level is its timestep. Pa
 signs stay inside the family.
 """
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -31,7 +32,7 @@ from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.data.crops import Size
 from steadytrain.diffusion.data.splits import ImageData, training_sizes
 from steadytrain.diffusion.encoders.latents import CachedVAE, LatentSpace
-from steadytrain.diffusion.encoders.text import CachedTextEncoder, Encoded, encode_captions_ahead
+from steadytrain.diffusion.encoders.text import BlockwiseTextEncoder, CachedTextEncoder, Encoded, encode_captions_ahead
 from steadytrain.diffusion.options import BaseModelOptions, ImageOptions
 from steadytrain.diffusion.pretrained.pipeline import MODEL_FLAG, PretrainedPipeline, import_pipeline_class
 from steadytrain.diffusion.pretrained.placement import load_frozen, load_trainable
@@ -165,6 +166,9 @@ class Family(ABC):
     def text_encoder(self, role: str, read: Callable[[Any, Tensor], Encoded]) -> CachedTextEncoder:
         return CachedTextEncoder(self.runtime, self.pipeline, role, read)
 
+    def t5_encoder(self, role: str, length: int) -> CachedTextEncoder:
+        return BlockwiseTextEncoder(self.runtime, self.pipeline, role, length)
+
     def training_sizes(self, options: ImageOptions) -> list[Size]:
         patch, most_tokens = self.token_grid(self.pipeline.config(self.denoiser_role))
         return training_sizes(options, self.space.downscale * patch, most_tokens)
@@ -174,6 +178,11 @@ class Family(ABC):
         self.adapted_encoders = self.clip_roles if train_text_encoder else ()
         if train_text_encoder and not self.clip_roles:
             raise InputError(f"{self.title} has no text encoder that can be adapted.")
+        if (
+            getattr(self.options, "export_kohya", False)
+            and inspect.getattr_static(self, "kohya_names") is vars(Family)["kohya_names"]
+        ):
+            raise InputError(f"--export_kohya: adapters of {self.title} cannot be exported.")
         adapters = Adapters(self.options, run.seed, run.resumed)
         self.review_adapters(run, adapters)
         adapters.require_roles([self.denoiser_role, *self.adapted_encoders])

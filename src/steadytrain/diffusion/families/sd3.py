@@ -19,7 +19,6 @@ from steadytrain.core.lora.adapters import Adapters, split_commas
 from steadytrain.core.lora.format import AdapterFile
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.text import (
-    BlockwiseTextEncoder,
     CachedTextEncoder,
     Encoded,
     penultimate_states_and_pooled,
@@ -87,8 +86,7 @@ class SD3(Family):
         if not self.pipeline.has("text_encoder_3"):
             say("The model has no T5 encoder, so zeros take its place, as they do in the pipeline.")
             return clips
-        t5 = BlockwiseTextEncoder(self.runtime, self.pipeline, "text_encoder_3", self.options.max_sequence_length)
-        return [t5, *clips]
+        return [self.t5_encoder("text_encoder_3", self.options.max_sequence_length), *clips]
 
     def encode_text(self, captions: Sequence[str]) -> dict[str, Tensor]:
         clips = [self.encoders[role](captions) for role in self.clip_roles]

@@ -1,0 +1,74 @@
+"""The public names are frozen and described, and a script that misuses them is told how."""
+
+import importlib
+import json
+import re
+
+import pytest
+
+from steadytrain.api import InputError, Run, parse_options
+from steadytrain.api.images import SD, open_text_to_image_data
+from tests.releases.signatures import require_compatible
+from tests.support.training import ROOT, script_module
+
+RECORDED = json.loads((ROOT / "tests/data/api.json").read_text())
+
+
+@pytest.mark.parametrize("module", RECORDED)
+def test_the_names_are_the_recorded_ones(module):
+    """Add a new name to the record. None may leave it, and no signature may lose a parameter."""
+    imported = importlib.import_module(module)
+    assert sorted(imported.__all__) == sorted(name for name in RECORDED[module] if "." not in name)
+    require_compatible(imported, RECORDED[module])
+
+
+@pytest.mark.parametrize("module", RECORDED)
+def test_the_reference_page_describes_each_name(module):
+    section = (ROOT / "docs/api.md").read_text().partition(f"## `{module}`\n")[2].partition("\n## ")[0]
+    assert not set(importlib.import_module(module).__all__) - set(re.findall(r"`(\w+)", section))
+
+
+@pytest.fixture
+def options(flags):
+    return parse_options(script_module("lora").Options, flags())
+
+
+def test_options_are_read_only_inside_a_run(options):
+    with Run(options), pytest.raises(InputError, match=r"sets options\.learning_rate inside"):
+        options.learning_rate = 1
+    options.learning_rate = 1
+    assert options.learning_rate == 1
+
+
+def test_a_script_of_release_0_1_may_still_change_them(options):
+    with importlib.import_module("steadytrain.core.run").Run(options):
+        options.learning_rate = 1
+    assert options.learning_rate == 1
+
+
+def test_a_call_out_of_order_names_the_missing_one(options):
+    def names(call):
+        return pytest.raises(InputError, match=re.escape(call))
+
+    with names("with Run(options) as run"):
+        SD(Run(options).runtime, options)
+    with Run(options) as run:
+        model = SD(run.runtime, options)
+        adapters, data = model.create_adapters(run), open_text_to_image_data(run, model)
+        with names("run.plan(samples)"):
+            model.precompute(run, data)
+        run.plan(data.training)
+        with names("model.attach(adapters)"):
+            run.prepare(adapters)
+        with names("run.prepare("):
+            next(run.steps())
+        model.attach(adapters)
+        run.prepare(adapters)
+        with names("for step in run.steps()"):
+            run.update()
+        steps = run.steps()
+        next(steps)
+        with names("run.backward(loss_of, batch)"):
+            run.update()
+        with names("without `run.update()`"):
+            next(steps)
