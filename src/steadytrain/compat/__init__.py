@@ -53,7 +53,7 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     "core.text_files": "core.data.text",
     "core.time_limit": "core.loop.stopping",
     "core.tracking": "core.tracking.trackers",
-    "core.training_state": "core.checkpoints.state",
+    "core.training_state": ("core.checkpoints.state", "core.checkpoints.progress"),
     "core.weights": "core.models.weights",
     "diffusion.base_model": ("diffusion.pretrained.pipeline", "core.models.pretrained", "compat.images"),
     "diffusion.buckets": "diffusion.data.buckets",

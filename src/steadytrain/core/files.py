@@ -1,16 +1,23 @@
 """Check paths, and write and remove files so that a kill or a power cut leaves the old state or the new."""
 
+import contextlib
+import errno
+import functools
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
+import filelock
 import xxhash
 
+from steadytrain.core.console import warn
 from steadytrain.core.errors import InputError
 
+_NOT_SUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)  # what some mounted drives answer
 _PATH_QUOTES = "\"'`\u2018\u2019\u201c\u201d\u201e\u00ab\u00bb"
 
 
@@ -33,8 +40,32 @@ def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _NOT_SUPPORTED:
+            raise
+        _warn_of_drive("A drive in use cannot confirm its writes (fsync). A power cut could cost its newest files.")
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def file_lock(path: Path, timeout: float = -1) -> Iterator[None]:
+    """Keep other processes out, where the drive can. Raises TimeoutError. A process that dies frees its lock."""
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(filelock.FileLock(path, timeout=timeout))
+        except OSError as error:
+            if error.errno not in (*_NOT_SUPPORTED, errno.ENOLCK):
+                raise
+            _warn_of_drive(
+                f"The drive of {path.parent} has no file locks, so make sure that no other run writes there."
+            )
+        yield
+
+
+@functools.cache
+def _warn_of_drive(message: str) -> None:
+    warn(message)
 
 
 def file_checksum(path: Path) -> str:
@@ -69,6 +100,16 @@ def is_lfs_pointer(start: bytes) -> bool:
 def is_hub_name(name: str) -> bool:
     """Tell whether a name has the form `repository` or `owner/repository`."""
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII))
+
+
+def sampled_checksum(file: BinaryIO, blocks: int = 2, block_size: int = 1 << 16) -> str:
+    """Digest a file's size and evenly spaced blocks of it, which for a small file is all of it."""
+    size = file.seek(0, os.SEEK_END)
+    digest = xxhash.xxh3_64(str(size).encode())
+    for start in range(0, size, max(block_size, -(-size // blocks))):
+        file.seek(start)
+        digest.update(file.read(block_size))
+    return digest.hexdigest()
 
 
 def remove_tree(path: Path) -> None:

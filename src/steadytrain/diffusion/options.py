@@ -1,7 +1,8 @@
 """The options that the image trainers share."""
 
+from collections.abc import Mapping
 from dataclasses import MISSING, dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from PIL import ImageColor
 
@@ -78,6 +79,11 @@ class ValidationOptions(BaseOptions):
     eval_steps: int | None = option(None, "Steps between measurements of eval_loss at fixed noise.", at_least=1)
     eval_data_dir: str | None = option(None, "A folder of held-out images for eval_loss.")
     eval_fraction: float | None = option(None, "Share of the images to hold out for eval_loss.", above=0, below=1)
+    eval_split: str | None = option(
+        None,
+        "What picks that share: each 'image' itself, or its 'position' as in release 0.1. A resumed run keeps its way.",
+        choices=("image", "position"),
+    )
     validation_prompt: str | None = option(None, "A prompt to generate sample images for.")
     validation_prompts: list[str] | None = option(None, "Several such prompts.")
     num_validation_images: int = option(4, "Sample images for each prompt.", at_least=0)
@@ -89,11 +95,20 @@ class ValidationOptions(BaseOptions):
         super().__post_init__()
         if self.eval_data_dir and self.eval_fraction:
             raise InputError("Give --eval_data_dir or --eval_fraction, not both.")
+        if not self.eval_fraction:
+            self.note_unused("without --eval_fraction", "eval_split")
         if not self.sample_prompts:
             unused = ("num_validation_images", "validation_epochs", "validation_steps", "validation_inference_steps")
             self.note_unused("without --validation_prompt", *unused)
         elif self.validation_steps:
             self.note_unused("beside --validation_steps", "validation_epochs")
+
+    def left_open(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        decided = super().left_open(earlier)
+        if self.eval_fraction and self.eval_split is None:
+            was = earlier.get("eval_fraction") and earlier.get("eval_split", "position")
+            decided["eval_split"] = was or "image"
+        return decided
 
     @property
     def sample_prompts(self) -> list[str]:

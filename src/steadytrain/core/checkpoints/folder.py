@@ -1,6 +1,7 @@
 """A run's output folder: its lock, and the order of writing, renaming and pruning that a kill cannot hurt."""
 
 import contextlib
+import errno
 import itertools
 import re
 import shutil
@@ -8,7 +9,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
-import filelock
 import torch
 from safetensors import SafetensorError
 
@@ -23,13 +23,16 @@ from steadytrain.core.checkpoints.format import (
 )
 from steadytrain.core.console import first_few, say, warn
 from steadytrain.core.errors import InputError
-from steadytrain.core.files import flush_to_disk, remove_tree
+from steadytrain.core.files import file_lock, flush_to_disk, remove_tree, write_atomically
 from steadytrain.core.stages import is_out_of_memory
 
 # Upstream's Parler trainer adds the epoch. Such folders are resumed, but never pruned.
 CHECKPOINT_NAME = re.compile(r"checkpoint-([0-9]+)(-epoch-[0-9]+)?")
+# The state after a run's last step. Tools count the folders that have "checkpoint" in their names.
+LAST_STATE_NAME = re.compile(r"last-state-([0-9]+)")
 SAMPLES_NAME = re.compile(r"step-([0-9]{6,})\b")
 EARLIER_RUNS = "earlier-runs"
+OPTIONS_FILE = "options.json"
 
 
 class OutputFolder:
@@ -44,28 +47,31 @@ class OutputFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Hold the folder for this run. The system frees the lock when the process dies, however it dies."""
-        lock = filelock.FileLock(self.path / ".lock")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            raise InputError(f"Another run is writing to {self.path}. Stop it, or use another --output_dir.") from None
-        except OSError as error:
-            raise InputError(f"--output_dir: cannot write to {self.path}: {error.strerror}.") from error
-        try:
-            remove_tree(self._staging)
-            remove_tree(self._discard)
+        with contextlib.ExitStack() as held:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                held.enter_context(file_lock(self.path / ".lock", timeout=0))
+                remove_tree(self._staging)
+                remove_tree(self._discard)
+                self._rehearse_saving()
+            except TimeoutError:
+                raise InputError(
+                    f"Another run is writing to {self.path}. Stop it, or use another --output_dir."
+                ) from None
+            except OSError as error:
+                raise InputError(f"--output_dir: cannot write to {self.path}: {error.strerror}.") from error
             yield
-        finally:
-            lock.release()
 
     def checkpoints(self) -> list[tuple[int, Path]]:
         """List the checkpoint folders with their steps, oldest first."""
-        matches = ((CHECKPOINT_NAME.fullmatch(path.name), path) for path in self.path.iterdir() if path.is_dir())
-        return sorted((int(match[1]), path) for match, path in matches if match)
+        return self._numbered(CHECKPOINT_NAME)
+
+    def states(self) -> list[tuple[int, Path]]:
+        """List all that a run could continue from, oldest first."""
+        return sorted(self.checkpoints() + self._numbered(LAST_STATE_NAME))
 
     def latest(self) -> Checkpoint | None:
-        for _, path in reversed(self.checkpoints()):
+        for _, path in reversed(self.states()):
             try:
                 return open_checkpoint(path)
             except DamagedCheckpointError as error:
@@ -78,7 +84,7 @@ class OutputFolder:
         if path.name == name.rstrip("/") and (self.path / path).is_dir():
             path = self.path / path
         if not path.is_dir():
-            present = first_few([found.name for _, found in reversed(self.checkpoints())]) or "no checkpoint"
+            present = first_few([found.name for _, found in reversed(self.states())]) or "no checkpoint"
             raise InputError(f"--resume_from_checkpoint: there is no folder {name}. {self.path} holds {present}.")
         checkpoint = open_checkpoint(path)
         if not checkpoint.has_optimizer:
@@ -97,15 +103,17 @@ class OutputFolder:
     def archive_superseded(self, step: int, last_step: int, history: Path) -> None:
         """Set aside what a run would overwrite that continues this folder from `step`, or with -1 does not."""
         will_train = last_step > max(step, 0)
-        later = [path for number, path in self.checkpoints() if number > step and will_train]
+        later = [path for number, path in self.states() if number > step and will_train]
         result = None
         with contextlib.suppress(DamagedCheckpointError):
             result = read_manifest(self.path)
-        superseded = list(result.files) if result and result.step > step else []
+        # An extended run's last state goes when there is a later one, so its result needs keeping too.
+        kept_through = step - (will_train and step not in dict(self.checkpoints()))
+        superseded = list(result.files) if result and result.step > kept_through else []
         self._is_foreign = result is None
         if later or superseded:
-            if history.exists():
-                shutil.copy(history, self._archive)
+            for record in filter(Path.exists, (history, self.path / OPTIONS_FILE)):
+                shutil.copyfile(record, self._archive / record.name)
             self._keep_copies(superseded)  # the result stays in place until there is a new one
             for path in reversed(later):
                 path.rename(self._archive / path.name.replace("checkpoint", "step"))
@@ -114,20 +122,17 @@ class OutputFolder:
                     (self._archive / "samples").mkdir(exist_ok=True)
                     shutil.move(path, self._archive / "samples")
             names = first_few([path.name for path in later] + ["the result"] * bool(superseded))
-            say(f"{self._archive} keeps what this run does not continue from: {names}.")
+            say(f"{self._archive} keeps what this run would replace: {names}.")
         if result and will_train:
             (self.path / MANIFEST_NAME).unlink()
 
     make_way = archive_superseded  # its name in 0.1
 
     def add_checkpoint(self, write: Callable[[Path], None], manifest: Manifest) -> Path:
-        destination = self.path / f"checkpoint-{manifest.step}"
-        with self._staged(destination.name):
-            write(self._staging)
-            seal_folder(self._staging, manifest)
-            self._staging.rename(destination)
-            flush_to_disk(self.path)
-        return destination
+        return self._add_state(f"checkpoint-{manifest.step}", write, manifest)
+
+    def add_last_state(self, write: Callable[[Path], None], manifest: Manifest) -> Path:
+        return self._add_state(f"last-state-{manifest.step}", write, manifest)
 
     def add_result(self, write: Callable[[Path], None], manifest: Manifest) -> Manifest:
         """Put the result's files in place one by one, each whole, and the manifest last."""
@@ -145,12 +150,37 @@ class OutputFolder:
 
     def prune(self, keep: int | None, protected: Collection[str]) -> None:
         paths = [path for _, path in self.checkpoints() if "epoch" not in path.name and path.name not in protected]
-        for path in paths[:-keep] if keep else []:
+        outgrown = [path for _, path in self.states()[:-1] if LAST_STATE_NAME.fullmatch(path.name)]
+        for path in [*(paths[:-keep] if keep else []), *(path for path in outgrown if path.name not in protected)]:
             try:
                 path.rename(self._discard)  # so that no half-deleted folder ever bears a checkpoint's name
                 remove_tree(self._discard)
             except OSError as error:
                 warn(f"Could not remove {path}: {error.strerror}.")
+
+    def _numbered(self, name: re.Pattern[str]) -> list[tuple[int, Path]]:
+        matches = ((name.fullmatch(path.name), path) for path in self.path.iterdir() if path.is_dir())
+        return sorted((int(match[1]), path) for match, path in matches if match)
+
+    def _add_state(self, name: str, write: Callable[[Path], None], manifest: Manifest) -> Path:
+        with self._staged(name):
+            write(self._staging)
+            seal_folder(self._staging, manifest)
+            self._staging.rename(self.path / name)
+            flush_to_disk(self.path)
+        return self.path / name
+
+    def _rehearse_saving(self) -> None:
+        """Do now what a checkpoint will: some mounted drives cannot rename a folder, or replace a file."""
+        try:
+            self._staging.mkdir()
+            for _ in range(2):
+                write_atomically(self._staging / "trial", b"trial")
+            flush_to_disk(self._staging)
+            self._staging.rename(self._discard)
+        finally:
+            remove_tree(self._staging)
+            remove_tree(self._discard)
 
     @cached_property
     def _archive(self) -> Path:
@@ -172,9 +202,11 @@ class OutputFolder:
             if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
                 raise
             free = shutil.disk_usage(self.path).free / 1e6
+            is_full = not isinstance(error, OSError) or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             raise InputError(
                 f"Could not write {what} in {self.path}, where {free:,.0f} MB are free: {error}\nEarlier checkpoints "
-                "are untouched. Free some disk space and add --resume_from_checkpoint latest."
+                f"are untouched. {'Free some disk space' if is_full else 'Check that drive'} and add "
+                "--resume_from_checkpoint latest."
             ) from error
         finally:
             remove_tree(self._staging)
@@ -186,4 +218,4 @@ def _link_or_copy(source: Path, destination: Path) -> None:
         try:
             destination.hardlink_to(source)
         except OSError:
-            shutil.copy(source, destination)
+            shutil.copyfile(source, destination)

@@ -2,10 +2,12 @@
 
 from steadytrain.core.checkpoints.folder import OutputFolder
 from steadytrain.core.checkpoints.format import Checkpoint, Manifest
-from steadytrain.core.checkpoints.state import TrainingState, reaches_the_end
+from steadytrain.core.checkpoints.progress import reaches_the_end
+from steadytrain.core.checkpoints.state import TrainingState
 from steadytrain.core.cli.run_options import RunOptions
-from steadytrain.core.console import say
+from steadytrain.core.console import say, warn
 from steadytrain.core.engine.ranks import Ranks
+from steadytrain.core.errors import InputError
 from steadytrain.core.stages import stage
 
 
@@ -14,7 +16,7 @@ class Checkpointer:
 
     def __init__(self, options: RunOptions, ranks: Ranks, folder: OutputFolder) -> None:
         self._options, self._ranks, self._folder = options, ranks, folder
-        self.resumed = ranks.on_main(self._find_start)
+        self.resumed, self.earlier = ranks.on_main(self._find_start)
         manifest = self.resumed.manifest if self.resumed else None
         self.continues_this_folder = self.resumed is not None and folder.holds(self.resumed)
         self.protected: list[str] = list(manifest.protected) if manifest else []
@@ -45,18 +47,37 @@ class Checkpointer:
                 manifest = self._manifest(state)
                 self.result = self._ranks.on_main(lambda: self._folder.add_result(state.write_result, manifest))
 
+    @stage("saving the last state")
+    def save_last_state(self, state: TrainingState) -> None:
+        """Let a finished run be extended. The result is safe by now, so a failure here is worth only a warning."""
+        if state.progress.step == self.saved_step:
+            return
+        write = state.checkpoint_writer()
+        try:
+            with state.engine.full_precision():
+                self._ranks.on_main(lambda: self._folder.add_last_state(write, self._manifest(state)))
+        except InputError as error:
+            if self._ranks.is_main:
+                cause = str(error).splitlines()[0]
+                warn(f"The result is saved, but a longer run cannot continue from its last step. {cause}")
+        else:
+            self.saved_step, self._may_prune = state.progress.step, True
+
     def _manifest(self, state: TrainingState) -> Manifest:
         return state.progress.manifest(list(state.parameters), self.protected)
 
-    def _find_start(self) -> Checkpoint | None:
+    def _find_start(self) -> tuple[Checkpoint | None, Manifest | None]:
+        """Return the state to resume, and the manifest of the run whose seed and split hold."""
         wanted = self._options.resume_from_checkpoint
         if wanted != "latest":
-            return self._folder.named(wanted) if wanted else None
-        # The last step seldom has a checkpoint, so only the result can tell that the run is over.
+            named = self._folder.named(wanted) if wanted else None
+            return named, named.manifest if named else None
         latest, result = self._folder.latest(), self._folder.result()
-        is_newer = result is not None and result.step > (latest.step if latest else 0)
-        if is_newer and result and result.manifest and reaches_the_end(result.manifest, self._options):
-            return result
-        if latest is None:
-            say(f"There is no whole checkpoint in {self._folder.path}, so the run starts afresh.")
-        return latest
+        finished = result.manifest if result and result.step >= (latest.step if latest else 1) else None
+        if finished and reaches_the_end(finished, self._options):
+            return result, finished
+        if latest:
+            return latest, latest.manifest
+        seed = " It keeps the seed of the result that is there." if finished and self._options.seed is None else ""
+        say(f"There is no whole checkpoint in {self._folder.path}, so the run starts afresh.{seed}")
+        return None, finished

@@ -1,17 +1,15 @@
 """Everything that a run needs in order to continue, and its way into and out of checkpoints."""
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 
-from steadytrain.core.checkpoints.format import OPTIMIZER_FILE, SCALER_FILE, SCHEDULER_FILE, Checkpoint, Manifest
-from steadytrain.core.cli.run_options import RunOptions
+from steadytrain.core.checkpoints.format import OPTIMIZER_FILE, SCALER_FILE, SCHEDULER_FILE, Checkpoint
+from steadytrain.core.checkpoints.progress import Progress
 from steadytrain.core.console import say
-from steadytrain.core.data.sampler import Position, StepPlan
 from steadytrain.core.engine.accelerator import uses_deepspeed
 from steadytrain.core.engine.ddp import Engine, TrainedModels
 from steadytrain.core.engine.deepspeed import DeepSpeedEngine
@@ -19,70 +17,6 @@ from steadytrain.core.engine.optimizer import LRSchedule, adopt_optimizer_state,
 from steadytrain.core.errors import InputError
 from steadytrain.core.models.nonfinite import require_finite_weights
 from steadytrain.core.models.weights import Weights
-from steadytrain.core.randomness import Draw
-
-# Their changes are plain to see, or are announced in other words.
-UNANNOUNCED_OPTIONS = ("resume_from_checkpoint", "output_dir")
-
-
-class Progress:
-    """How far the run has come, and how far it will go. Known as soon as the data is, before any model loads."""
-
-    def __init__(self, options: RunOptions, plan: StepPlan, resumed: Checkpoint | None) -> None:
-        self.options, self.plan = options, plan
-        self.step = resumed.step if resumed else 0
-        self.position = plan.position_after(self.step)
-        self.skipped_steps = 0
-        self.records: dict[str, Any] = {}  # facts that the manifest keeps among the options
-        if manifest := resumed and resumed.manifest:
-            self.position, self.skipped_steps = Position(manifest.epoch, manifest.offset), manifest.skipped_steps
-            if manifest.samples != len(plan.samples) and manifest.offset:
-                say(f"The data has {len(plan.samples):,} samples now, not {manifest.samples:,}: a new epoch begins.")
-                self.position = Position(manifest.epoch + 1, 0)
-        if resumed and not resumed.has_optimizer:  # the result of a finished run
-            self.total_steps = self.step
-        elif options.max_train_steps is None:
-            self.total_steps = self.step + plan.steps_between(self.position, options.num_train_epochs)
-        else:
-            self.total_steps = options.max_train_steps
-
-    @property
-    def steps_left(self) -> int:
-        return max(0, self.total_steps - self.step)
-
-    @property
-    def epochs(self) -> float:
-        return self.total_steps / self.plan.steps_per_epoch
-
-    def remaining_steps(self) -> Iterator[tuple[list[Draw], Position]]:
-        return itertools.islice(self.plan.steps_from(self.position), self.steps_left)
-
-    def manifest(self, parameters: list[str], protected: list[str]) -> Manifest:
-        return Manifest(
-            step=self.step,
-            epoch=self.position.epoch,
-            offset=self.position.offset,
-            samples=len(self.plan.samples),
-            total_steps=self.total_steps,
-            skipped_steps=self.skipped_steps,
-            seed=self.plan.seed,
-            parameters=parameters,
-            options=self.options.public_values() | self.records,
-            protected=protected,
-        )
-
-
-def reaches_the_end(manifest: Manifest, options: RunOptions) -> bool:
-    """Tell whether a run that stood there has done all that the options ask for."""
-    if options.max_train_steps is None:
-        return manifest.epoch + manifest.offset / manifest.samples >= options.num_train_epochs
-    return manifest.step >= options.max_train_steps
-
-
-def announce_changes(manifest: Manifest, options: RunOptions) -> None:
-    for flag, value in options.public_values().items():
-        if flag not in UNANNOUNCED_OPTIONS and manifest.options.get(flag, value) != value:
-            say(f"  --{flag} was {manifest.options[flag]!r} and is now {value!r}.")
 
 
 class TrainingState:
@@ -127,6 +61,7 @@ class TrainingState:
         def write(folder: Path) -> None:
             require_finite_weights(self.parameters, step)
             self.weights.save(folder)
+            self.progress.write_seen(folder)
             torch.save(moments, folder / OPTIMIZER_FILE)
             torch.save(self.schedule.state_dict(step), folder / SCHEDULER_FILE)
             if scaler:

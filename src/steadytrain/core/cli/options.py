@@ -109,6 +109,10 @@ class BaseOptions:
         """Spell a field as this trainer's users type it."""
         return "--" + cls.FLAG_NAMES.get(name, name)
 
+    def left_open(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        """Decide the unset options that follow the run which this one continues. `earlier` is empty for a new run."""
+        return {}
+
     def changed(self, name: str) -> bool:
         """Tell whether a field differs from its default."""
         return bool(getattr(self, name) != self.__dataclass_fields__[name].default)

@@ -7,12 +7,13 @@ An epoch shows every sample once, so its last step may be short.
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from steadytrain.core.data.fingerprints import fingerprint_rows
 from steadytrain.core.randomness import Draw, derive_seed
 
 BatchType = TypeVar("BatchType")
@@ -33,6 +34,10 @@ class Samples(ABC, Generic[BatchType]):
     @abstractmethod
     def batch(self, draws: Sequence[Draw]) -> BatchType:
         """Read one micro-batch, on the CPU. All randomness must come from the draws."""
+
+    def fingerprint(self) -> dict[str, str]:
+        """Digest each part of the data, so that a resumed run can say which has changed."""
+        return fingerprint_rows(len(self), {"the names": self.name})
 
     def arrange(self, order: np.ndarray, step_size: int, rng: np.random.Generator) -> np.ndarray:
         """Reorder a shuffled epoch, to bring samples of like shape into the same step."""
@@ -72,6 +77,7 @@ class StepPlan:
     samples: Samples[Any]
     seed: int
     step_size: int
+    orders: Mapping[int, np.ndarray] = field(default_factory=dict)  # of epochs during which the data changed
 
     @property
     def steps_per_epoch(self) -> int:
@@ -87,12 +93,17 @@ class StepPlan:
         done = (start.epoch + 1) * self.steps_per_epoch - left_in_epoch
         return max(0, math.ceil(round(epochs * self.steps_per_epoch, 6)) - done)
 
+    def order(self, epoch: int) -> np.ndarray:
+        if epoch in self.orders:
+            return self.orders[epoch]
+        rng = np.random.default_rng(derive_seed(self.seed, "order", epoch))
+        return self.samples.arrange(rng.permutation(len(self.samples)), self.step_size, rng)
+
     def steps_from(self, start: Position) -> Iterator[tuple[list[Draw], Position]]:
         """Yield each step's draws and the position after it, without end."""
         count = len(self.samples)
         for epoch in itertools.count(start.epoch):
-            rng = np.random.default_rng(derive_seed(self.seed, "order", epoch))
-            order = self.samples.arrange(rng.permutation(count), self.step_size, rng)
+            order = self.order(epoch)
             for first in range(start.offset if epoch == start.epoch else 0, count, self.step_size):
                 end = min(first + self.step_size, count)
                 draws = [Draw(int(order[slot]), derive_seed(self.seed, epoch, slot)) for slot in range(first, end)]

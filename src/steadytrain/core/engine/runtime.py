@@ -1,6 +1,7 @@
 """Where and how models compute. It knows nothing of steps, checkpoints or output folders."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -19,6 +20,7 @@ class Runtime:
     ranks: Ranks = field(default_factory=Ranks)
     # Models in memory by role, other than the denoiser. They are searched too when a loss is not finite.
     loaded: dict[str, torch.nn.Module] = field(default_factory=dict)
+    weight_files: dict[str, list[Path]] = field(default_factory=dict)  # of the base model, by role
     family: str | None = None  # of the base model, for the run's records
 
     @classmethod

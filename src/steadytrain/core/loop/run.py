@@ -16,9 +16,11 @@ from accelerate import Accelerator
 from steadytrain.core.checkpoints.folder import OutputFolder
 from steadytrain.core.checkpoints.format import Checkpoint
 from steadytrain.core.checkpoints.manager import Checkpointer
-from steadytrain.core.checkpoints.state import Progress, TrainingState, announce_changes
+from steadytrain.core.checkpoints.progress import Progress, announce_changes
+from steadytrain.core.checkpoints.state import TrainingState
 from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import first_few, say, warn
+from steadytrain.core.data.fingerprints import fingerprint_weights
 from steadytrain.core.data.sampler import Samples, StepPlan, deal_to_rank, split_step
 from steadytrain.core.engine.accelerator import (
     create_accelerator,
@@ -108,7 +110,7 @@ class Run:
             self.ranks.on_main(lambda: cleanup.enter_context(self._folder.locked()))
             self.checkpoints = Checkpointer(options, self.ranks, self._folder)
             self.resumed = self.checkpoints.resumed
-            resolve_options(options, self.accelerator, self.ranks, self.resumed)
+            resolve_options(options, self.accelerator, self.ranks, self.resumed, self.checkpoints.earlier)
             cleanup.enter_context(self._guard_options())
             self.seed = options.seed or 0
             if options.push_to_hub:
@@ -178,7 +180,6 @@ class Run:
         """
         if not weights.parameters():
             raise CallOrderError("`run.prepare` has nothing to train. `model.attach(adapters)` must come first.")
-        self.progress.records["family"] = self.runtime.family
         if callable(optimizer):
             optimizer = optimizer(weights, self.options)
         for model in weights.models.values():
@@ -192,8 +193,9 @@ class Run:
 
         count = sum(parameter.numel() for parameter in state.parameters.values())
         print_table({"Trainable": f"{count:,} parameters in {first_few(list(weights.models))}"})
+        self.progress.records |= self.ranks.on_main(self._records)
         if self.resumed and self.resumed.manifest:
-            announce_changes(self.resumed.manifest, self.options)
+            announce_changes(self.resumed.manifest, self.options, self.progress.records)
         if self.resumed and self.finished:
             say(f"The run has already reached step {self.step}; there is nothing left to train.")
         self.ranks.on_main(self._claim_folder)
@@ -339,6 +341,7 @@ class Run:
         say(f"Saved the result of step {self.step} in {self._folder.path}.{overflows}")
         if with_checkpoint:
             self.checkpoints.save(self.state)
+        self.checkpoints.save_last_state(self.state)
 
     def publish(self, card: Callable[[], str], extra_files: Sequence[str] = ()) -> None:
         """With `--push_to_hub`, upload a finished run's result, its card and any further files of the output folder."""
@@ -348,6 +351,13 @@ class Run:
 
     def _guard_options(self) -> contextlib.AbstractContextManager[None]:
         return self.options.read_only()
+
+    def _records(self) -> dict[str, Any]:
+        return {
+            "family": self.runtime.family,
+            "data_fingerprint": self.progress.plan.samples.fingerprint(),
+            "model_fingerprint": fingerprint_weights(self.runtime.weight_files),
+        }
 
     def _claim_folder(self) -> None:
         ours = self.checkpoints.continues_this_folder

@@ -1,5 +1,6 @@
 """`metrics.jsonl`: a row for each step, and one for each evaluation."""
 
+import contextlib
 import json
 import math
 import os
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.core.console import warn
+from steadytrain.core.files import write_atomically
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -18,17 +20,20 @@ class MetricsLog:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._already_there: set[tuple[Any, ...]] = set()
-        self._warned = False
+        self._warned = self._may_be_torn = False
 
     def rewind(self, step: int, cut: bool) -> None:
-        """Go on from `step`. `cut` removes the later rows, which the run will write again, and a torn last line."""
-        if self.path.exists():
-            end = 0
-            for row, end in self._rows_through(step):  # noqa: B007
-                if row["step"] == step:
-                    self._already_there.add((step, *row))
-            if cut:
-                os.truncate(self.path, end)
+        """Go on from `step`. `cut` removes the later rows, which the run will write again, and any torn line."""
+        if not self.path.exists():
+            return
+        kept = []
+        for row in read_metrics(self.path):
+            if row["step"] == step:
+                self._already_there.add((step, *row))
+            if row["step"] <= step or not cut:
+                kept.append(json.dumps(row) + "\n")
+        if (text := "".join(kept).encode()) != self.path.read_bytes():
+            write_atomically(self.path, text)
 
     def append(self, step: int, values: Mapping[str, Any]) -> None:
         # JSON has no NaN, and strict readers refuse the usual stand-in.
@@ -37,19 +42,28 @@ class MetricsLog:
             return
         try:
             with self.path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(row) + "\n")
+                file.write("\n" * self._may_be_torn + json.dumps(row) + "\n")
+            self._may_be_torn = False
         except OSError as error:
             if not self._warned:
                 warn(f"Could not write to {self.path}: {error.strerror}. Training goes on.")
             self._warned = True
+            self._may_be_torn = self._ends_within_a_line()
 
-    def _rows_through(self, step: int) -> Iterator[tuple[dict[str, Any], int]]:
-        with self.path.open("rb") as file:
-            for line in file:
-                try:
-                    row = json.loads(line)
-                    if row["step"] > step or not line.endswith(b"\n"):
-                        return
-                except (ValueError, KeyError, TypeError):
-                    return
-                yield row, file.tell()
+    def _ends_within_a_line(self) -> bool:
+        with contextlib.suppress(OSError), self.path.open("rb") as file:
+            file.seek(-1, os.SEEK_END)
+            return file.read() != b"\n"
+        return False
+
+
+def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the whole rows. A write that failed leaves part of a line, which the next row may follow at once."""
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                row = json.loads(line[max(0, line.rfind(b'{"step"')) :])
+            except ValueError:
+                continue
+            if isinstance(row, dict) and isinstance(row.get("step"), int):
+                yield row

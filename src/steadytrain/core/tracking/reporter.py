@@ -7,15 +7,14 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from steadytrain.core.checkpoints.state import Progress
+from steadytrain.core.checkpoints.folder import OPTIONS_FILE
+from steadytrain.core.checkpoints.progress import Progress
 from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import write_atomically
 from steadytrain.core.tracking.metrics import METRICS_FILE, MetricsLog
 from steadytrain.core.tracking.trackers import Trackers
-
-OPTIONS_FILE = "options.json"
 
 
 def print_table(rows: Mapping[str, str]) -> None:
@@ -45,7 +44,9 @@ class Reporter:
     def start(self, progress: Progress, keep_history: bool) -> None:
         try:
             self.metrics.rewind(progress.step if keep_history else -1, cut=progress.steps_left > 0 or not keep_history)
-            resolved = json.dumps(self.options.public_values(), indent=2) + "\n"
+            flags = self.options.public_values()
+            used = {flag: value for flag, value in progress.description().items() if flag in flags}
+            resolved = json.dumps(used, indent=2) + "\n"
             write_atomically(Path(self.options.output_dir, OPTIONS_FILE), resolved.encode())
         except OSError as error:
             raise InputError(f"--output_dir: cannot write to {self.options.output_dir}: {error.strerror}.") from error

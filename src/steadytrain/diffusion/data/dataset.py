@@ -11,6 +11,7 @@ from PIL import ImageColor
 
 from steadytrain.core.console import warn
 from steadytrain.core.data.cache import TensorCache, cache_key
+from steadytrain.core.data.fingerprints import ROW_ORDER
 from steadytrain.core.data.sampler import Samples
 from steadytrain.core.errors import InputError
 from steadytrain.core.randomness import Draw, derive_seed
@@ -74,6 +75,12 @@ class TrainingImages(Samples[ImageBatch]):
 
     def name(self, index: int) -> str:
         return " with ".join(images.name(index % len(images)) for images in self._sets())
+
+    def fingerprint(self) -> dict[str, str]:
+        digests = self.images.fingerprint()
+        if self.class_images:
+            digests["the class images"] = self.class_images.fingerprint()[ROW_ORDER]
+        return digests
 
     def shape(self, index: int) -> Size:
         return self.sizes[self._buckets[index % len(self.images)]]

@@ -1,8 +1,9 @@
 """Captioned images behind one interface, whether they lie in a folder or in a `datasets` data set."""
 
+import io
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,12 +12,13 @@ from typing import Any, BinaryIO
 import numpy
 
 from steadytrain.core.console import first_few
+from steadytrain.core.data.fingerprints import fingerprint_rows
 from steadytrain.core.data.library import declares_data_files
 from steadytrain.core.data.media_folder import MediaFolder, open_media_folder
 from steadytrain.core.data.tables import TABLE_SUFFIXES, Column, cell_texts
 from steadytrain.core.data.walk import file_suffix, walk_folder
 from steadytrain.core.errors import InputError
-from steadytrain.core.files import existing_folder
+from steadytrain.core.files import existing_folder, sampled_checksum
 from steadytrain.diffusion.data.decode import (
     IMAGE_SUFFIXES,
     MAX_IMAGE_BYTES,
@@ -26,6 +28,8 @@ from steadytrain.diffusion.data.decode import (
 )
 from steadytrain.diffusion.data.hf_dataset import load_image_dataset
 
+MOST_IMAGES_FINGERPRINTED = 1000
+MOST_FILES_KNOWN_BY_CONTENT = 50_000  # opening more would hold up each start
 _UNREAD_IMAGE_SUFFIXES = {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".jxl", ".exr", ".svg"}
 _PACKED_DATA_SUFFIXES = {".parquet", ".arrow", ".tar"}
 
@@ -63,6 +67,19 @@ class ImageSet(ABC):
         """Give the upright width and height, without decoding the image."""
         return image_size(self.read(index), self.name(index))
 
+    def identity(self, index: int) -> str:
+        """Give a key that all rows and copies of one image share, whatever else is in the set."""
+        return sampled_checksum(io.BytesIO(self.read(index)))
+
+    def fingerprint(self) -> dict[str, str]:
+        stride = -(-len(self) // MOST_IMAGES_FINGERPRINTED)
+        columns: dict[str, Callable[[int], object]] = {
+            "the file names": self.name,
+            "the captions": self.captions,
+            "the images": lambda index: index % stride == 0 and self.identity(index),
+        }
+        return fingerprint_rows(len(self), {title: unless_bad(read) for title, read in columns.items()})
+
     def survey(self) -> ImageSurvey:
         """Tell what listing the images has already shown."""
         return ImageSurvey()
@@ -70,6 +87,18 @@ class ImageSet(ABC):
     def select(self, indices: Sequence[int] | numpy.ndarray) -> "ImageSet":
         """Give a view of these images, in this order."""
         return _SelectedImages(self, numpy.array(indices, dtype=numpy.int64))
+
+
+def unless_bad(read: Callable[[int], object]) -> Callable[[int], object]:
+    """Give None for a bad row, which is reported when its turn to be trained on comes."""
+
+    def attempt(index: int) -> object:
+        try:
+            return read(index)
+        except BadImageError:
+            return None
+
+    return attempt
 
 
 class _SelectedImages(ImageSet):
@@ -92,6 +121,9 @@ class _SelectedImages(ImageSet):
 
     def size(self, index: int) -> tuple[int, int]:
         return self._whole.size(int(self._indices[index]))
+
+    def identity(self, index: int) -> str:
+        return self._whole.identity(int(self._indices[index]))
 
     def survey(self) -> ImageSurvey:
         def among_selected(indices: Sequence[int]) -> list[int]:
@@ -129,6 +161,12 @@ class _FolderImages(ImageSet):
     def size(self, index: int) -> tuple[int, int]:
         with self._opened(index) as file:
             return image_size_in_file(file, self.name(index))
+
+    def identity(self, index: int) -> str:
+        if len(self) > MOST_FILES_KNOWN_BY_CONTENT:
+            return self.name(index)
+        with self._opened(index) as file:
+            return sampled_checksum(file)
 
     def survey(self) -> ImageSurvey:
         folder = self._folder

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from steadytrain.core.console import first_few, say
+from steadytrain.core.console import first_few, say, with_progress
 from steadytrain.core.data.media_folder import prefixes_inside
 from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
@@ -18,7 +18,7 @@ from steadytrain.diffusion.data.check import check_images
 from steadytrain.diffusion.data.crops import Size
 from steadytrain.diffusion.data.dataset import EvaluationImages, TrainingImages
 from steadytrain.diffusion.data.decode import BadImageError
-from steadytrain.diffusion.data.sources import ImageSet, open_image_dataset, open_image_folder
+from steadytrain.diffusion.data.sources import ImageSet, open_image_dataset, open_image_folder, unless_bad
 from steadytrain.diffusion.grids import contact_sheet
 from steadytrain.diffusion.options import ImageOptions, TextToImageOptions
 
@@ -108,13 +108,12 @@ def split_image_data(
         held_out = _open_folder(options, options.eval_data_dir, "--eval_data_dir", default_caption)
         held_out = check_images(held_out, skip_bad=options.skip_bad_samples)
     elif options.eval_fraction:
-        if len(images) < 2:
+        choose = _held_out_by_position if options.eval_split == "position" else _held_out_by_image
+        is_held = choose(images, options.eval_fraction)
+        if is_held.all():
             raise InputError("--eval_fraction would leave no image to train on. Add images, or use --eval_data_dir.")
-        # The run's seed plays no part, so that runs can be compared.
-        order = np.random.default_rng(derive_seed("held out")).permutation(len(images))
-        count = min(max(1, round(options.eval_fraction * len(images))), len(images) - 1)
-        held_out, images = images.select(np.sort(order[:count])), images.select(np.sort(order[count:]))
-        say(f"Holding out {count:,} of the images for eval_loss.")
+        held_out, images = images.select(np.flatnonzero(is_held)), images.select(np.flatnonzero(~is_held))
+        say(f"Holding out {len(held_out):,} of the images for eval_loss.")
     elif options.eval_steps:
         held_out = images.select(np.unique(np.linspace(0, len(images) - 1, TRAINING_IMAGES_EVALUATED).astype(int)))
         say(f"eval_loss uses {len(held_out)} training images. --eval_data_dir or --eval_fraction holds some out.")
@@ -124,6 +123,19 @@ def split_image_data(
     evaluation = EvaluationImages(held_out, options, sizes) if held_out else None
     class_images = open_class_images() if open_class_images else None  # last, as it may have to generate them
     return ImageData(TrainingImages(images, options, sizes, repeats, class_images, prior_weight), evaluation)
+
+
+def _held_out_by_image(images: ImageSet, fraction: float) -> np.ndarray:
+    """Give each image a lot in [0, 1) of its own. The run's seed plays no part, so that runs can be compared."""
+    identities = map(unless_bad(images.identity), with_progress(range(len(images)), "Choosing held-out images"))
+    lots = np.fromiter((derive_seed("held out", str(identity)) / 2**63 for identity in identities), float)
+    return ((lots < fraction) & (lots < lots.max())) | (lots == lots.min())  # neither side may be empty
+
+
+def _held_out_by_position(images: ImageSet, fraction: float) -> np.ndarray:
+    order = np.random.default_rng(derive_seed("held out")).permutation(len(images))
+    count = max(1, min(round(fraction * len(images)), len(images) - 1))
+    return np.isin(np.arange(len(images)), order[:count])
 
 
 def write_contact_sheet(run: Run, data: ImageData) -> None:

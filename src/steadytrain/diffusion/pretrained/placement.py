@@ -16,6 +16,7 @@ class LazyModel:
 
     def __init__(self, runtime: Runtime, pipeline: PretrainedPipeline, role: str, dtype: torch.dtype) -> None:
         self._runtime, self._pipeline, self._role, self._dtype = runtime, pipeline, role, dtype
+        runtime.weight_files[role] = pipeline.weight_files(role)
 
     def get(self) -> Any:
         loaded = self._runtime.loaded
@@ -31,6 +32,7 @@ class LazyModel:
 
 def load_frozen(runtime: Runtime, pipeline: PretrainedPipeline, role: str, quantize: str | None = None) -> Any:
     """Return a component in the run's precision and on its device."""
+    runtime.weight_files[role] = pipeline.weight_files(role)
     model = pipeline.load(role, runtime.dtype)
     if quantize:
         quantize_blocks(model, quantize, runtime.device)
@@ -42,6 +44,8 @@ def load_frozen(runtime: Runtime, pipeline: PretrainedPipeline, role: str, quant
 
 def load_trainable(runtime: Runtime, pipeline: PretrainedPipeline, role: str, revision: str | None = None) -> Any:
     """Return a component in float32 and on the run's device, with every weight trainable."""
+    if revision is None:
+        runtime.weight_files[role] = pipeline.weight_files(role)
     return pipeline.load(role, torch.float32, revision).to(runtime.device).requires_grad_(True)
 
 

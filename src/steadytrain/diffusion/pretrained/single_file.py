@@ -9,13 +9,12 @@ import diffusers
 import torch
 import transformers
 from diffusers.loaders.single_file_utils import fetch_diffusers_config
-from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
 from steadytrain.core.console import first_few, say
 from steadytrain.core.data.cache import cache_key, files_identity
 from steadytrain.core.errors import InputError
-from steadytrain.core.files import flush_to_disk, remove_tree
+from steadytrain.core.files import file_lock, flush_to_disk, remove_tree
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ def convert_single_file(
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         # The system frees the lock of a killed run, and the next run clears what that one left.
-        with FileLock(folder.with_suffix(".lock")):
+        with file_lock(folder.with_suffix(".lock")):
             if not (folder / "model_index.json").is_file():
                 say(f"Unpacking {path.name} into {folder}. Later runs will find it there.")
                 remove_tree(partial)

@@ -11,12 +11,11 @@ from typing import ClassVar
 
 from accelerate.utils import DynamoBackend
 
-from steadytrain.core.checkpoints.folder import CHECKPOINT_NAME
+from steadytrain.core.checkpoints.folder import CHECKPOINT_NAME, OPTIONS_FILE
 from steadytrain.core.cli.options import BaseOptions, option
 from steadytrain.core.cli.run_options import AdapterOptions, RunOptions
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
-from steadytrain.core.tracking.reporter import OPTIONS_FILE
 from steadytrain.parler.cli.data_options import ClipFilterOptions, SpeechBatchOptions, SpeechSourceOptions, same_place
 from steadytrain.parler.cli.inherited_flags import PARLER_IGNORED_FLAGS, PARLER_REFUSED_FLAGS
 from steadytrain.parler.modeling.tensors import PretrainedFiles, holds_model_weights

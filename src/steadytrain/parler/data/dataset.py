@@ -1,12 +1,15 @@
 """Prepared clips as padded batches."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy
 import torch
+import xxhash
 from torch import Tensor
 
+from steadytrain.core.data.fingerprints import fingerprint_rows
 from steadytrain.core.data.sampler import Samples
 from steadytrain.core.randomness import Draw
 from steadytrain.parler.cli.options import ParlerOptions
@@ -53,6 +56,15 @@ class SpeechSamples(Samples[SpeechBatch]):
 
     def name(self, index: int) -> str:
         return self.clips.text("name", index) or f"row {index}"
+
+    def fingerprint(self) -> dict[str, str]:
+        columns: dict[str, Callable[[int], object]] = {
+            "the file names": self.name,
+            "the transcripts": functools.partial(self.clips.tokens, "prompt_input_ids"),
+            "the descriptions": functools.partial(self.clips.tokens, "input_ids"),
+            "the sound": lambda index: xxhash.xxh3_64_intdigest(self.clips.labels(index).numpy().tobytes()),
+        }
+        return fingerprint_rows(len(self), columns)
 
     def weight(self, index: int) -> float:
         """Each codebook predicts the clip's frames and one end token."""

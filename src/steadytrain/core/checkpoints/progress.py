@@ -1,0 +1,114 @@
+"""How far a run has come, and what has changed around it since it stopped."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from steadytrain.core.checkpoints.format import SEEN_FILE, Checkpoint, Manifest
+from steadytrain.core.cli.run_options import RunOptions
+from steadytrain.core.console import say
+from steadytrain.core.data.fingerprints import changed_parts, hash_names, seen_first
+from steadytrain.core.data.sampler import Position, StepPlan
+from steadytrain.core.randomness import Draw
+
+# Their changes are plain to see, or are announced in other words.
+UNANNOUNCED_OPTIONS = ("resume_from_checkpoint", "output_dir")
+
+
+class Progress:
+    """How far the run has come, and how far it will go. Known as soon as the data is, before any model loads."""
+
+    def __init__(self, options: RunOptions, plan: StepPlan, resumed: Checkpoint | None) -> None:
+        self.options, self.plan = options, plan
+        self.step = resumed.step if resumed else 0
+        self.position = plan.position_after(self.step)
+        self.skipped_steps = 0
+        self.records: dict[str, Any] = {}  # facts that the manifest keeps among the options
+        self._earlier = resumed.manifest if resumed else None
+        if resumed and (manifest := resumed.manifest):
+            self.position, self.skipped_steps = Position(manifest.epoch, manifest.offset), manifest.skipped_steps
+            if manifest.offset and resumed.has_optimizer:
+                self._rejoin_epoch(resumed.path, manifest)
+        if resumed and not resumed.has_optimizer:  # the result of a finished run
+            self.total_steps = self.step
+        elif options.max_train_steps is None:
+            self.total_steps = self.step + self.plan.steps_between(self.position, options.num_train_epochs)
+        else:
+            self.total_steps = options.max_train_steps
+        self._seen_epoch, self._seen = self.position.epoch, np.empty(0, "<u8")
+
+    @property
+    def steps_left(self) -> int:
+        return max(0, self.total_steps - self.step)
+
+    @property
+    def epochs(self) -> float:
+        return self.total_steps / self.plan.steps_per_epoch
+
+    def remaining_steps(self) -> Iterator[tuple[list[Draw], Position]]:
+        return itertools.islice(self.plan.steps_from(self.position), self.steps_left)
+
+    def description(self) -> dict[str, Any]:
+        """Return the options and records behind the weights. A run that trains nothing leaves them as they were."""
+        if self._earlier and self._earlier.step >= self.total_steps:
+            return self._earlier.options
+        return self.options.public_values() | self.records
+
+    def manifest(self, parameters: list[str], protected: list[str]) -> Manifest:
+        return Manifest(
+            step=self.step,
+            epoch=self.position.epoch,
+            offset=self.position.offset,
+            samples=len(self.plan.samples),
+            total_steps=self.total_steps,
+            skipped_steps=self.skipped_steps,
+            seed=self.plan.seed,
+            parameters=parameters,
+            options=self.description(),
+            protected=protected,
+        )
+
+    def write_seen(self, folder: Path) -> None:
+        """List the samples that this epoch has shown, by which a resumed run finds the rest in changed data."""
+        epoch, offset = self.position
+        if offset:
+            known = self._seen if epoch == self._seen_epoch else self._seen[:0]
+            new = hash_names(self.plan.samples, self.plan.order(epoch)[len(known) : offset])
+            self._seen_epoch, self._seen = epoch, np.concatenate([known, new])
+            (folder / SEEN_FILE).write_bytes(self._seen.tobytes())
+
+    def _rejoin_epoch(self, folder: Path, manifest: Manifest) -> None:
+        (epoch, offset), count = self.position, len(self.plan.samples)
+        if manifest.samples == count and manifest.options.get("reordered_epoch") != epoch:
+            return
+        if SEEN_FILE in manifest.files:
+            seen = np.fromfile(folder / SEEN_FILE, "<u8")
+            order, offset = seen_first(self.plan.samples, self.plan.order(epoch), seen)
+            self.plan, self.records["reordered_epoch"] = replace(self.plan, orders={epoch: order}), epoch
+        elif offset >= count:
+            offset = 0
+        self.position = Position(epoch, offset) if offset < count else Position(epoch + 1, 0)
+        if manifest.samples != count:
+            say(
+                f"The data has {count:,} samples now, not {manifest.samples:,}; this epoch has {count - offset:,} left."
+            )
+
+
+def reaches_the_end(manifest: Manifest, options: RunOptions) -> bool:
+    """Tell whether a run that stood there has done all that the options ask for."""
+    if options.max_train_steps is None:
+        return manifest.epoch + manifest.offset / manifest.samples >= options.num_train_epochs
+    return manifest.step >= options.max_train_steps
+
+
+def announce_changes(manifest: Manifest, options: RunOptions, records: Mapping[str, Any] | None = None) -> None:
+    for flag, value in options.public_values().items():
+        if flag not in UNANNOUNCED_OPTIONS and manifest.options.get(flag, value) != value:
+            say(f"  --{flag} was {manifest.options[flag]!r} and is now {value!r}.")
+    for key, subject in (("data_fingerprint", "The data"), ("model_fingerprint", "The base model")):
+        if parts := changed_parts(manifest.options.get(key, {}), (records or {}).get(key, {})):
+            say(f"  {subject} has changed since step {manifest.step}: {', '.join(parts)}.")
