@@ -41,6 +41,7 @@ def isolated_run(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path_factory.mktemp("assets")))
     yield
+    torch.use_deterministic_algorithms(False)
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
 

@@ -38,6 +38,16 @@ def test_an_image_that_does_not_fit_alone_is_tiled_and_then_the_error_stands():
         encode_safely(vae, torch.randn(2, 3, 64, 64))
 
 
+@pytest.mark.parametrize("shape", [(32, 32), (32, 22)])
+def test_an_image_of_the_vaes_own_size_is_tiled_too(shape):
+    vae, pixels = tiny_vae(), torch.randn(1, 3, *shape)
+    assert vae.config.sample_size == 32
+    limit_memory(vae, 12 * 12)
+
+    assert encode_safely(vae, pixels).mean.shape == (1, 4, shape[0] // 2, shape[1] // 2)
+    assert vae.tile_sample_min_size == 32
+
+
 def test_an_fp16_vae_that_overflows_moves_to_float32(device, capsys):
     vae = make_overflow_in_fp16(tiny_vae()).to(device, torch.float16).requires_grad_(False)
     pixels = torch.randn(2, 3, 16, 16, device=device)

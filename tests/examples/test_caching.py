@@ -78,17 +78,18 @@ def test_edited_images_and_models_never_meet_old_entries(train, models, pictures
 
 
 def test_a_full_or_unwritable_cache_costs_only_time(train, tmp_path, capsys):
-    reference = train(name="reference", cache_dir=tmp_path / "roomy", **THREE_EPOCHS)
+    run = THREE_EPOCHS | {"deterministic": True}
+    reference = train(name="reference", cache_dir=tmp_path / "roomy", **run)
     (tmp_path / "file").touch()
 
-    assert_identical(reference, train(cache_limit_gb=25e-6, **THREE_EPOCHS))
+    assert_identical(reference, train(cache_limit_gb=25e-6, **run))
     assert 0 < sum(path.stat().st_size for path in entries()) <= 25_000
-    assert_identical(reference, train(cache_dir=tmp_path / "file", **THREE_EPOCHS))
+    assert_identical(reference, train(cache_dir=tmp_path / "file", **run))
     assert "takes no more" in capsys.readouterr().err
 
 
 def test_deleting_the_cache_during_a_run_changes_nothing(train, monkeypatch):
-    run = {"lora_dropout": 0.2, "max_train_steps": 5, "center_crop": True}
+    run = {"lora_dropout": 0.2, "max_train_steps": 5, "center_crop": True, "deterministic": True}
     reference, update = train(name="reference", **run), Run.update
 
     def update_and_delete(self):
@@ -140,17 +141,75 @@ def test_latents_that_were_tiled_for_lack_of_memory_are_not_stored(train, monkey
     assert len(entries()) == 5  # the captions
 
 
-def test_large_data_fills_the_cache_as_it_goes(train, tmp_path, monkeypatch):
-    reference = train(name="reference", cache_dir=tmp_path / "ahead", **THREE_EPOCHS)
+@pytest.fixture
+def as_if_large(monkeypatch):
     monkeypatch.setattr(image_data, "MOST_CAPTIONS_AHEAD", 2)
     monkeypatch.setattr(latents, "MOST_IMAGES_AHEAD", 2)
-    loads, texts = (
-        count_calls(monkeypatch, PretrainedPipeline, "load"),
-        count_calls(monkeypatch, CLIPTextModel, "forward"),
-    )
 
-    assert_identical(reference, train(**THREE_EPOCHS))
-    assert (loads[0][1], len(texts)) == ("unet", 5)
+
+def batch_sizes(calls):
+    return [len(call[1]) for call in calls]
+
+
+def test_large_data_fills_the_cache_in_batches_and_resumes_exactly(train, as_if_large, monkeypatch):
+    run = THREE_EPOCHS | {"checkpointing_steps": 1}
+    loads = count_calls(monkeypatch, PretrainedPipeline, "load")
+    images = count_calls(monkeypatch, AutoencoderKL, "encode")
+    texts = count_calls(monkeypatch, CLIPTextModel, "forward")
+
+    unbroken = train(**run)
+    assert (loads[0][1], batch_sizes(images), batch_sizes(texts)) == ("unet", [2, 2, 1], [2, 2, 1])
+    assert_identical(unbroken, train(name="resumed", resume_from_checkpoint=unbroken / "checkpoint-1", **run))
+
+
+def test_the_end_of_a_large_run_encodes_captions_as_its_start_did(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(image_data, "MOST_CAPTIONS_AHEAD", 3)
+    run = {"checkpointing_steps": 1, "center_crop": True}
+    unbroken = train(**run)
+
+    resumed = train(name="end", resume_from_checkpoint=unbroken / "checkpoint-1", cache_dir=tmp_path / "new", **run)
+
+    assert_identical(unbroken, resumed)
+
+
+def test_deterministic_runs_round_alike_whatever_the_cache_holds(train, as_if_large):
+    run = {"max_train_steps": 4, "center_crop": True}
+    train(name="in batches", **run)
+
+    assert_identical(train(deterministic=True, **run), train(name="none", deterministic=True, no_cache=True, **run))
+
+
+@pytest.mark.parametrize(("deterministic", "sizes"), [(None, [4, 4]), (True, [1] * 8)])
+def test_random_crops_pass_the_vae_together_in_the_runs_precision(train, tmp_path, monkeypatch, deterministic, sizes):
+    images = count_calls(monkeypatch, AutoencoderKL, "encode")
+    folder = write_pictures(tmp_path / "wide", 4, [(40, 16)])
+
+    train(train_data_dir=folder, train_batch_size=4, mixed_precision="bf16", deterministic=deterministic)
+
+    assert batch_sizes(images) == sizes
+    assert {(vae.dtype, pixels.dtype) for vae, pixels in images} == {(torch.bfloat16, torch.bfloat16)}
+
+
+def test_a_run_with_few_crops_to_choose_from_can_be_extended_exactly(train, tmp_path):
+    run = {"train_data_dir": write_pictures(tmp_path / "data", 3, [(18, 16), (18, 16), (16, 16)])}
+    run |= {"train_batch_size": 3, "checkpointing_steps": 2}
+    unbroken = train(name="unbroken", max_train_steps=4, cache_dir=tmp_path / "own", **run)
+
+    train(max_train_steps=2, **run)
+
+    assert_identical(unbroken, train(max_train_steps=4, resume_from_checkpoint="latest", **run))
+
+
+def test_a_large_photo_is_decoded_once_and_its_crops_stay_the_same(train, tmp_path, monkeypatch):
+    run = {"train_data_dir": write_pictures(tmp_path / "photos", 2, [(400, 130), (90, 301)]), "max_train_steps": 3}
+    run |= {"random_flip": True, "dataloader_num_workers": 0}
+    decoded = count_calls(monkeypatch, image_samples, "decode_image")
+
+    cached = train(**run)
+    assert len(decoded) == 2
+    monkeypatch.setattr(image_samples, "LEAST_SHRINKING_STORED", 10**6)
+    assert_identical(cached, train(name="decoded", **run))
+    assert len(decoded) == 2 + 6
 
 
 def test_two_runs_share_a_cache(start, flags, train, tmp_path):

@@ -1,12 +1,16 @@
 """Every trainer on a stand-in for a GPU, which fails wherever a tensor is on the wrong device."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from steadytrain.core.loop.run import Run
+from steadytrain.core.models.transfer import to_device
+from tests.support.image_models import write_pictures
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.speech import tiny_parler, train_parler, write_clips
-from tests.support.training import assert_alike
+from tests.support.training import ROOT, assert_alike
 
 SAMPLES = {"validation_prompt": "x", "num_validation_images": 1, "validation_inference_steps": 2, "eval_steps": 2}
 FEATURES = {
@@ -75,6 +79,34 @@ def test_a_pass_over_cached_images_never_waits_for_the_device(train, monkeypatch
         train(trainer, train_batch_size=5, mixed_precision="fp16", center_crop=True)
 
     assert passes == [[], []]
+
+
+def test_a_pass_over_random_crops_never_waits_for_the_device(train, monkeypatch, tmp_path):
+    folder = write_pictures(tmp_path / "wide", 4, [(40, 16)])
+    with pretend_gpu(monkeypatch) as gpu:
+        passes = waits_by_pass(monkeypatch, gpu)
+        train(train_data_dir=folder, train_batch_size=4, mixed_precision="bf16")
+
+    assert passes == [[], []]
+
+
+def test_filling_the_cache_waits_once_for_the_images_and_once_for_the_captions(train, monkeypatch):
+    monkeypatch.setattr("steadytrain.diffusion.data.splits.MOST_CAPTIONS_AHEAD", 2)
+    monkeypatch.setattr("steadytrain.diffusion.encoders.latents.MOST_IMAGES_AHEAD", 2)
+    with pretend_gpu(monkeypatch) as gpu:
+        passes = waits_by_pass(monkeypatch, gpu)
+        train(train_batch_size=5, center_crop=True)
+
+    assert [len(waits) for waits in passes] == [2, 0]
+
+
+@pytest.mark.parametrize(("device_type", "waits"), [("cuda", False), ("mps", True)])
+def test_only_cuda_gets_copies_that_do_not_wait(device_type, waits):
+    tensor = Mock()
+    to_device(tensor, torch.device(device_type))
+
+    tensor.to.assert_called_once_with(torch.device(device_type), non_blocking=not waits)
+    assert not [path for path in (ROOT / "src").rglob("*.py") if "non_blocking=True" in path.read_text("utf-8")]
 
 
 def test_a_speech_pass_waits_only_to_find_the_padding(monkeypatch, tmp_path):

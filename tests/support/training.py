@@ -48,7 +48,6 @@ def as_flags(settings):
 def make_cuda_reproducible():
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(True)
-    torch.backends.cudnn.allow_tf32 = False
 
 
 def train_in_process(trainer, arguments):

@@ -9,6 +9,7 @@ from diffusers.training_utils import compute_density_for_timestep_sampling, comp
 
 from steadytrain.core.cli.options import BaseOptions, option
 from steadytrain.core.errors import InputError
+from steadytrain.core.models.transfer import to_device
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 
@@ -74,7 +75,7 @@ class FlowOptions(BaseOptions):
 def draw_flow_levels(batch: ImageBatch, scheduler: Any, options: FlowOptions, device: torch.device) -> torch.Tensor:
     """Draw each row's sigma as the options say."""
     density = (options.weighting_scheme, options.logit_mean, options.logit_std, options.mode_scale)
-    return draw_sigmas(batch, scheduler, *density).to(device, non_blocking=True)
+    return to_device(draw_sigmas(batch, scheduler, *density), device)
 
 
 def draw_sigmas(

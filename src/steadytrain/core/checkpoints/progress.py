@@ -16,7 +16,7 @@ from steadytrain.core.data.sampler import Position, StepPlan
 from steadytrain.core.randomness import Draw
 
 # Their changes are plain to see, or are announced in other words.
-UNANNOUNCED_OPTIONS = ("resume_from_checkpoint", "output_dir")
+UNANNOUNCED_OPTIONS = ("resume_from_checkpoint", "output_dir", "dataloader_num_workers")
 
 
 class Progress:

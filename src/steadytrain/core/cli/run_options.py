@@ -1,6 +1,7 @@
 """The options that all trainers share."""
 
 import os
+import sys
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -154,9 +155,16 @@ class MachineOptions(CacheOptions):
     )
     gradient_checkpointing: bool = option(False, "Recompute activations in the backward pass: less memory, more time.")
     allow_tf32: bool = option(False, "Let float32 matrix products use TF32 on NVIDIA GPUs that have it.")
-    deterministic: bool = option(False, "Use only reproducible GPU kernels, which are slower. A CPU's always are.")
+    deterministic: bool = option(
+        False, "Use only reproducible GPU kernels, and encode each image and caption alone. Slower."
+    )
     compile: bool = option(False, "Compile the trained models' repeated blocks with torch.compile.")
-    dataloader_num_workers: int = option(0, "Processes that read data ahead of the step.", at_least=0)
+    # Only Linux starts workers at once. Elsewhere each would first import all the libraries again.
+    dataloader_num_workers: int = option(
+        2 if sys.platform == "linux" else 0,
+        "Processes that read data ahead of the step; with 0, the step waits for it.",
+        at_least=0,
+    )
     dataloader_pin_memory: bool = option(True, "Stage batches in page-locked memory on their way to a GPU.")
     local_rank: int = option(-1, "Old launchers pass this. The rank is read from the environment.")
 

@@ -22,6 +22,7 @@ class Runtime:
     loaded: dict[str, torch.nn.Module] = field(default_factory=dict)
     weight_files: dict[str, list[Path]] = field(default_factory=dict)  # of the base model, by role
     family: str | None = None  # of the base model, for the run's records
+    deterministic: bool = False  # whether rounding must not depend on what else is in a batch or in the cache
 
     @classmethod
     def local(cls, mixed_precision: str = "no", device: str | torch.device | None = None) -> Self:

@@ -45,6 +45,7 @@ from steadytrain.core.stages import stage
 from steadytrain.core.tracking.hub import check_hub_access, upload_result
 from steadytrain.core.tracking.reporter import Reporter, describe_steps, print_table
 from steadytrain.core.tracking.trackers import Trackers
+from steadytrain.core.tracking.usage import peak_memory_gb
 
 ENTERING_THE_RUN = "with Run(options) as run"
 OptimizerFactory = Callable[[Any, Any], torch.optim.Optimizer]
@@ -57,6 +58,8 @@ class RankReport(NamedTuple):
     details: dict[str, float]
     signal: int | None
     out_of_time: bool
+    data_wait_seconds: float = 0.0
+    peak_memory_gb: float = 0.0
 
 
 class Run:
@@ -104,7 +107,9 @@ class Run:
             self.accelerator = create_accelerator(options)
             self._precision = describe_precision(self.accelerator, options)
             dtype = COMPUTE_DTYPES[self.accelerator.mixed_precision]
-            self.runtime = Runtime(self.accelerator.device, dtype, Ranks(self.accelerator))
+            self.runtime = Runtime(
+                self.accelerator.device, dtype, Ranks(self.accelerator), deterministic=options.deterministic
+            )
 
             self._folder = OutputFolder(Path(options.output_dir))
             self.ranks.on_main(lambda: cleanup.enter_context(self._folder.locked()))
@@ -234,10 +239,12 @@ class Run:
             started = time.perf_counter()
             with self._signals.interruptible(ranks.count == 1):
                 loaded = next(loader)
+            waited = time.perf_counter() - started
             with ranks.together():
                 if loaded.problem:
                     raise InputError(loaded.problem)
             self._step = Step(self.step + 1, loaded, derive_seed(self.seed, self.step, ranks.index), started)
+            self._step.waited = waited
             yield self._step
             if self.step < self._step.number:
                 raise CallOrderError(f"Step {self._step.number} was left without `run.update()`.")
@@ -262,7 +269,10 @@ class Run:
         step.end()
         self._is_whole = False
         out_of_time = not self.time_limit.allows_steps_of(step.seconds)
-        reports = self.ranks.gather(RankReport(step.losses(), step.details, self._signals.received, out_of_time))
+        usage = step.waited, peak_memory_gb(self.device)
+        reports = self.ranks.gather(
+            RankReport(step.losses(), step.details, self._signals.received, out_of_time, *usage)
+        )
         losses = _added_up([report.losses for report in reports])
         self._divergence.check_loss(step, losses["loss"], self.runtime.loaded)
 
@@ -275,6 +285,8 @@ class Run:
         progress.step, progress.position = step.number, step.loaded.end
 
         row = losses | {"lr": rates[0], "grad_norm": norm, "seconds": step.seconds}
+        row["data_wait_seconds"] = max(report.data_wait_seconds for report in reports)
+        row["peak_memory_gb"] = max(report.peak_memory_gb for report in reports)
         row["epoch"] = progress.position.epoch + progress.position.offset / len(progress.plan.samples)
         if self.dtype == torch.float16:
             row["skipped_steps"] = progress.skipped_steps

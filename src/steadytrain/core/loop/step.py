@@ -47,6 +47,7 @@ class Step(Generic[BatchType]):
     def __init__(self, number: int, loaded: LoadedStep, dropout_seed: int, started: float) -> None:
         self.number, self.loaded = number, loaded
         self.details: dict[str, float] = {}
+        self.waited = 0.0  # seconds, for its data
         self._dropout_seed, self._started = dropout_seed, started
         self._has_ended = False
         self._passes: list[tuple[Callable[[], Losses], Losses]] = []

@@ -15,6 +15,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.files import write_atomically
 from steadytrain.core.tracking.metrics import METRICS_FILE, MetricsLog
 from steadytrain.core.tracking.trackers import Trackers
+from steadytrain.core.tracking.usage import WaitWatch
 
 
 def print_table(rows: Mapping[str, str]) -> None:
@@ -39,6 +40,7 @@ class Reporter:
         self.options = options
         self.trackers = Trackers(options)
         self.metrics = MetricsLog(Path(options.output_dir, METRICS_FILE))
+        self._waits = WaitWatch(options)
         self._bar: Any = None
 
     def start(self, progress: Progress, keep_history: bool) -> None:
@@ -59,6 +61,7 @@ class Reporter:
     def step_done(self, step: int, row: Mapping[str, float], details: Mapping[str, float]) -> None:
         if self._bar is not None:
             self.metrics.append(step, row)
+            self._waits.step_done(row.get("seconds", 0), row.get("data_wait_seconds", 0))
             if step % self.options.logging_steps == 0:
                 self.trackers.log({**row, **details}, step)
             self._bar.set_postfix(loss=f"{row['loss']:.4f}", lr=f"{row['lr']:.2e}", refresh=False)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from steadytrain.core.models.transfer import to_device
 from steadytrain.core.randomness import Draw
 from steadytrain.diffusion.data.crops import View
 
@@ -25,13 +26,13 @@ class ImageBatch(NamedTuple):
     def noise_like(self, like: torch.Tensor, purpose: str = "noise") -> torch.Tensor:
         """Draw standard normal noise. Each row has its own, whatever batch it is in; each purpose gives another."""
         rows = [torch.randn(like.shape[1:], generator=draw.generator(purpose)) for draw in self.draws]
-        return torch.stack(rows).to(like.device, non_blocking=True)
+        return to_device(torch.stack(rows), like.device)
 
     def timesteps(self, count: int, device: torch.device) -> torch.Tensor:
         """Draw each row's timestep uniformly from `count`."""
         levels = self.fixed_levels or [draw.rng("timestep").random() for draw in self.draws]
-        return torch.tensor([int(level * count) for level in levels]).to(device, non_blocking=True)
+        return to_device(torch.tensor([int(level * count) for level in levels]), device)
 
     def mean(self, losses: torch.Tensor) -> torch.Tensor:
         """Reduce one loss a row to the batch's. Class images count by the prior's weight, on top of the others."""
-        return (losses * self.weights.to(losses.device, non_blocking=True)).sum()
+        return (losses * to_device(self.weights, losses.device)).sum()

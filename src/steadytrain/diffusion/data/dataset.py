@@ -1,13 +1,15 @@
 """Turn draws into batches: pick the caption, the crop and the flip, and read pixels or cached latents."""
 
+import contextlib
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import ImageColor
+from PIL import Image, ImageColor
 
 from steadytrain.core.console import warn
 from steadytrain.core.data.cache import TensorCache, cache_key
@@ -24,6 +26,7 @@ from steadytrain.diffusion.options import ImageOptions
 
 MOST_BAD_IMAGES_IN_A_ROW = 100
 LEAST_EVALUATION_SAMPLES = 32
+LEAST_SHRINKING_STORED = 2  # by area; a smaller file decodes about as fast as its resized copy is read
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class LatentLookup:
     cache: TensorCache
     encoder_identity: str
     epochs: float
+    # Whether random crops reach the VAE one at a time. In a batch, a hit would change the others' rounding.
+    crops_come_alone: bool = True
 
 
 class _ImageRow(NamedTuple):
@@ -111,6 +116,16 @@ class TrainingImages(Samples[ImageBatch]):
         """Foresee the captions that these draws will bring."""
         return [self._caption(images, draw.sample % len(images), draw) for images, draw in self._row_draws(draws)]
 
+    def latents_are_kept(self, draw: Draw) -> bool:
+        """Foresee, from the files' headers, whether any of this draw's rows is of the kind that the cache keeps."""
+        for images, row_draw in self._row_draws([draw]):
+            index = draw.sample % len(images)
+            with contextlib.suppress(BadImageError):  # it is reported when its turn comes
+                _, choices = self._view(image_size(images.read(index), images.name(index)), index, row_draw)
+                if self.lookup and self._latents_recur(self.lookup, images, choices):
+                    return True
+        return False
+
     def all_captions(self) -> list[str]:
         captions = (images.captions(index) for images in self._sets() for index in range(len(images)))
         return [*itertools.chain.from_iterable(captions), *([""] if self.options.caption_dropout else [])]
@@ -152,14 +167,39 @@ class TrainingImages(Samples[ImageBatch]):
         caption = self._caption(images, index, draw)
         view, choices = self._view(image_size(data, name), index, draw)
         key = None
-        if self.lookup and choices <= max(2, self.lookup.epochs * len(self) / len(images)):
+        if self.lookup and self._latents_recur(self.lookup, images, choices):
             rendering = (tuple(view), options.image_interpolation_mode, options.background_color)
             key = cache_key(self.lookup.encoder_identity, data, rendering)
             if found := self.lookup.cache.get(key):
                 return _ImageRow(draw, name, caption, view, key, True, found[0])
-        red, green, blue, *_ = ImageColor.getrgb(options.background_color)
-        seen = view.render(decode_image(data, name, (red, green, blue)), options.image_interpolation_mode)
+        if self.lookup and choices > 2 and self._visits(self.lookup, images) > 1:
+            image = self._shrunk(self.lookup.cache, data, name, view)
+        else:
+            image = self._decode(data, name)
+        seen = view.render(image, options.image_interpolation_mode)
         return _ImageRow(draw, name, caption, view, key, False, torch.from_numpy(np.array(seen)).permute(2, 0, 1))
+
+    def _visits(self, lookup: LatentLookup, images: ImageSet) -> float:
+        return lookup.epochs * len(self) / len(images)
+
+    def _latents_recur(self, lookup: LatentLookup, images: ImageSet, choices: int) -> bool:
+        return choices <= 2 or (lookup.crops_come_alone and choices <= self._visits(lookup, images))
+
+    def _shrunk(self, cache: TensorCache, data: bytes, name: str, view: View) -> Image.Image:
+        """Decode and resize a large photo only once. For any other image, return the original."""
+        if not view.is_resized_whole or math.prod(view.original) < LEAST_SHRINKING_STORED * math.prod(view.cover):
+            return self._decode(data, name)
+        interpolation = self.options.image_interpolation_mode
+        key = cache_key("resized", data, view.cover, interpolation, self.options.background_color)
+        if found := cache.get(key):
+            return Image.fromarray(found[0].numpy())
+        image = view.resize(self._decode(data, name), interpolation)
+        cache.put(key, [torch.from_numpy(np.array(image))])
+        return image
+
+    def _decode(self, data: bytes, name: str) -> Image.Image:
+        red, green, blue, *_ = ImageColor.getrgb(self.options.background_color)
+        return decode_image(data, name, (red, green, blue))
 
 
 class EvaluationImages(TrainingImages):

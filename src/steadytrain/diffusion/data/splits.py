@@ -35,13 +35,14 @@ class ImageData(NamedTuple):
         """List every text that the run will encode, or return None if there are too many to wait for."""
         options = self.training.options
         draws = list(itertools.islice(run.upcoming_draws(), MOST_CAPTIONS_AHEAD + 1))
+        # By the whole run and not by what is left of it, so that a resumed run encodes in the same batches.
+        if min(len(self.training.images), run.progress.total_steps * run.progress.plan.step_size) > MOST_CAPTIONS_AHEAD:
+            return None
         try:
             if len(draws) <= MOST_CAPTIONS_AHEAD:
                 captions = self.training.captions_of(draws)
-            elif len(self.training.images) <= MOST_CAPTIONS_AHEAD:
-                captions = self.training.all_captions()
             else:
-                return None
+                captions = self.training.all_captions()
         except BadImageError:
             return None  # it is reported when its turn comes
         captions += self.evaluation.all_captions() if self.evaluation else []

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,12 +14,13 @@ from steadytrain.core.data.cache import cache_key
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import NumericalError
 from steadytrain.core.models.precision import autocast_to
+from steadytrain.core.models.transfer import to_device
 from steadytrain.core.randomness import Draw
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.data.batch import ImageBatch
-from steadytrain.diffusion.data.dataset import LatentLookup
+from steadytrain.diffusion.data.dataset import LatentLookup, TrainingImages
 from steadytrain.diffusion.data.splits import ImageData
-from steadytrain.diffusion.encoders.vae import encode_safely, has_tiled_for_memory
+from steadytrain.diffusion.encoders.vae import encode_safely, has_tiled_for_memory, weights_cast_to
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 from steadytrain.diffusion.pretrained.placement import LazyModel
 
@@ -44,13 +45,15 @@ class LatentSpace:
 
 
 class CachedVAE:
-    """The VAE's weights stay in float32 and autocast does the rest, which leaves a safe precision to fall back on."""
+    """The VAE, in the run's precision, behind the cache."""
 
     def __init__(self, runtime: Runtime, pipeline: PretrainedPipeline, space: LatentSpace) -> None:
         self._runtime, self.space = runtime, space
-        self._vae = LazyModel(runtime, pipeline, "vae", torch.float32)
+        self._vae = LazyModel(runtime, pipeline, "vae", runtime.dtype)
         self._cache = pipeline.cache
-        self._identity = cache_key("latents", pipeline.identity("vae"), runtime.dtype, runtime.device.type)
+        self._identity = cache_key(
+            "moments", pipeline.identity("vae"), runtime.dtype, runtime.device.type, runtime.deterministic
+        )
         self._rows_an_epoch = math.inf  # on this rank
         self._rows_without_vae = 0
 
@@ -60,29 +63,38 @@ class CachedVAE:
             return
         ranks, training = self._runtime.ranks, data.training
         self._rows_an_epoch = len(training) * (2 if training.class_images else 1) / ranks.count
+        alone = self._runtime.deterministic or (training.options.train_batch_size == 1 and not training.class_images)
         for samples in filter(None, data):
-            samples.lookup = LatentLookup(self._cache, self._identity, epochs)
+            samples.lookup = LatentLookup(self._cache, self._identity, epochs, alone)
         if len(training.images) + len(training.class_images or ()) <= MOST_IMAGES_AHEAD:
             count = len(training) * (EPOCHS_TO_MEET_BOTH_FLIPS if training.options.random_flip else 1)
             count = min(count, MOST_IMAGES_AHEAD * EPOCHS_TO_MEET_BOTH_FLIPS)  # --repeats only brings the same again
             with ranks.together():
-                draws = list(itertools.islice(upcoming, ranks.index, count, ranks.count))
-                self._encode_ahead(training.batch([draw]) for draw in with_progress(draws, "Encoding images"))
+                self._encode_ahead(training, list(itertools.islice(upcoming, ranks.index, count, ranks.count)))
 
-    def _encode_ahead(self, batches: Iterable[ImageBatch]) -> None:
-        """Fill the cache and leave memory before the denoiser takes it up, unless the steps need the VAE anyway."""
-        for batch in batches:
-            if None in batch.cache_keys or (self._cache and self._cache.is_full):
+    def _encode_ahead(self, training: TrainingImages, draws: list[Draw]) -> None:
+        """Fill the cache, and leave memory before the denoiser takes it up, unless the steps need the VAE anyway."""
+        passed_over = set()
+        for draw in with_progress(draws, "Encoding images"):
+            if self._cache and self._cache.is_full:
                 return
-            self._encode_pixels(batch)
-        self._vae.release()
+            if draw.sample not in passed_over and training.latents_are_kept(draw):
+                self._encode_pixels(training.batch([draw]), alone=True)
+            else:
+                passed_over.add(draw.sample)
+        if not passed_over:
+            self._vae.release()
 
     def encode(self, batch: ImageBatch) -> torch.Tensor:
         """Sample each row's latent distribution, and scale the result as the denoiser expects it."""
-        cached = iter(() if batch.moments is None else batch.moments.to(self._runtime.device, non_blocking=True))
-        fresh = iter(self._encode_pixels(batch))
+        self._rows_without_vae += 0 if batch.fixed_levels else len(batch.draws)
+        cached = iter(() if batch.moments is None else to_device(batch.moments, self._runtime.device))
+        # An evaluation may store what training then finds, and must not change its rounding.
+        fresh = iter(self._encode_pixels(batch, alone=self._runtime.deterministic or bool(batch.fixed_levels)))
+        if self._rows_without_vae > self._rows_an_epoch:
+            self._vae.release()
         rows = [next(cached if is_cached else fresh) for is_cached in batch.is_cached]
-        distribution = DiagonalGaussianDistribution(torch.stack([row.contiguous() for row in rows]))
+        distribution = DiagonalGaussianDistribution(torch.stack(rows).contiguous())
         latents = distribution.mean + distribution.std * batch.noise_like(distribution.mean, "latent")
         return self.space.normalize(latents)
 
@@ -91,8 +103,10 @@ class CachedVAE:
     def decode(self, latents: torch.Tensor) -> list[Image.Image]:
         """Decode one image at a time, and never in fp16, where some VAEs give only black."""
         runtime, vae = self._runtime, self._use_vae()
-        with autocast_to(torch.float32 if runtime.dtype == torch.float16 else runtime.dtype, runtime.device):
-            pixels = torch.cat([vae.decode(self.space.denormalize(row[None].float())).sample for row in latents])
+        dtype = torch.float32 if runtime.dtype == torch.float16 else runtime.dtype
+        with weights_cast_to(vae, dtype), autocast_to(torch.float32, runtime.device):
+            rows = self.space.denormalize(latents.float()).to(dtype).split(1)
+            pixels = torch.cat([vae.decode(row).sample for row in rows])
         if not pixels.isfinite().all():
             raise NumericalError("A generated image is not finite.")
         levels = (pixels.float() * 127.5 + 127.5).round().clamp(0, 255).to("cpu", torch.uint8)
@@ -102,29 +116,33 @@ class CachedVAE:
         self._rows_without_vae = 0
         return self._vae.get()
 
-    def _encode_pixels(self, batch: ImageBatch) -> list[torch.Tensor]:
-        runtime, cache = self._runtime, self._cache
+    def _encode_pixels(self, batch: ImageBatch, alone: bool) -> list[torch.Tensor]:
+        """Return the moments of the rows that came as pixels."""
         if batch.pixels is None:
-            self._rows_without_vae += 0 if batch.fixed_levels else len(batch.draws)
-            if self._rows_without_vae > self._rows_an_epoch:
-                self._vae.release()
             return []
-        pixels = batch.pixels.to(runtime.device, non_blocking=True).contiguous(memory_format=torch.channels_last)
-        pixels = pixels.float() / 127.5 - 1
-        if cache is None:
-            return list(encode_safely(self._use_vae(), pixels, runtime.dtype).parameters)
-
-        rows = []
+        cache, device = self._cache, self._runtime.device
         keys = [key for key, is_cached in zip(batch.cache_keys, batch.is_cached, strict=True) if not is_cached]
-        for key, image in zip(keys, pixels.split(1), strict=True):
-            if found := key and cache.get(key):  # stored since a worker read ahead
-                rows.append(found[0].to(runtime.device))
-                continue
-            # Alone, so that its rounding does not depend on which of its neighbours happened to be cached.
-            rows.append(encode_safely(self._use_vae(), image, runtime.dtype).parameters[0])
-            if key and rows[-1].isfinite().all() and not has_tiled_for_memory(self._use_vae()):
-                cache.put(key, rows[-1:])
-        return rows
+        crops = [place for place, key in enumerate(keys) if key is None]
+        new = {key: place for place, key in enumerate(keys) if key}
+        # Some may have been stored since a worker read ahead.
+        known = {key: to_device(found[0], device) for key in new if cache and (found := cache.get(key))}
+        new = {key: place for key, place in new.items() if key not in known}
+        if new:
+            moments = self._moments(batch.pixels, list(new.values()), alone)
+            known.update(zip(new, moments, strict=True))
+            if cache and not cache.is_full and not has_tiled_for_memory(self._use_vae()):
+                for key, row in zip(new, moments.cpu(), strict=True):
+                    if row.isfinite().all():
+                        cache.put(key, [row])
+        # Apart from the others, so that their rounding is the same once those are cached.
+        passing = iter(self._moments(batch.pixels, crops, alone) if crops else ())
+        return [known[key] if key else next(passing) for key in keys]
+
+    def _moments(self, pixels: torch.Tensor, places: list[int], alone: bool) -> torch.Tensor:
+        pixels = to_device(pixels if places == list(range(len(pixels))) else pixels[places], self._runtime.device)
+        pixels = pixels.contiguous(memory_format=torch.channels_last).float() / 127.5 - 1
+        parts = pixels.split(1) if alone else [pixels]
+        return torch.cat([encode_safely(self._use_vae(), part).parameters for part in parts])
 
 
 def _per_channel(values: float | list[float], device: torch.device) -> torch.Tensor:

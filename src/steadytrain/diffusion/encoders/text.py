@@ -9,6 +9,7 @@ from steadytrain.core.console import say, with_progress
 from steadytrain.core.data.cache import cache_key
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.models.precision import autocast_to
+from steadytrain.core.models.transfer import to_device
 from steadytrain.core.models.transforms import recompute_activations
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.encoders.blockwise import T5ByBlocks
@@ -31,6 +32,10 @@ def penultimate_states(model: Any, tokens: torch.Tensor) -> Encoded:
     return penultimate_states_and_pooled(model, tokens)[:1]
 
 
+def _rows_of(encoded: Encoded) -> Iterator[Encoded]:
+    return zip(*(part.split(1) for part in encoded), strict=True)
+
+
 class CachedTextEncoder:
     """Maps texts to the tensors that `read` takes from the model."""
 
@@ -51,7 +56,9 @@ class CachedTextEncoder:
         self._model = LazyModel(runtime, pipeline, role, runtime.dtype)
         self._cache = pipeline.cache
         files = pipeline.identity(role, tokenizer_role)
-        self._identity = cache_key(files, read.__name__, self._length, runtime.dtype, runtime.device.type)
+        self._identity = cache_key(
+            files, read.__name__, self._length, runtime.dtype, runtime.device.type, runtime.deterministic
+        )
         self._is_trained = False
 
     def for_training(self, gradient_checkpointing: bool = False) -> Any:
@@ -66,13 +73,19 @@ class CachedTextEncoder:
         return model
 
     def __call__(self, texts: Sequence[str]) -> Encoded:
-        if self._cache is None:
+        """Take what the cache has, and encode the rest as one batch."""
+        cache, runtime = self._cache, self._runtime
+        if self._is_trained or (cache is None and not runtime.deterministic):
             return self._encode(texts)
-        known = {
-            text: self._cache.get(self._key(text)) or self._store(text, self._encode([text])) for text in set(texts)
-        }
+        distinct = dict.fromkeys(texts)
+        known = {text: found for text in distinct if cache and (found := cache.get(self._key(text)))}
+        new = [text for text in distinct if text not in known]
+        for some in [[text] for text in new] if runtime.deterministic else filter(None, [new]):
+            encoded = self._encode(some)
+            known.update(zip(some, _rows_of(encoded), strict=True))
+            self._store(some, encoded)
         columns = zip(*(known[text] for text in texts), strict=True)
-        return tuple(torch.cat([row.to(self._runtime.device, non_blocking=True) for row in rows]) for rows in columns)
+        return tuple(torch.cat([to_device(row, runtime.device) for row in rows]) for rows in columns)
 
     def encode_ahead(self, texts: Sequence[str]) -> None:
         """Fill the cache and leave memory. Should an entry vanish later, the model is loaded again."""
@@ -86,7 +99,7 @@ class CachedTextEncoder:
                 for text, encoded in with_progress(
                     self._encode_each(new), f"Encoding captions ({self.role})", len(new)
                 ):
-                    self._store(text, encoded)
+                    self._store([text], encoded)
                     if cache.is_full:
                         break
         if not cache.is_full:
@@ -99,14 +112,15 @@ class CachedTextEncoder:
     def _key(self, text: str) -> str:
         return cache_key(self._identity, text)
 
-    def _store(self, text: str, encoded: Encoded) -> Encoded:
-        if self._cache and all(part.isfinite().all() for part in encoded):
-            self._cache.put(self._key(text), encoded)
-        return encoded
+    def _store(self, texts: Sequence[str], encoded: Encoded) -> None:
+        if self._cache and not self._cache.is_full:
+            for text, row in zip(texts, _rows_of(tuple(part.cpu() for part in encoded)), strict=True):
+                if all(part.isfinite().all() for part in row):
+                    self._cache.put(self._key(text), row)
 
     def _tokenize(self, texts: Sequence[str]) -> torch.Tensor:
         tokens = self._tokenizer(list(texts), padding="max_length", max_length=self._length, truncation=True).input_ids
-        return torch.tensor(tokens).to(self._runtime.device, non_blocking=True)
+        return to_device(torch.tensor(tokens), self._runtime.device)
 
     @stage("text encoding")
     def _encode(self, texts: Sequence[str]) -> Encoded:

@@ -1,5 +1,7 @@
 """Encode any batch with any AutoencoderKL: no 32-bit index overflow, no death by memory, and no NaN from fp16."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from steadytrain.core.stages import is_out_of_memory, stage
 
 # Some kernels index with 32-bit integers, and crash or compute nonsense on a larger tensor.
 MOST_ACTIVATION_ELEMENTS = 2**31 - 1
+TILE_SIZES_TRIED = 3
 TILING_WARNING = "The VAE ran out of memory, and encodes in tiles, which changes the latents a little."
 
 
@@ -26,7 +29,7 @@ def encode_safely(vae: Any, pixels: torch.Tensor, dtype: torch.dtype | None = No
         if moments.requires_grad:  # the first attempt would spoil the gradient, even of the rows that it got right
             moments = encode_in_chunks(vae.float(), pixels, torch.float32)
         else:
-            with swapped_values(vae.parameters(), [parameter.data.float() for parameter in vae.parameters()]):
+            with weights_cast_to(vae, torch.float32):
                 moments[overflowed] = encode_in_chunks(vae, pixels[overflowed], torch.float32)
         if moments.isfinite().all():
             _warn_once(vae, "The VAE overflows in fp16, so it encodes in float32 wherever it does.")
@@ -37,18 +40,23 @@ def encode_safely(vae: Any, pixels: torch.Tensor, dtype: torch.dtype | None = No
 def encode_in_chunks(vae: Any, pixels: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Return the latents' means and log-variances, from as many images at a time as indices and memory allow."""
     fitting = MOST_ACTIVATION_ELEMENTS // largest_activation(vae, *pixels.shape[-2:])
-    chunk, tiled = max(1, min(fitting, len(pixels))), fitting == 0
+    chunk, tiles = max(1, min(fitting, len(pixels))), _tile_sizes(vae, pixels)
+    tile = None if fitting else next(tiles, None)
     parts, done = [], 0
     while done < len(pixels):
         try:
-            parts.append(_encode_chunk(vae, pixels[done : done + chunk], dtype, tiled))
+            parts.append(_encode_chunk(vae, pixels[done : done + chunk], dtype, tile))
             done += chunk
         except (RuntimeError, MemoryError) as error:
-            if tiled or not is_out_of_memory(error):
+            if not is_out_of_memory(error) or (chunk == 1 and not (tile := next(tiles, None))):
                 raise
-            chunk, tiled = max(1, chunk // 2), chunk == 1
-            _warn_once(vae, TILING_WARNING if tiled else "The VAE ran out of memory, and encodes smaller chunks.")
+            chunk = max(1, chunk // 2)
+            _warn_once(vae, TILING_WARNING if tile else "The VAE ran out of memory, and encodes smaller chunks.")
     return torch.cat(parts)
+
+
+def weights_cast_to(vae: Any, dtype: torch.dtype) -> AbstractContextManager[None]:
+    return swapped_values(vae.parameters(), [parameter.data.to(dtype) for parameter in vae.parameters()])
 
 
 def has_tiled_for_memory(vae: Any) -> bool:
@@ -64,14 +72,30 @@ def largest_activation(vae: Any, height: int, width: int) -> int:
     )
 
 
-def _encode_chunk(vae: Any, pixels: torch.Tensor, dtype: torch.dtype, tiled: bool) -> torch.Tensor:
-    was_tiling, vae.use_tiling = vae.use_tiling, vae.use_tiling or tiled
+def _tile_sizes(vae: Any, pixels: torch.Tensor) -> Iterator[int]:
+    """Yield ever smaller sides, in latent cells. diffusers' own tile is as large as the images that a VAE is for."""
+    side = min(vae.tile_latent_min_size, max(pixels.shape[-2:]) // _downscale(vae) // 2)
+    for halvings in range(TILE_SIZES_TRIED):
+        if cells := (side >> halvings) // 4 * 4:  # tiles overlap by a quarter, which must be whole cells
+            yield cells
+
+
+def _downscale(vae: Any) -> int:
+    return 2 ** (len(vae.config.block_out_channels) - 1)
+
+
+def _encode_chunk(vae: Any, pixels: torch.Tensor, dtype: torch.dtype, tile: int | None) -> torch.Tensor:
+    before = vae.use_tiling, vae.tile_latent_min_size, vae.tile_sample_min_size
+    if tile:
+        vae.use_tiling, vae.tile_latent_min_size, vae.tile_sample_min_size = True, tile, tile * _downscale(vae)
+    # Weights in half precision need no autocast, which on a GPU would take every norm through float32.
+    autocast_dtype = torch.float32 if vae.dtype == dtype else dtype
     try:
         # The meta device has no autocast, and no numbers for which it would matter.
-        with autocast_to(dtype, torch.device("cpu") if pixels.is_meta else pixels.device):
+        with autocast_to(autocast_dtype, torch.device("cpu") if pixels.is_meta else pixels.device):
             return vae.encode(pixels.to(vae.dtype)).latent_dist.parameters.float()
     finally:
-        vae.use_tiling = was_tiling
+        vae.use_tiling, vae.tile_latent_min_size, vae.tile_sample_min_size = before
 
 
 def _warn_once(vae: Any, message: str) -> None:

@@ -48,7 +48,7 @@ class PipelineWeights(Weights):
             return
         resting = self._ema.shadow_params
         if self._offload:
-            self._ema.to(self._unet.device, non_blocking=True)
+            self._ema.to(self._unet.device, non_blocking=self._unet.device.type == "cuda")
         self._ema.step(self._unet.parameters())
         if self._offload:
             torch._foreach_copy_(resting, self._ema.shadow_params)

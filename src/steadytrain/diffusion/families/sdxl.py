@@ -10,6 +10,7 @@ from torch import Tensor
 from steadytrain.core.cli.options import option
 from steadytrain.core.console import first_few
 from steadytrain.core.lora.format import AdapterFile
+from steadytrain.core.models.transfer import to_device
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.text import CachedTextEncoder, penultimate_states, penultimate_states_and_pooled
 from steadytrain.diffusion.families.family import KohyaNames
@@ -85,4 +86,4 @@ class SDXL(SD):
 def size_conditioning(batch: ImageBatch, device: torch.device) -> torch.Tensor:
     """Return SDXL's six numbers a row: original height and width, the crop's top and left, target height and width."""
     rows = [(*view.original[::-1], view.top, view.left, *view.target[::-1]) for view in batch.views]
-    return torch.tensor(rows, dtype=torch.float32).to(device, non_blocking=True)
+    return to_device(torch.tensor(rows, dtype=torch.float32), device)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from steadytrain.core.models.transfer import to_device
 from steadytrain.parler.data.dataset import SpeechBatch, SpeechSamples
 from steadytrain.parler.modeling.model import ParlerTTS, encode_description
 
@@ -39,7 +40,7 @@ class FrozenDescriptions:
         for row, ids, mask in zip(batch, input_ids, attention_mask.bool(), strict=True):
             tokens = tuple(ids[mask].tolist())
             row[mask] = self.states[tokens] if tokens in self.states else self.encode_alone(tokens)
-        return batch.to(self.device, non_blocking=True)
+        return to_device(batch, self.device)
 
     def encode_alone(self, tokens: tuple[int, ...]) -> Tensor:
         states = encode_description(self.encoder, torch.tensor([tokens], device=self.device), None)[0].cpu()
@@ -62,7 +63,7 @@ class SpeechInputs:
             del model.text_encoder
 
     def __call__(self, batch: SpeechBatch) -> dict[str, Tensor]:
-        inputs = {name: tensor.to(self.device, non_blocking=True) for name, tensor in batch._asdict().items()}
+        inputs = {name: to_device(tensor, self.device) for name, tensor in batch._asdict().items()}
         if self.descriptions is not None:
             inputs["description_states"] = self.descriptions(batch.input_ids, batch.attention_mask)
         for tensor in inputs.values():
