@@ -89,6 +89,7 @@ def flags(models, pictures, tmp_path):
             "learning_rate": 1e-3,
             "seed": 1,
             "report_to": "none",
+            "dataloader_num_workers": 0,  # a fork takes longer than a tiny run, and hides calls from the test
         }
         return as_flags(data | settings | changes)
 

@@ -202,7 +202,7 @@ def test_a_run_with_few_crops_to_choose_from_can_be_extended_exactly(train, tmp_
 
 def test_a_large_photo_is_decoded_once_and_its_crops_stay_the_same(train, tmp_path, monkeypatch):
     run = {"train_data_dir": write_pictures(tmp_path / "photos", 2, [(400, 130), (90, 301)]), "max_train_steps": 3}
-    run |= {"random_flip": True, "dataloader_num_workers": 0}
+    run |= {"random_flip": True}
     decoded = count_calls(monkeypatch, image_samples, "decode_image")
 
     cached = train(**run)

@@ -18,7 +18,7 @@ def test_other_processes_read_by_default_and_need_no_shared_memory(train, monkey
     batch, passes = TrainingImages.batch, watch_passes(monkeypatch)
     monkeypatch.setattr(TrainingImages, "batch", lambda *given: batch(*given)._replace(names=[os.getpid()]))
 
-    output = train()
+    output = train(dataloader_num_workers=None)
 
     assert len(passes) == 2
     assert not any(os.getpid() in each.batch.names or each.batch.weights.is_shared() for each in passes)
