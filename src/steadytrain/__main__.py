@@ -1,41 +1,82 @@
-"""The `steadytrain` command: a demo that needs no download, and the export of adapters."""
+"""The `steadytrain` command: a check of any training script, a demo that needs no download, and export of adapters."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from steadytrain.check.command import run_check
+from steadytrain.check.report import MOST_STEPS, USUAL_STEPS, Request
 from steadytrain.core.errors import RunError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Commands import torch only once they run. That takes seconds, which --help should not have to wait for."""
     parser = argparse.ArgumentParser(prog="steadytrain", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="teach a small model a new kind of picture, on a CPU")
-    demo.add_argument("--output_dir", type=Path, default=Path("demo-output"), help="default: %(default)s")
-    export = commands.add_parser("export", help="write an adapter in the form that ComfyUI and A1111 load")
-    export.add_argument("adapter", type=Path, help="an adapter file, an output folder or a checkpoint")
-    export.add_argument("destination", type=Path, nargs="?", help="default: kohya/<name>.safetensors beside it")
-    export.add_argument("--family", help="the base model's family, for an adapter that does not show it: sd, sdxl, sd3")
+    for add_command in (_add_check, _add_demo, _add_export):
+        add_command(commands)
     options = parser.parse_args(arguments)
-
-    # Importing torch takes seconds, which --help should not have to wait for.
     try:
-        if options.command == "demo":
-            from steadytrain.demo.run import run_demo
-
-            run_demo(options.output_dir)
-        else:
-            from steadytrain.diffusion.export.kohya import export_adapter, kohya_file_name
-            from steadytrain.diffusion.families.known import known_families
-
-            folder = options.adapter if options.adapter.is_dir() else options.adapter.parent
-            destination = options.destination or folder / kohya_file_name(folder)
-            export_adapter(options.adapter, destination, list(known_families().values()), options.family)
-            print(f"Wrote {destination}")
+        options.run(options)
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
+
+
+def _add_check(commands: Any) -> None:
+    parser = commands.add_parser(
+        "check",
+        help="run any training script for a few steps, and report its faults",
+        description="Run a torch or accelerate training script for a few steps, and report its faults. "
+        "What it writes goes to a scratch folder, and it uploads nothing.",
+        epilog="Exits with 0 for no finding, 1 for findings, and 2 if the script could not be run.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--mixed_precision", choices=["no", "fp16", "bf16"], help="as accelerate launch would set it")
+    steps = f"optimizer steps to watch (default: {USUAL_STEPS}, and up to {MOST_STEPS} while a question is open)"
+    parser.add_argument("--steps", type=int, metavar="N", help=steps)
+    parser.add_argument("--compile", action="store_true", help="also trace each trained model as one graph")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the report to this file too")
+    parser.add_argument("script", help="the Python file, without a launcher")
+    parser.add_argument("flags", nargs=argparse.REMAINDER, help="the script's own flags").required = False
+    parser.set_defaults(run=_check)
+
+
+def _check(options: argparse.Namespace) -> None:
+    request = Request(options.script, options.flags, options.mixed_precision, options.steps, options.compile)
+    sys.exit(run_check(request, options.json))
+
+
+def _add_demo(commands: Any) -> None:
+    parser = commands.add_parser("demo", help="teach a small model a new kind of picture, on a CPU")
+    parser.add_argument("--output_dir", type=Path, default=Path("demo-output"), help="default: %(default)s")
+    parser.set_defaults(run=_demo)
+
+
+def _demo(options: argparse.Namespace) -> None:
+    from steadytrain.demo.run import run_demo
+
+    run_demo(options.output_dir)
+
+
+def _add_export(commands: Any) -> None:
+    parser = commands.add_parser("export", help="write an adapter in the form that ComfyUI and A1111 load")
+    parser.add_argument("adapter", type=Path, help="an adapter file, an output folder or a checkpoint")
+    parser.add_argument("destination", type=Path, nargs="?", help="default: kohya/<name>.safetensors beside it")
+    parser.add_argument("--family", help="the base model's family, for an adapter that does not show it: sd, sdxl, sd3")
+    parser.set_defaults(run=_export)
+
+
+def _export(options: argparse.Namespace) -> None:
+    from steadytrain.diffusion.export.kohya import export_adapter, kohya_file_name
+    from steadytrain.diffusion.families.known import known_families
+
+    folder = options.adapter if options.adapter.is_dir() else options.adapter.parent
+    destination = options.destination or folder / kohya_file_name(folder)
+    export_adapter(options.adapter, destination, list(known_families().values()), options.family)
+    print(f"Wrote {destination}")
 
 
 if __name__ == "__main__":

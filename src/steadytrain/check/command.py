@@ -1,0 +1,89 @@
+"""Start the watched script in a process of its own, and collect the report. This side does not import torch."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from steadytrain.check.isolation.landlock import landlock_version
+from steadytrain.check.report import KINDS, Report, Request, Unchecked
+from steadytrain.core.errors import InputError
+
+REQUEST_FILE, REPORT_FILE = "request.json", "report.json"
+
+
+def run_check(request: Request, json_file: Path | None = None) -> int:
+    """Print the report, and return the exit code."""
+    _require_usable(request, json_file)
+    if not landlock_version():
+        print(
+            "warning: without Landlock (Linux 5.19), programs that the script starts can still change your files.",
+            file=sys.stderr,
+        )
+    report = check_script(request)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    print(f"\n{report.text()}", flush=True)
+    if report.error:
+        print(f"error: {report.error}", file=sys.stderr)
+    if json_file:
+        try:
+            json_file.write_text(report.to_json())
+        except OSError as error:
+            raise InputError(f"--json: cannot write {json_file}: {error.strerror}.") from error
+    return report.exit_code
+
+
+def check_script(request: Request) -> Report:
+    if not Path(request.script).is_file():
+        return _not_run(
+            request, f"There is no file {request.script}. Give the Python script itself, without a launcher."
+        )
+    with tempfile.TemporaryDirectory(prefix="steadytrain-", ignore_cleanup_errors=True) as folder:
+        scratch = Path(folder).resolve()
+        (scratch / REQUEST_FILE).write_text(json.dumps(request))
+        code = run_child(scratch)
+        stored = scratch / REPORT_FILE
+        report = Report.from_json(stored.read_text()) if stored.exists() else _not_run(request, "")
+    # The child exits with 0 whatever the script does, unless that takes the whole process down.
+    if code or report.error == "":
+        ending = f"was killed: {signal.strsignal(-code)}" if code < 0 else f"ended abruptly, with exit code {code}"
+        report.error = f"The script {ending}."
+    return report
+
+
+def run_child(scratch: Path) -> int:
+    """The script's output goes to stderr, which leaves stdout to the report."""
+    command = [sys.executable, "-P", "-m", "steadytrain.check.child", str(scratch)]
+    handlers = {number: signal.signal(number, _exit_on) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    child = subprocess.Popen(command, stdout=2, start_new_session=True)
+    try:
+        return child.wait()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)  # its loader workers too
+        child.wait()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _exit_on(signal_number: int, frame: object) -> None:
+    sys.exit(128 + signal_number)
+
+
+def _not_run(request: Request, error: str) -> Report:
+    return Report(
+        request.script, not_checked=[Unchecked(kind, "The script did not train.") for kind in KINDS], error=error
+    )
+
+
+def _require_usable(request: Request, json_file: Path | None) -> None:
+    if request.steps is not None and request.steps < 1:
+        raise InputError(f"--steps must be at least 1, not {request.steps}.")
+    if json_file and (json_file.is_dir() or not json_file.parent.is_dir()):
+        raise InputError(f"--json: {json_file} must name a file in a folder that exists.")
+    if json_file and json_file.suffix == ".py":
+        raise InputError(f"--json would overwrite {json_file}. Put the report's name after it, and then the script.")

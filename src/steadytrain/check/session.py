@@ -1,0 +1,200 @@
+"""Follow the script's forward passes, backward passes and steps, tell the watchers, and stop it in time."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from steadytrain.check.command import REPORT_FILE
+from steadytrain.check.cpu_fp16 import take_gpu_path_on_cpu
+from steadytrain.check.names import Names
+from steadytrain.check.patching import ImportHooks, intercept
+from steadytrain.check.report import KINDS, MOST_STEPS, USUAL_STEPS, Finding, Report, Request, Unchecked
+from steadytrain.check.training import Training
+from steadytrain.check.watchers.checkpoint import CheckpointWatcher
+from steadytrain.check.watchers.clipping import ClippingWatcher
+from steadytrain.check.watchers.graphs import GraphWatcher
+from steadytrain.check.watchers.nonfinite import NonfiniteWatcher
+from steadytrain.check.watchers.precision import PrecisionWatcher
+from steadytrain.check.watchers.untrained import UntrainedWatcher
+
+MOST_PASSES_IN_A_STEP = 1024
+NO_STEP = (
+    "No torch optimizer took a step, so nothing was checked. The run may be finished already, "
+    "or train in processes of its own."
+)
+
+
+class Calls(threading.local):
+    def __init__(self) -> None:
+        self.modules: list[torch.nn.Module] = []
+
+
+class Session:
+    def __init__(self, request: Request, script: Path, scratch: Path, imports: ImportHooks) -> None:
+        self._request, self._scratch, self._process = request, scratch, os.getpid()
+        self._training = training = Training(Names(script))
+        self._precision = PrecisionWatcher(training)
+        self._checkpoint = CheckpointWatcher(training, imports, self._precision, scratch)
+        self._nonfinite = NonfiniteWatcher(training)
+        self._graphs = GraphWatcher(training, request.compile)
+        clipping, untrained = ClippingWatcher(training, imports), UntrainedWatcher(training)
+        self._watchers = [self._precision, clipping, untrained, self._checkpoint, self._nonfinite, self._graphs]
+
+        self._calls = Calls()
+        self._leaves: dict[torch.Tensor, None] | None = None  # of the backward pass under way
+        self._stepping: list[torch.optim.Optimizer] = []
+        self._step_tensors: list[torch.Tensor] = []
+        self._passes_at_step = 0
+        self._has_evaluated = False
+
+        take_gpu_path_on_cpu(imports)
+        torch.compiler.set_stance("force_eager")  # compiled code would hide its modules, and take minutes to build
+        intercept(torch.nn.Module, "_call_impl", self._forward)
+        intercept(torch.autograd, "backward", self._backward)
+        intercept(torch.optim.Optimizer, "add_param_group", self._add_group)
+        register_optimizer_step_pre_hook(self._before_step)
+        register_optimizer_step_post_hook(self._after_step)
+        os.register_at_fork(after_in_child=lambda: setattr(training, "is_watched", False))
+
+    def end(self, error: str | None) -> NoReturn:
+        """The script has come to its own end."""
+        self._training.has_ended = error is None
+        self._nonfinite.script_gave_up()
+        self._stop(error)
+
+    def _stop(self, error: str | None = None) -> NoReturn:
+        """Leave at once: the script's own clean-up would save and upload."""
+        if os.getpid() == self._process:
+            self._write_report(error)
+        for stream in (sys.stdout, sys.stderr):
+            if not getattr(stream, "closed", False):
+                stream.flush()
+        os._exit(0)
+
+    def _write_report(self, error: str | None = None) -> None:
+        steps = self._training.steps
+        results = [result for watcher in self._watchers for result in watcher.verdict()]
+        findings = [result for result in results if isinstance(result, Finding)]
+        unchecked = [result for result in results if isinstance(result, Unchecked)]
+        silent = [kind for kind in KINDS if all(result.kind != kind for result in results)]
+        if is_cut_short := bool(error or not steps or self._nonfinite.finding):
+            unchecked += [Unchecked(kind, "The run ended too early to tell.") for kind in silent]
+        error = error or (None if steps or findings else NO_STEP)
+        report = Report(self._request.script, findings, [] if is_cut_short else silent, unchecked, steps, error)
+        (self._scratch / "partial").write_text(report.to_json())
+        (self._scratch / "partial").replace(self._scratch / REPORT_FILE)
+
+    def _has_seen_enough(self) -> bool:
+        training = self._training
+        if training.passes - self._passes_at_step > MOST_PASSES_IN_A_STEP:
+            return True
+        if self._request.steps:
+            return training.steps >= self._request.steps
+        is_open = training.steps < USUAL_STEPS or any(watcher.wants_more_steps() for watcher in self._watchers)
+        return training.steps >= MOST_STEPS or not is_open
+
+    def _stop_if_nonfinite(self) -> None:
+        if self._nonfinite.finding:
+            self._stop()
+
+    def _forward(self, call: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._training.is_watched:
+            return call(module, *args, **kwargs)
+        outer = self._calls.modules
+        if not outer:
+            self._training.names.saw_model(module)
+            self._has_evaluated |= self._is_evaluated(module)
+        if self._leaves is None:
+            self._graphs.before_forward(module, args, kwargs)
+        self._nonfinite.now_inside(module)
+        outer.append(module)
+        try:
+            output = call(module, *args, **kwargs)
+        finally:
+            outer.pop()
+        self._nonfinite.now_inside(outer[-1] if outer else None)
+        self._nonfinite.after_forward(module, (args, kwargs), output, len(outer))
+        self._stop_if_nonfinite()
+        return output
+
+    def _is_evaluated(self, model: torch.nn.Module) -> bool:
+        held = self._training.held
+        return not torch.is_grad_enabled() and any(item in held and held[item].steps for item in model.parameters())
+
+    def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
+        """The run is stopped here rather than at its last step, to see the validation and saving that follow that."""
+        if not self._training.is_watched:
+            return backward(tensors, *args, **kwargs)
+        roots = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+        is_outermost = self._leaves is None  # reentrant activation checkpointing starts passes within a pass
+        if is_outermost:
+            self._nonfinite.before_backward(roots)
+            self._stop_if_nonfinite()
+        leaves = self._leaves = {} if self._leaves is None else self._leaves
+        nodes = list(_graph_of(roots))
+        leaves.update({node.variable: None for node in nodes if hasattr(node, "variable")})
+        hooks = [self._nonfinite.watch_node(node) for node in nodes if not hasattr(node, "variable")]
+        try:
+            backward(roots, *args, **kwargs)
+        finally:
+            self._leaves = None if is_outermost else leaves
+            for hook in hooks:
+                hook.remove()
+        if is_outermost:
+            self._after_backward(list(leaves))
+
+    def _after_backward(self, leaves: list[torch.Tensor]) -> None:
+        training = self._training
+        training.passes += 1
+        training.reached.update(leaf for leaf in leaves if leaf in training.held)
+        self._precision.saw_validation |= self._has_evaluated
+        if self._has_seen_enough():
+            self._precision.after_backward(leaves)
+            self._stop()
+        for watcher in self._watchers:
+            watcher.after_backward(leaves)
+        self._stop_if_nonfinite()
+
+    def _add_group(self, add: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+        add(optimizer, *args, **kwargs)
+        self._training.hold(optimizer)
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        """One optimizer may call another, or its base class. A fused one is called even for a step that it skips."""
+        self._stepping.append(optimizer)
+        if len(self._stepping) > 1 or not self._training.is_watched:
+            return
+        self._step_tensors = [] if getattr(optimizer, "found_inf", False) else self._training.hold(optimizer)
+        if self._step_tensors and self._training.steps >= 2 * (self._request.steps or MOST_STEPS):
+            self._stop()  # its gradients come from elsewhere than a backward pass
+        for watcher in self._watchers if self._step_tensors else ():
+            watcher.before_step(self._step_tensors)
+        self._stop_if_nonfinite()
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        self._stepping.pop()
+        if self._stepping or not self._step_tensors or not self._training.is_watched:
+            return
+        for tensor in self._step_tensors:
+            self._training.held[tensor].steps += 1
+        self._passes_at_step = self._training.passes
+        self._checkpoint.try_once()
+        self._write_report()  # in case the script takes the process down
+
+
+def _graph_of(roots: Iterable[Any]) -> Iterator[Any]:
+    """Yield each node of the autograd graph, starting from the inputs' side."""
+    waiting = [root.grad_fn for root in roots if getattr(root, "grad_fn", None)]
+    found = dict.fromkeys(waiting)
+    while waiting:
+        for node, _ in waiting.pop().next_functions:
+            if node is not None and node not in found:
+                found[node] = None
+                waiting.append(node)
+    return reversed(found)

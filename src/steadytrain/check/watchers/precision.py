@@ -1,0 +1,69 @@
+"""Trained tensors in fp16 or bf16."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from steadytrain.check.patching import intercept
+from steadytrain.check.report import Finding, Place, Unchecked, counted
+from steadytrain.check.training import Training, with_gradient
+from steadytrain.check.watchers.watcher import Watcher
+
+HALF_COSTS = {
+    torch.float16: 'Small updates are lost, and a loss scaler stops with "Attempting to unscale FP16 gradients".',
+    torch.bfloat16: "An update below about 0.3% of a weight is rounded away, so many weights never move.",
+}
+UPCAST = "for p in model.parameters():\n    if p.requires_grad: p.data = p.data.float()"
+
+
+class PrecisionWatcher(Watcher):
+    kind = "half_precision_weights"
+
+    def __init__(self, training: Training) -> None:
+        super().__init__(training)
+        self._finding: Finding | None = None
+        self._casts: dict[torch.Tensor, Place] = {}
+        self._was_full: set[torch.Tensor] = set()
+        self.saw_validation = False
+        intercept(torch.nn.Module, "_apply", self._convert)
+
+    def after_backward(self, leaves: list[torch.Tensor]) -> None:
+        """A loss scaler raises its error before the optimizer is called."""
+        self.before_step([leaf for leaf in leaves if leaf in self.training.held])
+
+    def before_step(self, tensors: list[torch.Tensor]) -> None:
+        half = [tensor for tensor in with_gradient(tensors) if tensor.dtype in HALF_COSTS]
+        if half and not self._finding:
+            first = half[0]
+            if first in self._casts or first in self._was_full:
+                when, place = "They were cast after it was made.", self._casts.get(first, self.names.here())
+                fix = "Cast only the frozen models there, or a copy. Or afterwards:"
+            else:
+                when, place = "They are so from the start.", self.training.held[first].given_at
+                fix = "Before the optimizer is made, whatever the precision and wherever it was set:"
+            self.found(half, when, fix, place)
+        self._was_full.update(tensor for tensor in tensors if tensor.dtype not in HALF_COSTS)
+
+    def found(self, half: list[torch.Tensor], when: str, fix: str, place: Place) -> None:
+        dtype = half[0].dtype
+        summary = f"The optimizer updates {counted(len(half), 'tensor')} in {str(dtype).removeprefix('torch.')}. {when}"
+        finding = Finding(self.kind, summary, HALF_COSTS[dtype], f"{fix}\n{UPCAST}", self.names.listed(half))
+        self._finding = self._finding or finding.at(place)
+
+    def cast_at(self, tensor: torch.Tensor) -> Place | None:
+        return self._casts.get(tensor)
+
+    def verdict(self) -> Iterator[Finding | Unchecked]:
+        if self._finding:
+            yield self._finding
+        elif not (self.saw_validation or self.training.has_ended):
+            yield Unchecked(self.kind, "The weights were sound in these steps, but no validation came between them.")
+
+    def _convert(self, convert: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """`to`, `half` and their like come through here, once for each part of a model."""
+        held = self.training.held
+        full = [item for item in module.parameters(recurse=False) if item in held and item.dtype not in HALF_COSTS]
+        result = convert(module, *args, **kwargs)
+        self._casts.update({tensor: self.names.here() for tensor in full if tensor.dtype in HALF_COSTS})
+        return result
