@@ -91,7 +91,7 @@ def main(options: Options) -> None:
             run.save_result(with_checkpoint=True)  # so that a finished run can be extended
         if evaluator and run.finished:
             evaluator.evaluate_if_due(loss_of)
-        run.publish(lambda: speech_model_card(options))
+        run.publish(lambda: speech_model_card(options, splits.get("train")))
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steadytrain.core.data.tables import Column, read_table
-from steadytrain.core.data.text import MAX_LINE_CHARACTERS, MAX_TEXT_CHARACTERS, read_text_file, tidy_text
 from steadytrain.core.errors import InputError
+from steadytrain.core.text import MAX_LINE_CHARACTERS, MAX_TEXT_CHARACTERS, read_text_file, tidy_text
 
 COLUMNS = [Column("file_name"), Column("text", "--caption_column")]
 CLEAN = 'file_name,text\na.png,"café, at night"\nb.png,007\nc.png,NA\nd.png,"a ""real"" one"\ne.png,\n'
@@ -129,9 +129,7 @@ FAULTS = {
     "no header": ("csv", "a.png,red\n", "no column 'file_name'.*add a header line"),
     "column twice": ("csv", "file_name,text,text\n", "2 columns named 'text'"),
     "utf-8 then cp1252": ("csv", (HEADER + "b.png,é\n").encode() + b"c.png,\xe9\n", "line 4: this line is not UTF-8"),
-    "cyrillic": ("csv", (HEADER + "b.png,кошка").encode("cp1251"), "line 3: the text is neither Unicode nor"),
-    "japanese": ("csv", (HEADER + "b.png,ネコの写真").encode("shift_jis"), "line 3: the text is neither"),
-    "mac roman": ("csv", (HEADER + "b.png,café").encode("mac_roman"), "line 3: the text is neither"),
+    "japanese": ("csv", (HEADER + "b.png,ネコの写真").encode("shift_jis"), "line 3: .*neither.*--text_encoding"),
     "cut utf-16": ("csv", HEADER.encode("utf-16")[:-1], "damaged or cut short"),
     "workbook": ("csv", b"PK\x03\x04....", "an Excel workbook"),
     "long text": ("csv", HEADER + "b.png," + "x" * (MAX_TEXT_CHARACTERS + 1), "line 3: .*limit of 100,000"),
@@ -142,7 +140,7 @@ FAULTS = {
     "word or speaker": ("csv", "a|yes|A calm voice\nb|no|A deep voice\n", "second cell or the third.*header"),
     "backslash": ("jsonl", ONE_ROW + r'{"file_name": "pics\a.png"}', "line 2: not valid JSON"),
     "deep": ("jsonl", "[" * 100_000, "line 1: not valid JSON"),
-    "not an object": ("jsonl", ONE_ROW + '["b.png"]', "line 2: each line must be one object"),
+    "not an object": ("jsonl", ONE_ROW + '["b.png"]', "line 2: a row must be one object"),
     "nested text": ("jsonl", '{"file_name": "a", "text": {"en": "x"}}', "line 1: expected a text"),
     "wrong key": ("jsonl", '{"file_name": "a", "caption": "x"}', "no column 'text'.*'caption'"),
     "no name key": ("jsonl", ONE_ROW + '{"path": "b"}', "line 2, has no column 'file_name'"),

@@ -14,12 +14,13 @@ from steadytrain.diffusion.data import check as image_report
 from steadytrain.diffusion.data import sources as image_sets
 from steadytrain.diffusion.data.check import check_images
 from steadytrain.diffusion.data.decode import BadImageError
-from steadytrain.diffusion.data.sources import open_image_dataset, open_image_folder
+from steadytrain.diffusion.data.hf_dataset import open_image_dataset
+from steadytrain.diffusion.data.sources import open_image_folder
 
 
 def png(width=4):
     file = io.BytesIO()
-    Image.new("RGB", (width, 2)).save(file, "PNG")
+    Image.new("RGB", (width, 2), "grey").save(file, "PNG")
     return file.getvalue()
 
 
@@ -85,7 +86,10 @@ def test_columns_are_named_as_for_imagefolder(photos):
     ("files", "message"),
     [
         ({"photos.zip": ""}, r"no images .*photos\.zip.*Unpack"),
-        ({"a.png": png(), "captions.csv": ""}, r"has a caption \(a\.png\).*not read: captions\.csv"),
+        (
+            {"a.png": png(), "captions.csv": ""},
+            r"has a caption \(a\.png\).*\n.*not read, .*metadata\.csv.*: captions\.csv",
+        ),
     ],
 )
 def test_a_folder_without_samples_says_what_it_holds(tmp_path, files, message):
@@ -147,7 +151,7 @@ def test_only_the_selected_images_are_checked(flawed):
 
 
 def test_an_unreadable_caption_file_is_a_bad_sample(photos, capsys):
-    fill(photos, {"b.txt": "кошка".encode("cp1251")})
+    fill(photos, {"b.txt": "ネコの写真".encode("shift_jis")})
     assert len(check_images(from_folder(photos), skip_bad=True)) == 1
     assert "b.txt, line 1" in capsys.readouterr().out
 

@@ -13,7 +13,7 @@ from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
 from steadytrain.core.models.precision import COMPUTE_DTYPES
-from steadytrain.diffusion.data.check import check_images
+from steadytrain.diffusion.data.check import check_training_images
 from steadytrain.diffusion.data.sources import ImageSet
 from steadytrain.diffusion.data.splits import ImageData, open_training_set, split_image_data
 from steadytrain.diffusion.encoders.text import encode_captions_ahead
@@ -100,7 +100,7 @@ def open_dreambooth_data(run: Run, model: Family) -> ImageData:
     images = open_training_set(
         options, options.instance_data_dir, "--instance_data_dir", prompt, options.class_data_dir
     )
-    images = check_images(images, skip_bad=options.skip_bad_samples)
+    images = check_training_images(images, options)
     prior = (lambda: open_class_images(run, model)) if options.with_prior_preservation else None
     return split_image_data(images, options, sizes, options.repeats, prompt, prior, options.prior_loss_weight)
 

@@ -18,6 +18,7 @@ from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import did_you_mean, say
 from steadytrain.core.errors import InputError, RunError, Stopped
 from steadytrain.core.stages import is_out_of_memory, stage_of
+from steadytrain.core.text import CodePage, read_lines
 
 ParsedOptions = TypeVar("ParsedOptions", bound=BaseOptions)
 
@@ -41,7 +42,7 @@ def parse_options(
         _refuse_unknown_arguments(unknown, fields_by_flag)
     flags = vars(namespace)
     config_file = flags.pop("config", None)
-    settings = _read_config_file(Path(config_file)) if config_file else {}
+    settings = _read_config_file(Path(config_file), flags.get("text_encoding")) if config_file else {}
 
     values = {}
     for flag, raw in (settings | flags).items():
@@ -142,18 +143,23 @@ def _refuse_unknown_arguments(unknown: list[str], known: Iterable[str]) -> NoRet
     raise InputError(f"{unknown[0]!r} belongs to no flag. Put straight quotes around a value that has spaces.")
 
 
-def _read_config_file(path: Path) -> dict[str, Any]:
+def _read_config_file(path: Path, encoding: str | None) -> dict[str, Any]:
+    code_page = CodePage(encoding, until_report=True)
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))  # Notepad writes byte order marks and UTF-16
+        text = "".join(read_lines(path, code_page))
         settings = tomllib.loads(text) if path.suffix.lower() == ".toml" else json.loads(text)
-    except OSError as error:
-        raise InputError(f"--config: cannot read {path}: {error.strerror}.") from error
+    except InputError as error:
+        raise InputError(f"--config: {error}") from error
     except ValueError as error:
         raise InputError(f"--config: {path} is not valid TOML or JSON, as its ending promises: {error}.") from error
     if not isinstance(settings, dict):
         raise InputError(f'--config: {path} must map option names to values, as in {{"seed": 1}}.')
-    return {key.removeprefix("--"): value for key, value in settings.items()}
+    settings = {key.removeprefix("--"): value for key, value in settings.items()}
+    for notice in code_page.report():
+        if encoding is None and isinstance(own_encoding := settings.get("text_encoding"), str):
+            return _read_config_file(path, own_encoding)
+        say(f"--config is {notice}")
+    return settings
 
 
 def _hide_from_argv(secret: str) -> None:

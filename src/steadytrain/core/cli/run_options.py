@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from steadytrain.core.cli.options import BaseOptions, option
 from steadytrain.core.console import warn
 from steadytrain.core.errors import InputError, import_extra
+from steadytrain.core.text import CodePage
 
 SCHEDULE_NAMES = (
     "constant",
@@ -105,6 +106,19 @@ class ProdigyOptions(OptimizerOptions):
 
 
 @dataclass(kw_only=True)
+class TextFileOptions(BaseOptions):
+    """Text files."""
+
+    text_encoding: str | None = option(
+        None, "Encoding of tables, text files and the config file that are not Unicode, such as cp1251; else cp1252."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        CodePage(self.text_encoding)
+
+
+@dataclass(kw_only=True)
 class CacheOptions(BaseOptions):
     """Downloads and the cache."""
 
@@ -182,7 +196,7 @@ class MachineOptions(CacheOptions):
 
 
 @dataclass(kw_only=True)
-class RunOptions(MachineOptions, TrackingOptions, OutputOptions, OptimizerOptions, LengthOptions):
+class RunOptions(MachineOptions, TrackingOptions, OutputOptions, OptimizerOptions, LengthOptions, TextFileOptions):
     """Everything that `Run` reads."""
 
     # Fields that are worth a try after running out of memory, and how to set them.

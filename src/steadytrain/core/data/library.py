@@ -5,6 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+import pyarrow
+
+from steadytrain.core.console import say
 from steadytrain.core.data.walk import AbsentSplitError
 from steadytrain.core.errors import InputError, without_token
 from steadytrain.core.files import existing_folder, is_hub_name, stamp_of_files
@@ -28,6 +31,22 @@ def locate_dataset(name: str, flag: str) -> Path | str:
     return name if is_remote else existing_folder(name, flag)
 
 
+def dataset_home(name: str, data_dir: str | None = None) -> Path | None:
+    """Give the folder in which a local data set's relative paths start."""
+    folders = (os.path.expanduser(Path(name, data_dir or "")), data_dir or "")  # noqa: PTH111
+    return next((Path(folder).absolute() for folder in folders if os.path.isdir(folder)), None)  # noqa: PTH112
+
+
+def linked_file(path: str, home: Path | None) -> str:
+    """Find the file that a row names: in the data set's folder, or else from the working one, as `datasets` does."""
+    beside = os.path.join(home, path.replace("\\", "/")) if home else path  # noqa: PTH118
+    return beside if os.path.isfile(beside) else path  # noqa: PTH113
+
+
+def is_text_type(kind: pyarrow.DataType) -> bool:
+    return pyarrow.types.is_string(kind) or pyarrow.types.is_large_string(kind)
+
+
 def split_name(split: str) -> str:
     """Reduce `train[:20%]` to `train`."""
     return split.partition("[")[0]
@@ -45,7 +64,7 @@ def rows_of_split(split: str, length: int) -> range:
         raise AbsentSplitError(
             f"'{split}' is no split, and no part of one such as train[:20%] or train[100:]."
         ) from error
-    return range(length)[part.from_ : part.to]
+    return range(length)[part.from_ : part.to] or range(0)
 
 
 def open_dataset_split(
@@ -59,6 +78,7 @@ def open_dataset_split(
     cache_dir: str | None = None,
     token: str | None = None,
     workers: int | None = None,
+    text_encoding: str | None = None,
 ) -> Any:
     """Open a split, or part of one, on the Hub or on disk.
 
@@ -74,6 +94,8 @@ def open_dataset_split(
             f"{flag}: {name} was written by save_to_disk, and has no config '{config}'. Leave out "
             f"{flag.removesuffix('name')}config_name, or give 'default' for this data set."
         )
+    if text_encoding:
+        say(f"--text_encoding has no effect on {name}, which the `datasets` library reads.")
     try:
         if is_saved:
             splits = datasets.load_from_disk(str(place))
@@ -84,6 +106,8 @@ def open_dataset_split(
             splits = datasets.load_dataset(**choice, cache_dir=cache_dir, num_proc=workers)
     except Exception as error:  # the library passes on the errors of every format and transport beneath it
         cause = " ".join(without_token(part, token) for part in (error, error.__cause__) if isinstance(part, Exception))
+        if "codec can't decode" in cause or "Invalid encoding" in cause:
+            raise InputError(f"{flag}: {name} has a table that is not UTF-8. Save it as UTF-8. {cause}") from error
         raise InputError(
             f"{flag}: {name} cannot be loaded as a data set: {cause}\nCheck the name or path, and the config; for a "
             "private or gated data set, run `hf auth login`."

@@ -2,23 +2,25 @@
 
 import os
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy
 import pyarrow
 import pyarrow.compute
 
-from steadytrain.core.console import first_few
-from steadytrain.core.data.tables import TABLE_SUFFIXES, Column, place_in_table, read_table
-from steadytrain.core.data.text import read_text_file
-from steadytrain.core.data.walk import FileFinder, file_suffix, fold_name, folders_in_split, walk_folder
+from steadytrain.core.data.listing import METADATA_NAMES, TEXT_FILE_SUFFIXES, FolderListing
+from steadytrain.core.data.tables import Column, place_in_table, read_table
+from steadytrain.core.data.walk import FileFinder, file_suffix, real_path
 from steadytrain.core.errors import InputError
+from steadytrain.core.text import CodePage, read_text_file
 
-TEXT_FILE_SUFFIXES = (".txt", ".caption")
-METADATA_NAMES = tuple(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)
+_SAMPLES_PACKED_AT_ONCE = 16_384
+# The name, whether the file exists, its text file, and its row's cells, of which the first holds the name as written.
+_PairedFile = tuple[str, bool, str | None, tuple[tuple[str, ...], ...]]
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,15 @@ class MediaFolder:
     root: Path
     missing: numpy.ndarray  # the samples whose row names a file that is not there
     without_text: list[str]  # files left out, as they have neither a row nor a text file
-    other_splits: list[str]  # folders left out, as they are not part of the split
+    other_splits: list[str]  # folders and tables left out, as they are not part of the split
     outside_split: int  # how many files those folders hold
     other_files: list[str]  # every visible file that is no sample, table or text
     _names: pyarrow.Array
     _text_files: pyarrow.Array
     _cells: tuple[pyarrow.Array, ...]
+    _rows: numpy.ndarray | None = None  # where each sample is in `_cells`, which are too large to be sorted
+    unread: dict[str, list[str]] = field(default_factory=dict)  # tables and text files, by cause and remedy
+    code_page: CodePage = field(default_factory=CodePage)
 
     def __len__(self) -> int:
         return len(self._names)
@@ -52,21 +57,15 @@ class MediaFolder:
     def texts(self, index: int, column: int = 0) -> tuple[str, ...]:
         """Give the texts in one of the `text_columns`; none if the cell is empty. A text file is read only now."""
         if column == 0 and (text_file := self._text_files[index].as_py()):
-            text = read_text_file(self.root / os.fsdecode(text_file))
+            text = read_text_file(self.root / os.fsdecode(text_file), self.code_page)
             return (text,) if text else ()
-        return tuple(self._cells[column][index].as_py())
+        return tuple(self._cells[column][index if self._rows is None else int(self._rows[index])].as_py())
 
     def with_empty_cell(self, column: int = 0) -> numpy.ndarray:
         """Give the samples that are known to have no text, without opening a text file."""
         empty = pyarrow.compute.list_value_length(self._cells[column]).to_numpy() == 0
+        empty = empty if self._rows is None else empty[self._rows]
         return numpy.flatnonzero(empty & (column > 0 or numpy.asarray(self._text_files.is_null())))
-
-
-class _PairedFile(NamedTuple):
-    name: str
-    cells: tuple[tuple[str, ...], ...]
-    text_file: str | None = None
-    exists: bool = True
 
 
 def open_media_folder(
@@ -79,6 +78,7 @@ def open_media_folder(
     keep_without_text: bool = False,
     in_row_order: bool = False,
     without: Collection[Path] = (),
+    text_encoding: str | None = None,
 ) -> MediaFolder:
     """List the files with these lower-case suffixes, at any depth, and pair them with their texts.
 
@@ -88,121 +88,136 @@ def open_media_folder(
 
     Samples are sorted by name. With `in_row_order`, those from tables come first and keep the order of their rows.
     """
-    media: dict[str, list[str]] = {}
-    others: dict[str, list[str]] = {}
-    for prefix, files in walk_folder(root, suffixes, without):
-        if names := [prefix + name for name in files if file_suffix(name) in suffixes]:
-            media[prefix] = names
-        others[prefix] = [name for name in files if file_suffix(name) not in suffixes]
-    chosen = folders_in_split(media, split, root)
-    other_splits = sorted(media.keys() - chosen)
+    listing = FolderListing(root, suffixes, split, without, reads_texts=bool(text_columns))
+    pairing = _Pairing(listing, [file_column, *text_columns], CodePage(text_encoding, until_report=True))
+    packed = _PackedSamples(len(text_columns))
+    packed.add(pairing.files_with_rows(prefixes_inside(root, without)))
+    unsorted = packed.count if in_row_order else 0
+    packed.add(pairing.files_without_rows(keep_without_text or not text_columns))
 
-    tables = _metadata_tables(root, others, chosen, other_splits) if text_columns else {}
-    rows = _files_with_rows(root, tables, media, set(other_splits), [file_column, *text_columns])
-    unwanted = prefixes_inside(root, without)
-    samples = [sample for sample in rows if not sample.name.startswith(unwanted)]
-    listed = {sample.name for sample in samples}
-    unsorted = len(samples) if in_row_order else 0
-    without_text: list[str] = []
-    no_cells = ((),) * len(text_columns)
-    for prefix in chosen:
-        if any(prefix.startswith(table_prefix) for table_prefix in tables):
-            without_text += (name for name in media[prefix] if name not in listed)
-            continue
-        for name, text_file in _files_with_text_files(prefix, media[prefix], others[prefix] if text_columns else []):
-            if name in listed:
-                continue
-            if text_file or keep_without_text or not text_columns:
-                samples.append(_PairedFile(name, no_cells, text_file))
-            else:
-                without_text.append(name)
-    samples[unsorted:] = sorted(
-        samples[unsorted:], key=lambda sample: (unicodedata.normalize("NFC", sample.name), sample.name, sample.cells)
-    )
-
-    texts_type = pyarrow.large_list(pyarrow.large_string())
+    order = packed.order(unsorted)
     return MediaFolder(
         root=root.absolute(),
-        missing=numpy.flatnonzero([not sample.exists for sample in samples]),
-        without_text=sorted(without_text),
-        other_splits=[prefix or "./" for prefix in other_splits],
-        outside_split=sum(len(media[prefix]) for prefix in other_splits),
+        missing=numpy.flatnonzero(~packed.column("exists").to_numpy()[order]),
+        without_text=sorted(pairing.without_text),
+        other_splits=sorted(pairing.other_splits) + listing.other_tables,
+        outside_split=pairing.outside_split,
         other_files=sorted(
             prefix + name
-            for prefix, names in others.items()
+            for prefix, names in listing.others.items()
             for name in names
             if file_suffix(name) not in TEXT_FILE_SUFFIXES and name.lower() not in METADATA_NAMES
         ),
-        _names=_packed_names([sample.name for sample in samples]),
-        _text_files=_packed_names([sample.text_file for sample in samples]),
-        _cells=tuple(
-            pyarrow.array([sample.cells[column] for sample in samples], texts_type)
-            for column in range(len(text_columns))
-        ),
+        _names=packed.column("name").take(order).combine_chunks(),
+        _text_files=packed.column("text file").take(order).combine_chunks(),
+        _cells=tuple(map(packed.column, range(len(text_columns)))),
+        _rows=order,
+        unread=listing.unread(pairing.text_files),
+        code_page=pairing.code_page,
     )
 
 
 def prefixes_inside(root: Path, folders: Collection[Path]) -> tuple[str, ...]:
     """Spell those of the folders that lie below the root as the beginnings of their files' names."""
-    root, resolved = root.resolve(), (folder.resolve() for folder in folders)
+    root, resolved = real_path(root), map(real_path, folders)
     return tuple(f"{folder.relative_to(root).as_posix()}/" for folder in resolved if root in folder.parents)
 
 
-def _packed_names(names: Sequence[str | None]) -> pyarrow.Array:
-    """Keep names as bytes, because a file's name need not be valid Unicode."""
-    return pyarrow.array((name and os.fsencode(name) for name in names), pyarrow.large_binary(), size=len(names))
+class _Pairing:
+    """Gives the samples, and keeps account of the files that are none."""
+
+    def __init__(self, listing: FolderListing, columns: Sequence[Column], code_page: CodePage) -> None:
+        self.listing, self.columns, self.code_page = listing, columns, code_page
+        self.has_row = {name: False for names in listing.media.values() for name in names} if listing.tables else {}
+        self.text_files: set[str] = set()
+        self.without_text: list[str] = []
+        self.other_splits: list[str] = []
+        self.outside_split = 0
+
+    def files_with_rows(self, unwanted: tuple[str, ...]) -> Iterator[_PairedFile]:
+        root, has_row = self.listing.root, self.has_row
+        find = FileFinder(root, has_row, self.listing.media).find
+        for table in self.listing.tables:
+            path, prefix = root / table.prefix / table.name, table.prefix
+            elsewhere = () if table.is_of_split else self.listing.media.keys() - self.listing.chosen
+            for line, cells in read_table(path, self.columns, self.code_page):
+                if len(cells[0]) != 1:
+                    raise InputError(
+                        f"{place_in_table(path, line)}: a row needs one name in the column '{self.columns[0].name}', "
+                        f"but this has {len(cells[0]) or 'none'}."
+                    )
+                try:
+                    name, exists = find(cells[0][0], prefix)
+                except LookupError as error:
+                    raise InputError(f"{place_in_table(path, line)}: {error}") from error
+                if name.startswith(unwanted) or (elsewhere and name[: name.rfind("/") + 1] in elsewhere):
+                    continue
+                if name in has_row:
+                    has_row[name] = True
+                yield name, exists, None, cells
+
+    def files_without_rows(self, keep_without_text: bool) -> Iterator[_PairedFile]:
+        listing, no_cells = self.listing, ((),) * len(self.columns)
+        for prefix, all_names in listing.media.items():
+            names = [name for name in all_names if not self.has_row.get(name)]
+            if prefix not in listing.chosen and (len(names) == len(all_names) or listing.other_tables):
+                self.outside_split += len(names)
+                self.other_splits += [prefix or "./"] * (len(names) == len(all_names))
+            elif prefix not in listing.chosen or listing.is_under_table(prefix):
+                self.without_text += names
+            else:
+                text_files = listing.text_files(prefix, names) if listing.reads_texts else {}
+                self.text_files.update(text_files.values())
+                for name in names:
+                    if name in text_files or keep_without_text:
+                        yield name, True, text_files.get(name), no_cells
+                    else:
+                        self.without_text.append(name)
 
 
-def _metadata_tables(
-    root: Path, files: dict[str, list[str]], chosen: Collection[str], other_splits: Collection[str]
-) -> dict[str, Path]:
-    tables = {}
-    for prefix, names in files.items():
-        found = sorted(name for name in names if name.lower() in METADATA_NAMES)
-        if not found:
-            continue
-        in_other_split = any(folder.startswith(prefix) for folder in other_splits)
-        if in_other_split and not any(folder.startswith(prefix) for folder in chosen):
-            continue
-        if len(found) > 1:
-            raise InputError(f"{root / prefix} has several tables: {first_few(found)}. Keep the one that is right.")
-        tables[prefix] = root / prefix / found[0]
-    return tables
+class _PackedSamples:
+    """Millions of samples as Python objects would take gigabytes, so they go into Arrow arrays as they come."""
 
+    def __init__(self, text_columns: int) -> None:
+        self.count, self._texts = 0, range(text_columns)
+        names = dict.fromkeys(["name", "text file", "composed", "spelled"], pyarrow.large_binary())
+        texts = dict.fromkeys(self._texts, pyarrow.large_list(pyarrow.large_string()))
+        self._types: dict[Any, pyarrow.DataType] = {"exists": pyarrow.bool_(), **names, **texts}
+        self._chunks: dict[str | int, list[pyarrow.Array]] = {key: [] for key in self._types}
 
-def _files_with_rows(
-    root: Path, tables: dict[str, Path], media: dict[str, list[str]], other_splits: set[str], columns: Sequence[Column]
-) -> Iterator[_PairedFile]:
-    if not tables:
-        return
-    finder = FileFinder(root, {name for names in media.values() for name in names}, media)
-    for prefix, table in tables.items():
-        for line, cells in read_table(table, columns):
-            if len(cells[0]) != 1:
-                raise InputError(
-                    f"{place_in_table(table, line)}: a row needs one name in the column '{columns[0].name}', "
-                    f"but this has {len(cells[0]) or 'none'}."
-                )
-            try:
-                name, exists = finder.find(cells[0][0], prefix)
-            except LookupError as error:
-                raise InputError(f"{place_in_table(table, line)}: {error}") from error
-            if name[: name.rfind("/") + 1] not in other_splits:
-                yield _PairedFile(name, cells[1:], exists=exists)
+    def add(self, samples: Iterable[_PairedFile]) -> None:
+        while held := list(islice(samples, _SAMPLES_PACKED_AT_ONCE)):
+            names, exists, text_files, cells = zip(*held, strict=True)
+            self.count += len(held)
+            self._append("exists", exists)
+            self._append("text file", [name and os.fsencode(name) for name in text_files])
+            for column in self._texts:
+                self._append(column, [row[column + 1] for row in cells])
+            if all(map(str.isascii, names)):
+                self._append("name", names)
+                for key in ("composed", "spelled"):
+                    self._chunks[key].append(self._chunks["name"][-1])
+            else:  # a file's name need not be valid Unicode
+                self._append("name", list(map(os.fsencode, names)))
+                composed = [unicodedata.normalize("NFC", name) for name in names]
+                for key, spellings in (("composed", composed), ("spelled", names)):
+                    self._append(key, [name.encode(errors="surrogatepass") for name in spellings])
 
+    def column(self, key: str | int) -> pyarrow.ChunkedArray:
+        return pyarrow.chunked_array(self._chunks[key], self._types[key])
 
-def _files_with_text_files(
-    prefix: str, names: Sequence[str], others: Sequence[str]
-) -> Iterator[tuple[str, str | None]]:
-    """Pair `a.png` with `a.png.txt`, `a.txt` or `a.caption`; with the exact spelling if there are several."""
-    exact: dict[str, str] = {}
-    folded: dict[str, str] = {}
-    for suffix in TEXT_FILE_SUFFIXES:
-        for other in sorted(other for other in others if file_suffix(other) == suffix):
-            text_file = prefix + other
-            stem = text_file[: -len(suffix)]
-            exact.setdefault(stem, text_file)
-            folded.setdefault(fold_name(stem), text_file)
-    for name in names:
-        stem = name.rpartition(".")[0]
-        yield name, exact.get(name) or exact.get(stem) or folded.get(fold_name(name)) or folded.get(fold_name(stem))
+    def order(self, unsorted: int) -> numpy.ndarray:
+        """Sort all but the first samples by name, whichever form its accents have, and a file's rows by text."""
+        keys = [self.column("composed")[unsorted:].combine_chunks()]
+        order = pyarrow.compute.sort_indices(keys[0])
+        ranked = keys[0].take(order)
+        if pyarrow.compute.any(pyarrow.compute.equal(ranked[1:], ranked[:-1])).as_py():
+            zero = pyarrow.scalar("\0", pyarrow.large_string())
+            keys.append(self.column("spelled")[unsorted:])
+            keys += [pyarrow.compute.binary_join(self.column(column)[unsorted:], zero) for column in self._texts]
+            table = pyarrow.table({str(place): key for place, key in enumerate(keys)})
+            order = pyarrow.compute.sort_indices(table, [(name, "ascending") for name in table.column_names])
+        return numpy.concatenate([numpy.arange(unsorted), order.to_numpy().astype(numpy.int64) + unsorted])
+
+    def _append(self, key: str | int, values: Sequence[Any]) -> None:
+        self._chunks[key].append(pyarrow.array(values, self._types[key]))

@@ -1,13 +1,13 @@
-"""Rows of text from CSV, TSV, JSON Lines and parquet files. Nothing is converted: `007` and `NA` stay text."""
+"""Rows of text from CSV, TSV, JSON and parquet files. Nothing is converted: `007` and `NA` stay text."""
 
 import csv
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from difflib import SequenceMatcher
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,16 +15,18 @@ from typing import Any, NamedTuple
 import pyarrow
 import pyarrow.parquet
 
-from steadytrain.core.console import first_few, say
-from steadytrain.core.data.text import MAX_TEXT_CHARACTERS, read_lines, tidy_text
+from steadytrain.core.console import first_few
+from steadytrain.core.data.ljspeech import REMARK_OPENINGS, has_ljspeech_layout, ljspeech_rows
 from steadytrain.core.errors import InputError
+from steadytrain.core.text import MAX_TEXT_CHARACTERS, CodePage, read_lines, tidy_text
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
-_REMARK_OPENINGS = ("# ", "// ", "```")  # comments, and the fence around a table copied from a chat
+_FILE_NAME = re.compile(r".+\.[A-Za-z]\w{1,3}")
 
 _RawRows = Iterator[tuple[int, list[Any]]]
+_Lines = Callable[[], Iterator[str]]  # each call starts at the top of the file
 
 
 @dataclass(frozen=True)
@@ -57,18 +59,24 @@ class Column:
 class TableRow(NamedTuple):
     """For each column asked for, its texts: none for an empty cell, several for a list."""
 
-    line: int  # in parquet, the row's number
+    line: int  # in parquet and a JSON list, the row's number
     cells: tuple[tuple[str, ...], ...]
 
 
-def read_table(path: Path, columns: Sequence[Column]) -> Iterator[TableRow]:
+def read_table(path: Path, columns: Sequence[Column], code_page: CodePage | None = None) -> Iterator[TableRow]:
     """Stream the rows that are not blank.
 
     The header is the line that names the first column. LJSpeech's `id|text` lines have no header, and fill the
     first two columns.
     """
-    reader = {".jsonl": _json_rows, ".parquet": _parquet_rows}.get(path.suffix.lower(), _delimited_rows)
-    for line, values in reader(path, columns):
+    lines, suffix = partial(read_lines, path, code_page or CodePage()), path.suffix.lower()
+    if suffix == ".parquet":
+        rows = _parquet_rows(path, columns)
+    elif suffix in (".json", ".jsonl"):
+        rows = _json_rows(path, columns, (_json_list if suffix == ".json" else _json_lines)(path, lines))
+    else:
+        rows = _delimited_rows(path, columns, lines)
+    for line, values in rows:
         try:
             cells = tuple(map(cell_texts, values))
         except ValueError as error:
@@ -79,7 +87,7 @@ def read_table(path: Path, columns: Sequence[Column]) -> Iterator[TableRow]:
 
 def place_in_table(path: Path, line: int) -> str:
     """Name a row in the way that a person would look for it."""
-    return f"{path}, {'row' if path.suffix.lower() == '.parquet' else 'line'} {line}"
+    return f"{path}, {'row' if path.suffix.lower() in ('.parquet', '.json') else 'line'} {line}"
 
 
 def cell_texts(value: Any) -> tuple[str, ...]:
@@ -126,50 +134,77 @@ def _parquet_rows(path: Path, columns: Sequence[Column]) -> _RawRows:
         raise InputError(f"{path} cannot be read as parquet: {error} Write or download it again.") from error
 
 
-def _json_rows(path: Path, columns: Sequence[Column]) -> _RawRows:
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
-    all_keys: dict[str, None] = {}
-    keys: list[str] = []
-    positions: list[int | None] = [None] * len(columns)
-    for number, line in enumerate(read_lines(path), 1):
+def _json_lines(path: Path, lines: _Lines) -> Iterator[tuple[int, Any]]:
+    decode = _json_decoder().raw_decode
+    for number, line in enumerate(lines(), 1):
         # Brackets and trailing commas are left over from a JSON list that was written one object a line.
-        if (line := line.strip().removesuffix(",")) in ("", "[", "]") or line.startswith(_REMARK_OPENINGS):
+        if (line := line.strip().removesuffix(",")) in ("", "[", "]") or line.startswith(REMARK_OPENINGS):
             continue
         try:
-            row = decoder.decode(line)
+            row, end = decode(line)
+            if end < len(line):
+                raise json.JSONDecodeError("Extra data", line, end)
         except (json.JSONDecodeError, RecursionError) as error:
-            cause = f"{error.msg} at character {error.colno}" if isinstance(error, json.JSONDecodeError) else "too deep"
-            raise InputError(
-                f"{path}, line {number}: not valid JSON ({cause}). Each line must be one whole object, with "
-                "straight double quotes, and with / or \\\\ in paths."
-            ) from error
+            raise _invalid_json(path, number, error, "Each line must be one whole object") from error
+        yield number, row
+
+
+def _json_list(path: Path, lines: _Lines) -> Iterator[tuple[int, Any]]:
+    try:
+        rows = _json_decoder().decode("".join(lines()) or "[]")
+    except (json.JSONDecodeError, RecursionError) as error:
+        if getattr(error, "msg", "") == "Extra data":  # pandas and `datasets` write JSON Lines under this ending
+            return _json_lines(path, lines)
+        raise _invalid_json(path, getattr(error, "lineno", 1), error, "It must be a list of objects") from error
+    return enumerate(rows if isinstance(rows, list) else [rows], 1)
+
+
+def _json_decoder() -> json.JSONDecoder:
+    return json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
+
+
+def _invalid_json(path: Path, line: int, error: Exception, rule: str) -> InputError:
+    cause = f"{error.msg} at character {error.colno}" if isinstance(error, json.JSONDecodeError) else "too deep"
+    return InputError(
+        f"{path}, line {line}: not valid JSON ({cause}). {rule}, with straight double quotes, and with / or "
+        "\\\\ in paths."
+    )
+
+
+def _json_rows(path: Path, columns: Sequence[Column], rows: Iterable[tuple[int, Any]]) -> _RawRows:
+    all_keys: dict[str, None] = {}
+    keys: list[str] = []
+    wanted: list[str | None] = [None] * len(columns)
+    for number, row in rows:
         if not isinstance(row, dict):
-            raise InputError(f"{path}, line {number}: each line must be one object, {{...}}, but this is {line[:40]}")
+            raise InputError(f"{place_in_table(path, number)}: a row must be one object, {{...}}, not {row!r:.40}.")
         if list(row) != keys:
-            keys = list(row)
+            keys, place = list(row), f"{place_in_table(path, number)},"
             all_keys.update(dict.fromkeys(keys))
-            positions = [column.find(keys, f"{path}, line {number},") for column in columns]
-        values = [None if at is None else row[keys[at]] for at in positions]
-        if row and positions[0] is None:
-            raise columns[0].absent(keys, f"{path}, line {number},")
-        yield number, values
+            wanted = [None if (at := column.find(keys, place)) is None else keys[at] for column in columns]
+            if row and wanted[0] is None:
+                example = json.dumps({column.name: "..." for column in columns[:2]})
+                raise InputError(f"{columns[0].absent(keys, place)} Each row is an object such as {example}.")
+        yield number, list(map(row.get, wanted))
     # Writers may leave out a key whose value is empty, so only the whole file can tell that a column is absent.
     for column in columns:
         if all_keys and column.required and all(column.find([key], path) is None for key in all_keys):
             raise column.absent(all_keys, path)
 
 
-def _delimited_rows(path: Path, columns: Sequence[Column]) -> _RawRows:
-    opening = list(islice(read_lines(path), _HEADER_SEARCH_LINES))
+def _delimited_rows(path: Path, columns: Sequence[Column], lines: _Lines) -> _RawRows:
+    opening = list(islice(lines(), _HEADER_SEARCH_LINES))
     filled = [line for line in opening if line.strip()]
     if found := _find_header(opening, columns, path):
-        yield from _rows_under_header(path, columns, *found)
-    elif filled and 2 * sum(bool(re.match(r"[^|\t;,]+\|", line)) for line in filled) > len(filled):
-        yield from _ljspeech_rows(path, columns, filled)
+        yield from _rows_under_header(path, columns, lines, *found)
+    elif has_ljspeech_layout(filled):
+        if lacking := [column.name for column in columns[2:] if column.required]:
+            raise InputError(f"{path} has LJSpeech's layout, which has no column '{lacking[0]}'. Add a header line.")
+        for number, name, text in ljspeech_rows(path, lines(), filled):
+            yield number, [name, text, *[None] * len(columns)][: len(columns)]
     elif filled:
         titles = max((_split_line(filled[0], delimiter) for delimiter in _DELIMITERS), key=len)
-        error = columns[0].absent(titles, path)
-        raise InputError(f"{error} If that is a row of data, add a header line above it.")
+        raise InputError(f"{columns[0].absent(titles, path)} If that is a row of data, add a header line above it.")
 
 
 def _split_line(line: str, delimiter: str) -> list[str]:
@@ -193,17 +228,22 @@ def _find_header(lines: Sequence[str], columns: Sequence[Column], path: Path) ->
 
 
 def _rows_under_header(
-    path: Path, columns: Sequence[Column], header_line: int, delimiter: str, header: list[str]
+    path: Path, columns: Sequence[Column], lines: _Lines, header_line: int, delimiter: str, header: list[str]
 ) -> _RawRows:
     positions = _column_positions(header, columns, path)
     width = max(at for at, title in enumerate(header) if title) + 1
-    # Spreadsheets quote cells between tabs and bars, but most scripts that write such files do not.
-    quoted = delimiter in ",;" or _has_sound_quotes(path, header_line, delimiter)
-    for number, cells in _split_records(path, header_line, delimiter, quoted):
-        cells = [cell.strip() for cell in cells]
-        if cells == header or (cells and cells[0].startswith(_REMARK_OPENINGS) and not any(cells[1:])):
+    records = partial(_split_records, path, lines, header_line, delimiter, positions[0] or 0)
+    quoted = True
+    if delimiter not in ",;":  # spreadsheets quote cells between tabs and bars, but most scripts do not
+        try:
+            deque(records(quoted), maxlen=0)
+        except InputError:
+            quoted = False
+    for number, cells in records(quoted):
+        cells = list(map(str.strip, cells))
+        if cells == header or (cells and cells[0].startswith(REMARK_OPENINGS) and not any(cells[1:])):
             continue
-        if any(cells[width:]):
+        if len(cells) > width and any(cells[width:]):
             raise InputError(
                 f"{path}, line {number}: the row has {len(cells)} cells, but the header has {width}. "
                 f'Put "double quotes" around any text that contains {delimiter!r}.'
@@ -211,9 +251,11 @@ def _rows_under_header(
         yield number, [cells[at] if at is not None and at < len(cells) else None for at in positions]
 
 
-def _split_records(path: Path, header_line: int, delimiter: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+def _split_records(
+    path: Path, lines: _Lines, header_line: int, delimiter: str, name_at: int, quoted: bool
+) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(
-        (line.rstrip(" \n") + "\n" for line in islice(read_lines(path), header_line, None)),
+        (line.rstrip(" \n") + "\n" for line in islice(lines(), header_line, None)),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=True,
@@ -222,6 +264,8 @@ def _split_records(path: Path, header_line: int, delimiter: str, quoted: bool) -
     number = header_line + 1
     try:
         for cells in reader:
+            if header_line + reader.line_num > number and _swallows_rows(cells, delimiter, name_at):
+                raise csv.Error
             yield number, cells
             number = header_line + reader.line_num + 1
     except csv.Error as error:
@@ -232,63 +276,12 @@ def _split_records(path: Path, header_line: int, delimiter: str, quoted: bool) -
         raise InputError(f"{path}, line {number}: {cause}") from error
 
 
-def _has_sound_quotes(path: Path, header_line: int, delimiter: str) -> bool:
-    try:
-        for _ in _split_records(path, header_line, delimiter, quoted=True):
-            pass
-    except InputError:
-        return False
-    return True
-
-
-def _ljspeech_rows(path: Path, columns: Sequence[Column], opening: Sequence[str]) -> _RawRows:
-    for column in columns[2:]:
-        if column.required:
-            raise InputError(f"{path} has LJSpeech's layout, which has no column '{column.name}'. Add a header line.")
-    text_is_third = _text_is_third_cell(path, opening)
-    in_title = True
-    for number, line in enumerate(read_lines(path), 1):
-        name, *texts = _ljspeech_cells(line)
-        in_title = in_title and not any(texts) and (not texts or name in ("", "sep=") or " " in name)
-        if in_title or (not any(texts) and (not name or name.startswith(_REMARK_OPENINGS))):
-            continue
-        if not texts or any(texts[2:]):
-            raise InputError(f"{path}, line {number}: expected `name|text` or `name|text|normalized text`.")
-        text = texts[1] if len(texts) > 1 and texts[1] and text_is_third else texts[0]
-        yield number, [name, text, *[None] * len(columns)][: len(columns)]
-
-
-def _text_is_third_cell(path: Path, opening: Sequence[str]) -> bool:
-    """LJSpeech's third cell is the second with its numbers spelled out. In other sets it is something else."""
-    pairs = [cells[1:3] for line in opening if len(cells := _ljspeech_cells(line)) >= 3 and cells[2]]
-    if 2 * sum(_spells_out(*pair) for pair in pairs) > len(pairs) or not pairs:
-        return True
-    seconds, thirds = ({pair[place] for pair in pairs} for place in (0, 1))
-    word_then_phrase = not any(" " in cell for cell in seconds) and 2 * sum(" " in c for c in thirds) > len(thirds)
-    speaker_first = word_then_phrase and len(seconds) < len(thirds)
-    if not speaker_first and (word_then_phrase or 2 * len(seconds) <= len(thirds)):
-        raise InputError(
-            f"{path}: the text could be the second cell or the third, as in {'|'.join(pairs[0])[:80]!r}. Add a header "
-            "line such as `file_name|text|speaker`."
-        )
-    layout = "name|speaker|text" if speaker_first else "name|text|unused"
-    say(f"{path} is read as `{layout}`. A header line such as `file_name|text|description` names the cells.")
-    return speaker_first
-
-
-def _spells_out(written: str, spelled: str) -> bool:
-    """Half of the words remain, or in a script without spaces most of the letters."""
-    first, second = (re.findall(r"[^\W\d_]+", text[:200].casefold()) for text in (written, spelled))
-    letters = SequenceMatcher(None, "".join(first), "".join(second), autojunk=False)
-    return 2 * sum(word in second for word in first) >= len(first) or letters.ratio() >= 0.6
-
-
-def _ljspeech_cells(line: str) -> list[str]:
-    """Quotes are part of the text, unless they are plainly a CSV writer's: around the name, or doubled inside."""
-    cells = [cell.strip() for cell in line.split("|")]
-    return [
-        cell[1:-1].replace('""', '"')
-        if re.fullmatch(r'"(?:[^"]|"")*"', cell) and ('""' in cell or line.startswith('"'))
-        else cell
-        for cell in cells
-    ]
+def _swallows_rows(cells: Sequence[str], delimiter: str, name_at: int) -> bool:
+    """Tell a text of several lines from rows that lie between two stray quotes, and so each name a file."""
+    lines = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if delimiter in line]
+    if name_at < len(cells) and _FILE_NAME.fullmatch(cells[name_at].strip()):
+        at = name_at if 2 * name_at < len(cells) else name_at - len(cells)  # the text may hold delimiters
+        lines = [line for line in lines if any(_FILE_NAME.fullmatch(cell.strip()) for cell in line[at:][:1])]
+    elif delimiter in ",;":  # bare ids tell nothing, and these marks are common in text
+        lines = [line for line in lines if any(re.fullmatch(r"\S*\d\S*", cell) for cell in line[name_at:][:1])]
+    return len(lines) > 1

@@ -5,7 +5,7 @@ import posixpath
 import re
 import sys
 import unicodedata
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +23,7 @@ _SPLIT_WORDS = {
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
+_MOST_WAYS_TO_A_FOLDER = 100
 
 
 class AbsentSplitError(InputError):
@@ -40,31 +41,45 @@ def fold_name(name: str) -> str:
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 
+def real_path(path: Path) -> Path:
+    """Like `Path.resolve`, which before Python 3.13 raises for a link that leads to itself."""
+    return Path(os.path.realpath(path))
+
+
 def walk_folder(
     root: Path, suffixes: Collection[str], without: Collection[Path] = ()
 ) -> Iterator[tuple[str, list[str]]]:
     """Give each folder's prefix ('' or 'a/b/') and its visible files, without touching the files themselves.
 
     Thumbnail folders beside files with these suffixes are passed over, as are a run's generated samples and the
-    folders in `without`. Links are followed, but not in a circle.
+    folders in `without`. Links are followed, except one to a folder in which it lies.
     """
-    unwanted = {folder.resolve() for folder in without} - {root.resolve()}
-    pending: list[tuple[str, frozenset[Path]]] = [("", frozenset())]
+    unwanted = set(map(real_path, without)) - {real_path(root)}
+    pending: list[tuple[str, tuple[Path, ...]]] = [("", ())]
+    ways: Counter[Path] = Counter()
     while pending:
         prefix, ancestors = pending.pop()
-        if (real := (root / prefix).resolve()) in ancestors or real in unwanted:
+        real = real_path(root / prefix)
+        if real in unwanted or (real in ancestors and ancestors[-1].is_relative_to(real)):
             continue
+        ways[real] += 1
+        if real in ancestors or ways[real] > _MOST_WAYS_TO_A_FOLDER:
+            raise InputError(
+                f"The folders in {root} link to each other: {prefix} leads to {real} again, so its files would count "
+                "many times. Remove such links."
+            )
         files, folders = [], []
         try:
             with os.scandir(real) as entries:
                 for entry in entries:
-                    if entry.name.startswith((".", "~$")) or entry.name.lower() in _SYSTEM_FOLDERS:
+                    if (name := entry.name).startswith((".", "~$")) or name.lower() in _SYSTEM_FOLDERS:
                         continue
-                    # A dangling link counts as a file, so that it is reported.
-                    if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
-                        folders.append(entry.name)
-                    elif entry.is_symlink() or entry.is_file():
-                        files.append(entry.name)
+                    if entry.is_file(follow_symlinks=False):
+                        files.append(name)
+                    elif os.path.isdir(entry):  # noqa: PTH112
+                        folders.append(name)
+                    elif entry.is_symlink():  # a dangling or looping one too, so that it is reported
+                        files.append(name)
         except OSError as error:
             raise InputError(f"The folder {root / prefix} cannot be listed: {error.strerror}.") from error
         yield prefix, files
@@ -72,17 +87,22 @@ def walk_folder(
             thumbnails = folder.lower() in _THUMBNAIL_FOLDERS and any(file_suffix(name) in suffixes for name in files)
             generated = folder in _GENERATED_FOLDERS and _RUN_RECORDS.issubset(files)
             if not thumbnails and not generated and not folder.startswith("__"):
-                pending.append((f"{prefix}{folder}/", ancestors | {real}))
+                pending.append((f"{prefix}{folder}/", (*ancestors, real)))
+
+
+def usual_split_name(word: str) -> str:
+    """Give 'validation' for 'dev' and so on, and any other word as it is."""
+    return _SPLIT_WORDS.get(word.lower(), word)
+
+
+def splits_named(name: str, separators: str = r"[-._ 0-9/]") -> set[str]:
+    return {_SPLIT_WORDS[word] for word in re.split(separators, name.lower()) if word in _SPLIT_WORDS}
 
 
 def folders_in_split(prefixes: Collection[str], split: str, root: Path) -> set[str]:
     """Choose the folders that make up a split. Without split folders, everything is for training."""
-
-    def splits_named(prefix: str, separators: str) -> set[str]:
-        return {_SPLIT_WORDS[word] for word in re.split(separators, prefix.lower()) if word in _SPLIT_WORDS}
-
     # `train2017` is a split when `val2017` exists; `10_train station` among other subjects is not.
-    named = {prefix: splits_named(prefix, r"[-._ 0-9/]") for prefix in prefixes}
+    named = {prefix: splits_named(prefix) for prefix in prefixes}
     found = set().union(*named.values())
     if "train" not in found or len(found) < 2:
         named = {prefix: splits_named(prefix, "/") for prefix in prefixes}
@@ -92,7 +112,7 @@ def folders_in_split(prefixes: Collection[str], split: str, root: Path) -> set[s
     if not chosen and wanted == "train":
         chosen = {prefix for prefix in prefixes if not named[prefix]} or set(prefixes)
     if not chosen and prefixes:
-        raise AbsentSplitError(f"{root} has no folder for the split '{split}'.")
+        raise AbsentSplitError(f"{root} has no folder for the split '{split}', and no table such as {split}.csv.")
     return chosen
 
 
@@ -103,6 +123,8 @@ class FileFinder:
         self._root = root
         self._names = names
         self._prefixes = prefixes  # of the folders that hold files
+        real = real_path(root)
+        self._root_spellings = (f"{root.absolute().as_posix()}/", f"{real.as_posix()}/", f"../{real.name}/")
 
     def find(self, written: str, prefix: str) -> tuple[str, bool]:
         """Give the name, relative to the root, for a row of the table in folder `prefix`, and whether it exists.
@@ -111,27 +133,32 @@ class FileFinder:
         """
         if (name := prefix + written) in self._names:
             return name, True
-        if (
-            sys.getfilesystemencoding() == "ascii"
-        ):  # a bare container's locale; the names on disk are UTF-8 all the same
+        if sys.getfilesystemencoding() == "ascii":  # a bare container's locale; names on disk are UTF-8 all the same
             written = os.fsdecode(written.encode())
         written = posixpath.normpath(written.replace("\\", "/"))
         name = posixpath.normpath(posixpath.join(prefix, written))
+        for start in self._root_spellings:  # one file has one name, or it could stray into another split
+            name = name.removeprefix(start) if name.startswith(("/", "../")) or name[1:3] == ":/" else name
         if name in self._names or os.path.isfile(self._root / name):  # noqa: PTH113 - Path raises on a long name
             return name, True
 
-        alike = self._by_last_part.get(fold_name(posixpath.basename(written)), [])
+        last = fold_name(posixpath.basename(written))
+        alike = [file for stem in {last, last.rpartition(".")[0]} for file in self._by_stem.get(stem, "").split("\0")]
+        alike = list(filter(None, alike))
         matches = [file for file in alike if fold_name(name) in self._spellings(file)]
         if not matches:
             matches = [file for file in alike if file.startswith(prefix) and self._is_moved(written, file, prefix)]
         if len(matches) > 1:
             raise LookupError(f"'{written}' could mean {first_few(sorted(matches))}. Write the exact path.")
+        if not matches and os.path.isfile(written):  # noqa: PTH113 - `datasets` reads paths from the working folder
+            whole = Path(written).absolute().as_posix()
+            matches = [whole.removeprefix(start) for start in self._root_spellings if whole.startswith(start)]
         return (matches[0], True) if matches else (name, False)
 
     def _is_moved(self, written: str, file: str, prefix: str) -> bool:
         written, spellings = "/" + fold_name(written), self._spellings(file.removeprefix(prefix))
         if re.match(r"//|/[a-z]:/", written) or written.startswith(
-            f"/{fold_name((self._root / prefix).resolve().name)}/"
+            f"/{fold_name(real_path(self._root / prefix).name)}/"
         ):
             return any(written.endswith("/" + spelling) for spelling in spellings)
         # LJSpeech leaves out `wavs/`. A table with files beside it means those, and never a namesake further down.
@@ -143,9 +170,13 @@ class FileFinder:
         return folded, folded.rpartition(".")[0]
 
     @cached_property
-    def _by_last_part(self) -> dict[str, list[str]]:
-        files = defaultdict(list)
+    def _by_stem(self) -> dict[str, str]:
+        """Namesakes are joined by zero bytes, as a list for each of millions of files would fill the memory."""
+        files: dict[str, str] = {}
+        namesakes: dict[str, list[str]] = {}
         for name in self._names:
-            for spelling in self._spellings(posixpath.basename(name)):
-                files[spelling].append(name)
+            stem = fold_name(name[name.rfind("/") + 1 :]).rpartition(".")[0]
+            if files.setdefault(stem, name) is not name:
+                namesakes.setdefault(stem, [files[stem]]).append(name)
+        files.update((stem, "\0".join(names)) for stem, names in namesakes.items())
         return files

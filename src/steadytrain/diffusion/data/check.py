@@ -1,34 +1,46 @@
 """The one report on the training images, made before any model loads."""
 
+import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 import numpy
 
 from steadytrain.core.console import first_few, say, with_progress
 from steadytrain.core.errors import InputError
-from steadytrain.diffusion.data.decode import BadImageError, verify_image
+from steadytrain.diffusion.data.decode import BadImageError, ImageFacts, verify_image
 from steadytrain.diffusion.data.sources import ImageSet
+from steadytrain.diffusion.options import ImageDataOptions
 
 MAX_IMAGES_CHECKED_AT_START = 10_000
 _NAMES_IN_REPORT = 20
 
 
-def check_images(images: ImageSet, *, skip_bad: bool) -> ImageSet:
+class _Findings(NamedTuple):
+    broken: dict[int, str]  # with the cause
+    uncaptioned: list[int]
+    sizes: dict[int, tuple[int, int]]
+    dark: list[int]
+
+
+def check_images(images: ImageSet, *, skip_bad: bool, resolution: int = 0, by_area: bool = False) -> ImageSet:
     """Print what is wrong with a set, and give the images that can be used.
 
+    Images are too small if their short side is below `resolution`, or with `by_area` their area below its square's.
     Of a set above MAX_IMAGES_CHECKED_AT_START no file is opened, so reading from it may still raise BadImageError.
     """
     survey = images.survey()
     missing = set(survey.missing)
     checked = len(images) <= MAX_IMAGES_CHECKED_AT_START
     if checked:
-        broken, empty = _inspect_images(images, [index for index in range(len(images)) if index not in missing])
+        found = _inspect_images(images, [index for index in range(len(images)) if index not in missing])
     else:
-        broken, empty = {}, [index for index in survey.empty_captions if index not in missing]
+        found = _Findings({}, [index for index in survey.empty_captions if index not in missing], {}, [])
+    broken = found.broken
     bad = sorted(missing | broken.keys())
 
     lines = [f"Images in {images.description}: {len(images) - len(bad):,} usable"]
@@ -41,11 +53,26 @@ def check_images(images: ImageSet, *, skip_bad: bool) -> ImageSet:
         lines.append(
             f"  missing, though the metadata lists them ({len(missing):,}): {_image_names(images, survey.missing)}"
         )
-    if empty:
-        lines.append(f"  empty captions, trained on as they are ({len(empty):,}): {_image_names(images, empty)}")
+    sides = {index: math.sqrt(math.prod(size)) if by_area else min(size) for index, size in found.sizes.items()}
+    small = sorted((index for index, side in sides.items() if side < resolution), key=sides.__getitem__)
+    uncaptioned = "empty captions, trained on as they are"
+    if survey.default_caption:
+        uncaptioned = f"without a caption, trained on with {survey.default_caption!r}"
+    doubts = {
+        uncaptioned: found.uncaptioned,
+        f"enlarged, as they are smaller than --resolution {resolution}": small,
+        "nearly black (10- to 14-bit data in a 16-bit file must be scaled to the full range)": found.dark,
+    }
+    for doubt, indices in doubts.items():
+        if indices:
+            sizes = found.sizes if indices is small else None
+            lines.append(f"  {doubt} ({len(indices):,}): {_image_names(images, indices, sizes=sizes)}")
     for reason, names in survey.left_out.items():
         if names:
             lines.append(f"  left out, {reason} ({len(names):,}): {first_few(names, _NAMES_IN_REPORT)}")
+    for reason, names in survey.unread.items():
+        lines.append(f"  not read, {reason} ({len(names):,}): {first_few(names)}")
+    lines += [f"  {notice}" for notice in survey.code_page.report()]
     if not checked:
         lines.append(f"  with more than {MAX_IMAGES_CHECKED_AT_START:,} images, each file is checked when it is read")
     encoding = sys.stdout.encoding or "utf-8"  # which may be unable to spell a file's name
@@ -64,32 +91,45 @@ def check_images(images: ImageSet, *, skip_bad: bool) -> ImageSet:
     return images.select(numpy.delete(numpy.arange(len(images)), bad))
 
 
-def _inspect_images(images: ImageSet, indices: Sequence[int]) -> tuple[dict[int, str], list[int]]:
-    """Give the cause for each broken image, and the images with an empty caption."""
-    broken, empty = {}, []
+def check_training_images(images: ImageSet, options: ImageDataOptions) -> ImageSet:
+    """Check a set as the flags ask."""
+    return check_images(
+        images, skip_bad=options.skip_bad_samples, resolution=options.resolution, by_area=options.aspect_buckets
+    )
+
+
+def _inspect_images(images: ImageSet, indices: Sequence[int]) -> _Findings:
+    found = _Findings({}, [], {}, [])
     pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))  # decoders release the interpreter's lock
     try:
-        results = pool.map(partial(_inspect_image, images), indices)
-        for index, (cause, captioned) in zip(
-            indices, with_progress(results, "Checking images", len(indices)), strict=True
-        ):
-            if cause:
-                broken[index] = cause
-            elif not captioned:
-                empty.append(index)
+        results = with_progress(pool.map(partial(_inspect_image, images), indices), "Checking images", len(indices))
+        for index, result in zip(indices, results, strict=True):
+            if isinstance(result, str):
+                found.broken[index] = result
+                continue
+            facts, is_captioned = result
+            found.sizes[index] = facts.size
+            if facts.is_dark:
+                found.dark.append(index)
+            if not is_captioned:
+                found.uncaptioned.append(index)
     finally:
         pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the rest
-    return broken, empty
+    return found
 
 
-def _inspect_image(images: ImageSet, index: int) -> tuple[str | None, bool]:
+def _inspect_image(images: ImageSet, index: int) -> tuple[ImageFacts, bool] | str:
     try:
-        verify_image(images.read(index), images.name(index))
-        return None, any(images.captions(index))
+        return verify_image(images.read(index), images.name(index)), not images.lacks_caption(index)
     except BadImageError as error:
-        return str(error), False
+        return str(error)
 
 
-def _image_names(images: ImageSet, indices: Sequence[int], shown: int = _NAMES_IN_REPORT) -> str:
-    names = [images.name(index) for index in indices[:shown]]
+def _image_names(
+    images: ImageSet,
+    indices: Sequence[int],
+    shown: int = _NAMES_IN_REPORT,
+    sizes: Mapping[int, tuple[int, int]] | None = None,
+) -> str:
+    names = [images.name(index) + (" ({}x{})".format(*sizes[index]) if sizes else "") for index in indices[:shown]]
     return first_few(names + [""] * (len(indices) - len(names)), shown)

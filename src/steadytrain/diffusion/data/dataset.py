@@ -12,7 +12,7 @@ import torch
 from PIL import Image, ImageColor
 
 from steadytrain.core.console import warn
-from steadytrain.core.data.cache import TensorCache, cache_key
+from steadytrain.core.data.cache import TensorCache, cache_key, cache_root
 from steadytrain.core.data.fingerprints import ROW_ORDER
 from steadytrain.core.data.sampler import Samples
 from steadytrain.core.errors import InputError
@@ -65,7 +65,10 @@ class TrainingImages(Samples[ImageBatch]):
         self.images, self.options, self.sizes, self.repeats = images, options, sizes, repeats
         self.class_images, self.prior_weight = class_images, prior_weight
         self.lookup: LatentLookup | None = None
-        self._buckets = assign_buckets(images, sizes) if len(sizes) > 1 else np.zeros(len(images), dtype=np.int16)
+        store = None if options.no_cache else cache_root(options)
+        self._buckets = (
+            assign_buckets(images, sizes, store) if len(sizes) > 1 else np.zeros(len(images), dtype=np.int16)
+        )
 
     @property
     def description(self) -> str:  # type: ignore[override]

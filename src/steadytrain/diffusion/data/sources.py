@@ -1,4 +1,4 @@
-"""Captioned images behind one interface, whether they lie in a folder or in a `datasets` data set."""
+"""Captioned images behind one interface, and its form for a folder. `hf_dataset` has that for a data set."""
 
 import io
 import os
@@ -6,19 +6,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy
 
 from steadytrain.core.console import first_few
 from steadytrain.core.data.fingerprints import fingerprint_rows
-from steadytrain.core.data.library import declares_data_files
+from steadytrain.core.data.listing import NO_TEXTS_WANTED, unread_lines
 from steadytrain.core.data.media_folder import MediaFolder, open_media_folder
-from steadytrain.core.data.tables import TABLE_SUFFIXES, Column, cell_texts
-from steadytrain.core.data.walk import file_suffix, walk_folder
+from steadytrain.core.data.tables import Column
+from steadytrain.core.data.walk import file_suffix
 from steadytrain.core.errors import InputError
-from steadytrain.core.files import existing_folder, sampled_checksum
+from steadytrain.core.files import existing_folder, sampled_checksum, stamp_of_files
+from steadytrain.core.text import CodePage
 from steadytrain.diffusion.data.decode import (
     IMAGE_SUFFIXES,
     MAX_IMAGE_BYTES,
@@ -26,12 +26,11 @@ from steadytrain.diffusion.data.decode import (
     image_size,
     image_size_in_file,
 )
-from steadytrain.diffusion.data.hf_dataset import load_image_dataset
 
 MOST_IMAGES_FINGERPRINTED = 1000
 MOST_FILES_KNOWN_BY_CONTENT = 50_000  # opening more would hold up each start
 _UNREAD_IMAGE_SUFFIXES = {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".jxl", ".exr", ".svg"}
-_PACKED_DATA_SUFFIXES = {".parquet", ".arrow", ".tar"}
+CAPTION_ADVICE = "to train on captions, add --caption_column with their column's name, or with `text` for .txt files"
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,9 @@ class ImageSurvey:
     missing: Sequence[int] = ()
     empty_captions: Sequence[int] = ()
     left_out: dict[str, list[str]] = field(default_factory=dict)  # names by reason
+    unread: dict[str, list[str]] = field(default_factory=dict)  # tables, columns and caption files, by reason
+    default_caption: str = ""  # what stands in for empty captions
+    code_page: CodePage = field(default_factory=CodePage)
 
 
 class ImageSet(ABC):
@@ -79,6 +81,14 @@ class ImageSet(ABC):
             "the images": lambda index: index % stride == 0 and self.identity(index),
         }
         return fingerprint_rows(len(self), {title: unless_bad(read) for title, read in columns.items()})
+
+    def lacks_caption(self, index: int) -> bool:
+        """Tell whether the image should have a caption of its own, and has none."""
+        return not any(self.captions(index))
+
+    def stamp(self, index: int) -> str | None:
+        """Give a hex digest that changes whenever the image may have, without reading it; None if there is none."""
+        return None
 
     def survey(self) -> ImageSurvey:
         """Tell what listing the images has already shown."""
@@ -125,6 +135,12 @@ class _SelectedImages(ImageSet):
     def identity(self, index: int) -> str:
         return self._whole.identity(int(self._indices[index]))
 
+    def lacks_caption(self, index: int) -> bool:
+        return self._whole.lacks_caption(int(self._indices[index]))
+
+    def stamp(self, index: int) -> str | None:
+        return self._whole.stamp(int(self._indices[index]))
+
     def survey(self) -> ImageSurvey:
         def among_selected(indices: Sequence[int]) -> list[int]:
             return numpy.flatnonzero(numpy.isin(self._indices, indices)).tolist()
@@ -141,6 +157,7 @@ class _FolderImages(ImageSet):
         self._folder = folder
         self._captioned = captioned
         self._default_caption = default_caption or ""
+        self._start = os.path.join(folder.root, "")  # noqa: PTH118 - for millions of files, strings are faster
 
     def __len__(self) -> int:
         return len(self._folder)
@@ -149,8 +166,17 @@ class _FolderImages(ImageSet):
         return self._folder.name(index)
 
     def captions(self, index: int) -> tuple[str, ...]:
+        return (self._captioned and self._own_captions(index)) or (self._default_caption,)
+
+    def lacks_caption(self, index: int) -> bool:
+        return not self._own_captions(index) if self._captioned else not self._default_caption
+
+    def stamp(self, index: int) -> str:
+        return stamp_of_files([self._start + self.name(index)], "")
+
+    def _own_captions(self, index: int) -> tuple[str, ...]:
         try:
-            return (self._captioned and self._folder.texts(index)) or (self._default_caption,)
+            return self._folder.texts(index)
         except InputError as error:
             raise BadImageError(f"{self.name(index)}: {error}") from error
 
@@ -174,88 +200,22 @@ class _FolderImages(ImageSet):
         left_out = {
             "images without a metadata row or caption file": folder.without_text,
             "images in a format that is not read (convert them to PNG or JPEG)": unread,
-            "folders outside the train split": folder.other_splits,
+            "folders and tables outside the train split": folder.other_splits,
         }
-        empty = folder.with_empty_cell().tolist() if self._captioned and not self._default_caption else []
-        return ImageSurvey(folder.missing.tolist(), empty, left_out)
+        empty = folder.with_empty_cell().tolist() if self._captioned else []
+        return ImageSurvey(
+            folder.missing.tolist(), empty, left_out, folder.unread, self._default_caption, folder.code_page
+        )
 
     @contextmanager
     def _opened(self, index: int) -> Iterator[BinaryIO]:
         try:
-            with self._folder.path(index).open("rb") as file:
+            with open(self._start + self.name(index), "rb") as file:  # noqa: PTH123
                 if os.fstat(file.fileno()).st_size > MAX_IMAGE_BYTES:
                     raise BadImageError(f"{self.name(index)}: larger than the limit of {MAX_IMAGE_BYTES:,} bytes")
                 yield file
         except (OSError, ValueError) as error:
             raise BadImageError(f"{self.name(index)}: {getattr(error, 'strerror', error)}") from error
-
-
-class _DatasetImages(ImageSet):
-    """Reads single cells of the memory-mapped table, so that asking for a caption never loads an image."""
-
-    def __init__(
-        self, dataset: Any, description: str, image_column: str, caption_column: str | None, default_caption: str | None
-    ) -> None:
-        self.description = description
-        self._table = dataset.data
-        self._image_column = image_column
-        self._caption_column = caption_column
-        self._class_names = getattr(dataset.features.get(caption_column), "names", None)
-        self._default_caption = default_caption or ""
-
-    def __len__(self) -> int:
-        return self._table.num_rows
-
-    def name(self, index: int) -> str:
-        path = self._image_field(index, "path")
-        return f"row {index} ({Path(path.partition('::')[0]).name})" if path else f"row {index}"
-
-    def captions(self, index: int) -> tuple[str, ...]:
-        value = self._cell(index, self._caption_column).as_py() if self._caption_column else None
-        if self._class_names and value is not None:
-            value = self._class_names[value] if value >= 0 else None
-        try:
-            return cell_texts(value) or (self._default_caption,)
-        except ValueError as error:
-            raise BadImageError(f"{self.name(index)}: in the column '{self._caption_column}', {error}") from error
-
-    def read(self, index: int) -> bytes:
-        if (data := self._image_field(index, "bytes")) is not None:
-            return data
-        with self._opened(index) as file:
-            return file.read()
-
-    def size(self, index: int) -> tuple[int, int]:
-        if (data := self._image_field(index, "bytes")) is not None:
-            return image_size(data, self.name(index))
-        with self._opened(index) as file:
-            return image_size_in_file(file, self.name(index))
-
-    def _cell(self, index: int, column: str) -> Any:
-        if not 0 <= index < len(self):
-            raise IndexError(index)
-        return self._table.fast_slice(index, 1).column(column)[0]
-
-    def _image_field(self, index: int, key: str) -> Any:
-        cell = self._cell(index, self._image_column)
-        if not cell.is_valid:
-            return None
-        if cell.type.num_fields:
-            return cell[key].as_py() if key in cell else None
-        return cell.as_py() if key == "bytes" else None
-
-    @contextmanager
-    def _opened(self, index: int) -> Iterator[BinaryIO]:
-        # Unlike `open`, it also reads files inside archives and on the hub.
-        from datasets.utils.file_utils import xopen
-
-        if not (path := self._image_field(index, "path")):
-            raise BadImageError(f"{self.name(index)}: the row has no image")
-        try:
-            with xopen(path, "rb") as file:
-                yield file
-        except (OSError, ValueError) as error:
-            raise BadImageError(f"{self.name(index)}: {error}") from error
 
 
 def open_image_folder(
@@ -265,11 +225,13 @@ def open_image_folder(
     image_column: str = "image",
     caption_column: str | None = "text",
     default_caption: str | None = None,
+    text_encoding: str | None = None,
+    caption_advice: str = CAPTION_ADVICE,
 ) -> ImageSet:
     """List a folder's images, with captions from metadata tables or text files. No image is opened.
 
     With `caption_column=None` every image gets `default_caption`; otherwise that stands in for empty captions and
-    absent caption files.
+    absent caption files. `caption_advice` is what the report says of captions that are then not read.
     """
     # `datasets` calls the column `file_name` "image", and the column `x_file_name` "x".
     names = ("file_name", "image_file_name") if image_column == "image" else (image_column, f"{image_column}_file_name")
@@ -279,61 +241,21 @@ def open_image_folder(
         file_column=Column(names[0], "--image_column", other_names=(names[1], image_column)),
         text_columns=[] if caption_column is None else [Column(caption_column, "--caption_column")],
         keep_without_text=default_caption is not None,
+        text_encoding=text_encoding,
     )
+    if NO_TEXTS_WANTED in folder.unread:
+        folder.unread[f"{NO_TEXTS_WANTED} ({caption_advice})"] = folder.unread.pop(NO_TEXTS_WANTED)
     if len(folder):
         return _FolderImages(folder, path, caption_column is not None, default_caption)
     if folder.without_text:
-        tables = [name for name in folder.other_files if file_suffix(name) in (*TABLE_SUFFIXES, ".json", ".xlsx")]
-        unread = f" Tables under other names are not read: {first_few(tables)}." if tables else ""
+        unread = {**folder.unread, "folders and tables outside the train split": folder.other_splits}
         raise InputError(
             f"{flag}: no image in {path} has a caption ({first_few(folder.without_text, 3)}). Put a .txt file of the "
             f"same name beside each, or give each a row in a metadata.csv or metadata.jsonl with the columns "
-            f"'{names[0]}' and '{caption_column}'.{unread}"
+            f"'{names[0]}' and '{caption_column}'.{unread_lines(unread)}"
         )
     found = f" It holds {first_few(folder.other_files)}." if folder.other_files else ""
     raise InputError(
         f"{flag}: there are no images in {path} or below it.{found} Unpack any archives; "
         "parquet and Arrow data sets go in --dataset_name."
     )
-
-
-def open_image_dataset(
-    name: str,
-    *,
-    config_name: str | None,
-    data_dir: str | None,
-    image_column: str,
-    caption_column: str | None,
-    default_caption: str | None = None,
-    cache_dir: str | None,
-    token: str | None,
-) -> ImageSet:
-    """Open the train split of a data set on the hub or on disk. Captions are treated as in `open_image_folder`."""
-    if config_name in (None, "default") and (folder := _plain_image_folder(name, data_dir)):
-        return open_image_folder(
-            folder,
-            flag="--dataset_name",
-            image_column=image_column,
-            caption_column=caption_column,
-            default_caption=default_caption,
-        )
-    dataset, image_column, caption_column = load_image_dataset(
-        name, config_name, data_dir, image_column, caption_column, cache_dir, token
-    )
-    return _DatasetImages(dataset, name, image_column, caption_column, default_caption)
-
-
-def _plain_image_folder(name: str, data_dir: str | None) -> str | None:
-    if name == "imagefolder" and data_dir:
-        return data_dir
-    root = Path(os.path.expanduser(name))  # noqa: PTH111 - Path raises for an unknown user
-    if not name or not os.path.isdir(root) or declares_data_files(root):  # noqa: PTH112
-        return None
-    folder = existing_folder(str(root / data_dir), "--train_data_dir") if data_dir else root
-    suffixes = {
-        file_suffix(file)
-        for _, files in walk_folder(folder, IMAGE_SUFFIXES)
-        for file in files
-        if file.lower() != "metadata.parquet"
-    }
-    return str(folder) if suffixes & IMAGE_SUFFIXES and not suffixes & _PACKED_DATA_SUFFIXES else None

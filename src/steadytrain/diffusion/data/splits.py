@@ -14,11 +14,12 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
 from steadytrain.core.randomness import derive_seed
 from steadytrain.diffusion.data.buckets import bucket_sizes
-from steadytrain.diffusion.data.check import check_images
+from steadytrain.diffusion.data.check import check_training_images
 from steadytrain.diffusion.data.crops import Size
 from steadytrain.diffusion.data.dataset import EvaluationImages, TrainingImages
 from steadytrain.diffusion.data.decode import BadImageError
-from steadytrain.diffusion.data.sources import ImageSet, open_image_dataset, open_image_folder, unless_bad
+from steadytrain.diffusion.data.hf_dataset import open_image_dataset
+from steadytrain.diffusion.data.sources import ImageSet, open_image_folder, unless_bad
 from steadytrain.diffusion.grids import contact_sheet
 from steadytrain.diffusion.options import ImageOptions, TextToImageOptions
 
@@ -69,6 +70,7 @@ def open_training_set(
             default_caption=default_caption,
             cache_dir=options.cache_dir,
             token=options.hub_token,
+            text_encoding=options.text_encoding,
         )
     root = Path(options.dataset_name or "", folder or "").expanduser().resolve()
     others = (options.output_dir, f"{options.output_dir}/samples", options.eval_data_dir, class_folder)
@@ -91,7 +93,7 @@ def open_captioned_images(options: TextToImageOptions, seed: int) -> ImageSet:
     if options.max_train_samples:
         order = np.random.default_rng(derive_seed(seed, "subset")).permutation(len(images))
         images = images.select(np.sort(order[: options.max_train_samples]))
-    return check_images(images, skip_bad=options.skip_bad_samples)
+    return check_training_images(images, options)
 
 
 def split_image_data(
@@ -107,7 +109,7 @@ def split_image_data(
     held_out = None
     if options.eval_data_dir:
         held_out = _open_folder(options, options.eval_data_dir, "--eval_data_dir", default_caption)
-        held_out = check_images(held_out, skip_bad=options.skip_bad_samples)
+        held_out = check_training_images(held_out, options)
     elif options.eval_fraction:
         choose = _held_out_by_position if options.eval_split == "position" else _held_out_by_image
         is_held = choose(images, options.eval_fraction)
@@ -161,6 +163,7 @@ def _open_folder(options: ImageOptions, folder: str, flag: str, default_caption:
         image_column=options.image_column,
         caption_column=options.caption_column,
         default_caption=default_caption,
+        text_encoding=options.text_encoding,
     )
 
 

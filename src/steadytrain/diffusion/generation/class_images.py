@@ -13,7 +13,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.files import existing_folder
 from steadytrain.core.loop.run import Run
 from steadytrain.core.models.precision import autocast_to
-from steadytrain.diffusion.data.check import check_images
+from steadytrain.diffusion.data.check import check_training_images
 from steadytrain.diffusion.data.decode import IMAGE_SUFFIXES
 from steadytrain.diffusion.data.sources import ImageSet, open_image_folder
 from steadytrain.diffusion.generation.validation import image_seed, save_png
@@ -37,10 +37,14 @@ class ClassImages:
         if not self._present():
             return None
         images = open_image_folder(
-            str(self._folder), flag="--class_data_dir", caption_column=None, default_caption=self._prompt
+            str(self._folder),
+            flag="--class_data_dir",
+            caption_column=None,
+            default_caption=self._prompt,
+            caption_advice="all class images get --class_prompt",
         )
         images = images.select(range(min(len(images), self._count)))
-        return check_images(images, skip_bad=self._options.skip_bad_samples)
+        return check_training_images(images, self._options)
 
     def fill(
         self, run: Run, load: Callable[[], Callable[..., list[Image.Image]]], dtype: torch.dtype, batch_size: int

@@ -36,6 +36,7 @@ class SpeechSamples(Samples[SpeechBatch]):
     def __init__(self, clips: PreparedClips, assets: ParlerAssets, options: ParlerOptions) -> None:
         self.clips, self.options = clips, options
         self.description_pad, self.prompt_pad = (tokenizer.pad_token_id for tokenizer in assets.tokenizers.both())
+        self.usual_description = clips.usual_description(assets)
         self.codebooks = assets.config.decoder.num_codebooks
         self.label_steps = clips.label_steps()
         self.prompt_lengths = clips.token_counts("prompt_input_ids")

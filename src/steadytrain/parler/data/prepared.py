@@ -5,6 +5,7 @@ The columns are those of parler-tts's `--save_to_disk`, with the names and texts
 
 import itertools
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 from functools import cached_property
@@ -23,6 +24,7 @@ from steadytrain.core.files import flush_to_disk
 from steadytrain.parler.cli.data_options import ClipFilterOptions
 from steadytrain.parler.cli.options import ParlerOptions
 from steadytrain.parler.data.clips import count_of_clips
+from steadytrain.parler.data.seal import damage_in_table, seal_table
 from steadytrain.parler.modeling.assets import ParlerAssets
 
 PREPARED_FORMAT_VERSION = 1
@@ -38,6 +40,7 @@ PREPARED_SCHEMA = pyarrow.schema(
     }
 )
 ROWS_TOKENIZED_AGAIN = 200
+ROWS_ASKED_FOR_DESCRIPTION = 1000
 
 
 def mapped_batches(path: Path) -> pyarrow.RecordBatchReader:
@@ -51,11 +54,12 @@ def write_prepared_rows(path: Path, rows: Iterator[dict[str, Any]], rows_at_once
 
 
 def join_prepared_parts(parts: Iterable[Path], whole: Path, notes: dict[str, Any]) -> None:
-    notes = {"format_version": PREPARED_FORMAT_VERSION} | notes
+    notes = {"format_version": PREPARED_FORMAT_VERSION, "sealed": True} | notes
     with pyarrow.ipc.new_stream(str(whole), PREPARED_SCHEMA.with_metadata({"notes": json.dumps(notes)})) as writer:
         for part in parts:
             for batch in mapped_batches(part):
                 writer.write_batch(batch)
+    seal_table(whole)
     flush_to_disk(whole)
 
 
@@ -107,6 +111,14 @@ class PreparedClips:
         codebooks = self.table["labels"][row].values
         return torch.from_numpy(codebooks.flatten().to_numpy().astype(numpy.int64)).view(len(codebooks), -1).T
 
+    def usual_description(self, assets: ParlerAssets) -> str:
+        """Give the description that is commonest in an even sample of the clips."""
+        rows = range(0, len(self), max(1, len(self) // ROWS_ASKED_FOR_DESCRIPTION))
+        tokens = [tuple(self.tokens("input_ids", row)) for row in rows]
+        usual = Counter(tokens).most_common(1)[0][0]
+        # parler-tts keeps no texts
+        return self.text("description", rows[tokens.index(usual)]) or assets.tokenizers.both()[0].decode(list(usual))
+
     def token_counts(self, column: str) -> numpy.ndarray:
         return numpy.concatenate([chunk.value_lengths() for chunk in self.table[column].chunks])
 
@@ -135,7 +147,14 @@ def prepared_sets_in(folder: Path, split: str) -> list[PreparedClips]:
 
 def choose_prepared_set(folder: Path, split: str, assets: ParlerAssets, options: ParlerOptions) -> PreparedClips:
     """Take the one set that fits the model."""
-    found = [clips for clips in prepared_sets_in(folder, split) if len(clips)]
+    found = prepared_sets_in(folder, split)
+    for path in (path for clips in found for path in clips.paths):
+        if damage := damage_in_table(path):
+            raise InputError(
+                f"--save_to_disk: {path} is damaged ({damage}). Restore it, or add --{split}_dataset_name to prepare "
+                "the data again."
+            )
+    found = [clips for clips in found if len(clips)]
     if not found:
         raise InputError(f"--save_to_disk: {folder} holds no prepared {split} data. Add --{split}_dataset_name.")
     fitting = [clips for clips in found if not prepared_misfit(clips, assets)]

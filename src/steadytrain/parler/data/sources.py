@@ -9,8 +9,18 @@ from typing import Any
 import pyarrow
 
 from steadytrain.core.console import first_few, say
-from steadytrain.core.data.library import is_saved_dataset, locate_dataset, open_dataset_split
-from steadytrain.core.data.media_folder import METADATA_NAMES, TEXT_FILE_SUFFIXES, MediaFolder, open_media_folder
+from steadytrain.core.data.library import (
+    dataset_home,
+    is_saved_dataset,
+    is_text_type,
+    linked_file,
+    locate_dataset,
+    open_dataset_split,
+    rows_of_split,
+    split_name,
+)
+from steadytrain.core.data.listing import METADATA_NAMES, TEXT_FILE_SUFFIXES, unread_lines
+from steadytrain.core.data.media_folder import MediaFolder, open_media_folder
 from steadytrain.core.data.tables import Column
 from steadytrain.core.data.walk import AbsentSplitError, file_suffix, walk_folder
 from steadytrain.core.errors import InputError
@@ -38,6 +48,7 @@ class SourceReader:
     cache_dir: str | None = None
     token: str | None = field(default=None, repr=False)
     workers: int | None = None
+    text_encoding: str | None = None
 
     def open(self, wanted: SourceName) -> ClipSource:
         source = self.read_sound(wanted)
@@ -119,9 +130,10 @@ class SourceReader:
                 suffixes=AUDIO_SUFFIXES,
                 file_column=Column("file_name", other_names=("file", "path", self.audio_column)),
                 text_columns=self.text_columns(required=needs_texts),
-                split=splits[0],
+                split=split_name(splits[0]),
                 in_row_order=True,  # metadata sets and row counts go by position
                 without=self.foreign_folders,
+                text_encoding=self.text_encoding,
             )
         except AbsentSplitError:
             if len(splits) == 1:
@@ -136,17 +148,19 @@ class SourceReader:
 
     def read_folder(self, root: Path, splits: tuple[str, ...], needs_texts: bool) -> ClipSource:
         folder = self.list_folder(root, splits, needs_texts)
-        rows = range(len(folder))
+        rows = rows_of_split(splits[0], len(folder))
         paths = [os.fsencode(folder.path(row)) for row in rows]
         texts = [[(folder.texts(row, column) or (None,))[0] for row in rows] for column in range(3)]
         prompts, descriptions, ids = (pyarrow.chunked_array([column], pyarrow.large_string()) for column in texts)
+        if remarks := unread_lines(folder.unread) + "".join(f"\n  {line}" for line in folder.code_page.report()):
+            say(f"In {root}:{remarks}")
         left_out = {
             "without a transcript": folder.without_text,
             "in a format that cannot be read (convert them to WAV or FLAC)": unsupported_sound_files(folder),
         }
         return ClipSource(
             name=str(root),
-            length=len(folder),
+            length=len(rows),
             stamp=stamp_of_files(paths, repr((texts, left_out))),
             header=[],
             audio=pyarrow.StructArray.from_arrays([pyarrow.array(paths, pyarrow.large_binary())], ["path"]),
@@ -166,11 +180,16 @@ class SourceReader:
             cache_dir=self.cache_dir,
             token=self.token,
             workers=self.workers,
+            text_encoding=self.text_encoding,
         )
         table = dataset.data.table  # the stored bytes: the library would need torchcodec to decode them
         columns = [Column(self.audio_column), *self.text_columns()]
         places = [column.find(table.column_names, f"The data set {name}") for column in columns]
         audio, prompts, descriptions, ids = (None if place is None else table.column(place) for place in places)
+        if audio is not None and is_text_type(audio.type) and (home := dataset_home(name)):
+            audio = pyarrow.chunked_array(
+                [[path and linked_file(path, home) for path in audio.to_pylist()]], audio.type
+            )
         files = [*(file["filename"] for file in dataset.cache_files), *linked_audio_files(audio)]
         stamp = stamp_of_files(files, f"{name} {split} {len(table)} {places} {'' if files else dataset._fingerprint}")
         return ClipSource(name, len(table), stamp, table.column_names, audio, prompts, descriptions, ids)
@@ -221,5 +240,5 @@ def linked_audio_files(audio: Any) -> Iterator[str]:
         chunk = getattr(chunk, "storage", chunk)
         if pyarrow.types.is_struct(chunk.type) and {"bytes", "path"} <= set(chunk.type.names):
             chunk = chunk.field("path").filter(chunk.field("bytes").is_null())
-        if pyarrow.types.is_string(chunk.type) or pyarrow.types.is_large_string(chunk.type):
+        if is_text_type(chunk.type):
             yield from chunk.drop_null().to_pylist()

@@ -26,6 +26,7 @@ from steadytrain.parler.data.prepared import (
     prepared_sets_in,
     write_prepared_rows,
 )
+from steadytrain.parler.data.seal import damage_in_table
 from steadytrain.parler.data.sources import SourceReader
 from steadytrain.parler.modeling.assets import ParlerAssets
 
@@ -61,6 +62,7 @@ class SpeechSplit:
             cache_dir=options.cache_dir,
             token=options.model_files.token,
             workers=options.preprocessing_num_workers,
+            text_encoding=options.text_encoding,
         )
         try:
             return [reader.open(wanted) for wanted in self.names]
@@ -78,7 +80,7 @@ class SpeechSplit:
         ranks = self.run.ranks
         if self.sources:
             path = ranks.on_main(lambda: self.path_for(assets))
-            if self.options.overwrite_cache or not ranks.on_main(path.exists):
+            if self.options.overwrite_cache or not ranks.on_main(lambda: self.is_ready(path)):
                 self.write(path, assets)
             clips = PreparedClips([path])
         else:
@@ -86,6 +88,13 @@ class SpeechSplit:
         with ranks.together():
             self.review(clips)
         return clips
+
+    def is_ready(self, path: Path) -> bool:
+        if not path.exists():
+            return False
+        if damage := damage_in_table(path):
+            warn(f"The prepared data {path} is damaged ({damage}), and is prepared again.")
+        return not damage
 
     def path_for(self, assets: ParlerAssets) -> Path:
         """Name the file after all that went into it: first the settings, then the state of the data's files."""

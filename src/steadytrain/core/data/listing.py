@@ -1,0 +1,169 @@
+"""What a data folder holds: its images or sound files, the tables and text files that describe them, and its splits."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from steadytrain.core.console import first_few
+from steadytrain.core.data.tables import TABLE_SUFFIXES
+from steadytrain.core.data.walk import (
+    file_suffix,
+    fold_name,
+    folders_in_split,
+    splits_named,
+    usual_split_name,
+    walk_folder,
+)
+from steadytrain.core.errors import InputError
+
+TEXT_FILE_SUFFIXES = (".txt", ".caption")
+METADATA_NAMES = tuple(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)
+NO_TEXTS_WANTED = "tables and text files"  # the cause in `unread` that the caller knows the remedy for
+_ALL_TABLE_SUFFIXES = (*TABLE_SUFFIXES, ".json", ".xlsx", ".xls", ".ods", ".numbers", ".ndjson")
+
+
+class FolderTable(NamedTuple):
+    prefix: str
+    name: str
+    place: str  # the folder that it stands for when splits are chosen: `train/` for `train.csv`
+    is_of_split: bool = False  # then its rows count wherever their files lie
+
+
+def is_table_name(name: str, split: str = "train") -> bool:
+    return name.lower() in (*METADATA_NAMES, "metadata.json") or bool(_split_of_table(name, split))
+
+
+def unread_lines(unread: Mapping[str, Sequence[str]]) -> str:
+    return "".join(
+        f"\n  not read, {why} ({len(names):,}): {first_few(names)}" for why, names in unread.items() if names
+    )
+
+
+def _split_of_table(name: str, split: str) -> str | None:
+    """Give the word for the split in a name such as `train.csv` or `metadata_test.jsonl`."""
+    if file_suffix(name) not in (*TABLE_SUFFIXES, ".json"):
+        return None
+    word = re.sub(r"(?i)^metadata[-_.]|[-_.]metadata$", "", name.rpartition(".")[0])
+    return word if word == split or splits_named(word, "/") else None
+
+
+def _with_ancestors(prefixes: Iterable[str]) -> set[str]:
+    return {prefix[: slash.end()] for prefix in prefixes for slash in re.finditer("^|/", prefix)}
+
+
+class FolderListing:
+    """Folders are known by their prefixes, '' or 'a/b/'. `chosen` has those of the split, and `tables` its tables."""
+
+    def __init__(
+        self, root: Path, suffixes: Collection[str], split: str, without: Collection[Path], reads_texts: bool
+    ) -> None:
+        self.root, self.split, self.reads_texts = root, split, reads_texts
+        self.media: dict[str, list[str]] = {}  # names from the root
+        self.others: dict[str, list[str]] = {}  # names inside the folder
+        for prefix, files in walk_folder(root, suffixes, without):
+            names, self.others[prefix] = [], []
+            for name in files:
+                if file_suffix(name) in suffixes:
+                    names.append(prefix + name)
+                else:
+                    self.others[prefix].append(name)
+            if names:
+                self.media[prefix] = names
+        self.tables: list[FolderTable] = []
+        self.other_tables: list[str] = []  # of other splits, unless they lie in such a split's own folder
+        self._passed_over: set[str] = set()
+        self.chosen = self._choose_split(self._find_tables() if reads_texts else [])
+        self._table_prefixes = {table.prefix for table in self.tables}
+
+    def is_under_table(self, prefix: str) -> bool:
+        return not self._table_prefixes.isdisjoint(_with_ancestors([prefix]))
+
+    def text_files(self, prefix: str, names: Sequence[str]) -> dict[str, str]:
+        """Pair `a.png` with `a.png.txt`, `a.txt` or `a.caption`; with the exact spelling if there are several."""
+        exact: dict[str, str] = {}
+        folded: dict[str, str] = {}
+        for suffix in TEXT_FILE_SUFFIXES:
+            for other in sorted(other for other in self.others[prefix] if file_suffix(other) == suffix):
+                text_file = prefix + other
+                stem = text_file[: -len(suffix)]
+                exact.setdefault(stem, text_file)
+                folded.setdefault(fold_name(stem), text_file)
+        pairs = {}
+        for name in names if exact else ():
+            stem = name.rpartition(".")[0]
+            found = exact.get(name) or exact.get(stem) or folded.get(fold_name(name)) or folded.get(fold_name(stem))
+            if found:
+                pairs[name] = found
+        return pairs
+
+    def unread(self, read_text_files: Collection[str]) -> dict[str, list[str]]:
+        """Name the split's tables and text files that play no part, by cause and remedy."""
+        read = self._passed_over | {table.prefix + table.name for table in self.tables}
+        runs = tuple(prefix for prefix, names in self.others.items() if "options.json" in names)
+        unread = defaultdict(list)
+        for prefix, names in self.others.items():
+            in_other_split = prefix in self.media and prefix not in self.chosen and prefix not in self._table_prefixes
+            if in_other_split or (prefix.startswith(runs) and prefix not in self.media):
+                continue
+            text_cause = "text files without a file of their name, or second to another (rename or remove them)"
+            if self.is_under_table(prefix):
+                text_cause = "text files, as a table has the last word (move them into it, or remove the table)"
+            for name in names:
+                if (file := prefix + name) in read_text_files or file in read:
+                    continue
+                if file_suffix(name) in TEXT_FILE_SUFFIXES:
+                    unread[text_cause if self.reads_texts else NO_TEXTS_WANTED].append(file)
+                elif is_table_name(name, self.split):
+                    cause = "tables, as another table or text files come first (remove those to use these)"
+                    unread[cause if self.reads_texts else NO_TEXTS_WANTED].append(file)
+                elif file_suffix(name) in _ALL_TABLE_SUFFIXES and name not in ("options.json", "metrics.jsonl"):
+                    unread["tables under other names (save as metadata.csv or metadata.jsonl to use one)"].append(file)
+        return {cause: sorted(files) for cause, files in unread.items()}
+
+    def _find_tables(self) -> list[FolderTable]:
+        """Names such as `metadata.json` and `train.csv` have other uses too, so they count only for want of others."""
+        tables, candidates = [], []
+        for prefix, names in self.others.items():
+            named = sorted(name for name in names if is_table_name(name, self.split))
+            tables += [FolderTable(prefix, name, prefix) for name in named if name.lower() in METADATA_NAMES]
+            words = {name: word for name in named if (word := _split_of_table(name, self.split))}
+            candidates += [FolderTable(prefix, name, f"{prefix}{word}/") for name, word in words.items()] or [
+                FolderTable(prefix, name, prefix) for name in named if name.lower() == "metadata.json"
+            ]
+        if not candidates:
+            return tables
+        with_table = {table.prefix for table in tables}
+        with_text_files = (prefix for prefix, names in self.media.items() if self.text_files(prefix, names))
+        described = _with_ancestors([*with_table, *with_text_files])
+        undescribed = _with_ancestors(self.media) - described
+        return tables + [
+            table
+            for table in candidates
+            if not described or (table.prefix in undescribed and with_table.isdisjoint(_with_ancestors([table.prefix])))
+        ]
+
+    def _choose_split(self, tables: Sequence[FolderTable]) -> set[str]:
+        """A table that is named after a split, or lies alone in a folder that is, makes one as that folder would."""
+        above_media = _with_ancestors(self.media)
+        words = {table: splits_named(table.place) | ({self.split} & set(table.place.split("/"))) for table in tables}
+        places = self.media.keys() | {t.place for t in tables if words[t] and t.place not in above_media}
+        chosen = folders_in_split(places, self.split, self.root)
+        above_chosen, above_any = _with_ancestors(chosen), _with_ancestors(places)
+        rivals = defaultdict(list)
+        for table in tables:
+            is_named = usual_split_name(self.split) in words[table] and table.place not in above_media
+            if table.place in above_chosen or table.place not in above_any or is_named:
+                self.tables.append(table._replace(is_of_split=bool(words[table]) and table.place in above_chosen))
+                rivals[table.prefix].append(table.name)
+            else:
+                self._passed_over.add(table.prefix + table.name)
+                if table.place not in above_media:
+                    self.other_tables.append(table.prefix + table.name)
+        for prefix, names in rivals.items():
+            if len(names) > 1:
+                raise InputError(
+                    f"{self.root / prefix} has several tables: {first_few(names)}. Keep the one that is right."
+                )
+        return chosen

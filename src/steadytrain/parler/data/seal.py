@@ -1,0 +1,40 @@
+"""Finding damage in a prepared table before it is trained on. Arrow itself trusts every byte that it maps."""
+
+import json
+import mmap
+from pathlib import Path
+
+import pyarrow
+import xxhash
+
+from steadytrain.core.files import file_checksum
+
+# The checksum follows the end of the Arrow stream, where no reader looks, so the table stays one file.
+SEAL_MARK = b"xxh3_128"
+SEAL_BYTES = len(SEAL_MARK) + 32
+# 500 steps of the code 0, about six seconds. A failing disk zeroes more than that, and a codec does not.
+ZEROS_OF_A_HOLE = 1000
+
+
+def seal_table(path: Path) -> None:
+    checksum = file_checksum(path)
+    with path.open("ab") as file:
+        file.write(SEAL_MARK + checksum.encode())
+
+
+def damage_in_table(path: Path) -> str | None:
+    """Say what is wrong with a file. One from release 0.1 or parler-tts has no checksum, so only its form can tell."""
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            if (seal := data[-SEAL_BYTES:]).startswith(SEAL_MARK):
+                with memoryview(data) as view:
+                    checksum = xxhash.xxh3_128_hexdigest(view[:-SEAL_BYTES])
+                return None if seal == SEAL_MARK + checksum.encode() else "its checksum is wrong"
+            table = pyarrow.ipc.open_stream(pyarrow.memory_map(str(path))).read_all()
+            table.validate(full=True)
+            notes = json.loads((table.schema.metadata or {}).get(b"notes", "{}"))
+            if notes.get("sealed") or (notes and data[-8:] != b"\xff" * 4 + bytes(4)):
+                return "its end is missing"
+            return "part of it is zeros" if notes and data.find(bytes(ZEROS_OF_A_HOLE)) >= 0 else None
+    except (OSError, ValueError, pyarrow.ArrowException) as error:
+        return str(error).splitlines()[0].rstrip(".")
