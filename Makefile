@@ -1,4 +1,5 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.14
 OUT ?= demo-output
 JOBS ?= 2
 BIN := .venv/bin
@@ -6,7 +7,7 @@ READY := .venv/.ready
 # DeepSpeed looks for the ninja that it installed.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup demo test test-slow test-gpu lint standalone
+.PHONY: setup demo test test-slow test-gpu test-python lint standalone
 
 setup: $(READY)
 
@@ -26,6 +27,12 @@ test-slow: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -m cuda --require-gpu
+
+# The options rest on how Python stores annotations, and need no torch to test.
+test-python:
+	$(NEWEST_PYTHON) -m venv --clear .venv/newest
+	.venv/newest/bin/python -m pip install --quiet pytest tqdm
+	PYTHONPATH=src .venv/newest/bin/python -m pytest --noconftest tests/core/test_command_line.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

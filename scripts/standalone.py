@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 PACKAGE = "steadytrain"
+IMPORT_GUARD = f"{PACKAGE}.core.import_guard"
 SOURCE_ROOT = Path(__file__).resolve().parents[1] / "src"
 IMPORTS = (ast.Import, ast.ImportFrom)
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -257,7 +258,22 @@ class Flattener:
         if self.aliases:
             sections.append(section("Names of release 0.1", "", "\n".join(map(" = ".join, self.aliases.items()))))
         sections.append(section("The trainer", "", body))
-        return "\n\n".join([opening, NOTICE, import_block(imports), "\n\n\n".join(sections)]).lstrip() + "\n"
+        return "\n\n".join([opening, NOTICE, *self.head(imports), "\n\n\n".join(sections)]).lstrip() + "\n"
+
+    def head(self, imports: set[Import]) -> list[str]:
+        """Write the imports. The guard that the package installs when it is imported goes before the libraries'."""
+        if not self.path_of(IMPORT_GUARD).is_file():
+            return [import_block(imports)]
+        guard = Module(self.path_of(IMPORT_GUARD))
+        guard.needed = set(guard.definitions.values())
+        (finder,) = guard.definitions
+        early = {item for item in imports if item.module.partition(".")[0] in sys.stdlib_module_names}
+        code = textwrap.indent(f"{needed_text(guard).strip()}\n\nsys.meta_path.insert(0, {finder})", "    ")
+        return [
+            import_block(early | set(guard.imports)),
+            f'if "bitsandbytes" not in sys.modules:\n\n{code}\n',
+            import_block(imports - early),
+        ]
 
 
 def name_clash(name: str, first: str, second: str) -> FlattenError:

@@ -110,7 +110,7 @@ def test_a_copy_is_the_script_and_what_it_uses(copies, trainer):
         own = set(standalone.names_defined(statement))
         defined |= own
         read |= {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)} - own
-    assert not defined - read
+    assert defined - read == {"WithoutHubKernel"}  # which the statement that defines it also installs
 
 
 def test_only_what_is_used_is_kept_with_its_comments(own_script, tmp_path):

@@ -9,7 +9,6 @@
 from dataclasses import dataclass
 
 import torch
-from diffusers.training_utils import compute_loss_weighting_for_sd3
 
 from steadytrain.api import Run, option, run_script
 from steadytrain.api.images import (
@@ -19,6 +18,7 @@ from steadytrain.api.images import (
     ImageBatch,
     SD3Options,
     Validator,
+    compute_loss_weighting_for_sd3,
     draw_flow_levels,
     finish_image_run,
     open_dreambooth_data,

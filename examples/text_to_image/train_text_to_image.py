@@ -11,7 +11,6 @@ The output folder is a whole pipeline, for `DiffusionPipeline.from_pretrained`.
 from dataclasses import dataclass
 
 import torch
-from diffusers.training_utils import compute_dream_and_update_latents
 
 from steadytrain.api import InputError, Run, option, run_script
 from steadytrain.api.images import (
@@ -20,6 +19,7 @@ from steadytrain.api.images import (
     PipelineWeights,
     TextToImageOptions,
     Validator,
+    compute_dream_and_update_latents,
     denoising_target,
     draw_noise,
     finish_image_run,
@@ -78,7 +78,7 @@ def main(options: Options) -> None:
             weights.start_ema(options.foreach_ema, options.offload_ema, from_base=bool(options.non_ema_revision))
         run.prepare(weights)  # and an optimizer of your own, if the flags' will not do
 
-        def loss_of(batch: ImageBatch) -> torch.Tensor:
+        def loss_of(batch: ImageBatch) -> torch.Tensor | dict[str, torch.Tensor]:
             latents = model.encode_images(batch)
             noise = added = draw_noise(batch, latents, options.noise_offset)
             if options.input_perturbation:
@@ -92,7 +92,8 @@ def main(options: Options) -> None:
                 dream = (noise, noisy, target, text["prompt_embeds"], options.dream_detail_preservation)
                 noisy, target = compute_dream_and_update_latents(unet, scheduler, timesteps, *dream)
             errors = squared_error(model.predict(noisy, timesteps, text, batch), target)
-            return batch.mean(errors * min_snr_weights(scheduler, timesteps, options.snr_gamma))
+            loss = batch.mean(errors * min_snr_weights(scheduler, timesteps, options.snr_gamma))
+            return {"loss": loss, "unweighted_loss": batch.mean(errors)} if options.snr_gamma else loss
 
         validator = Validator(run, data, loss_of, model, shown_weights=weights.ema_weights)
         validator.check()

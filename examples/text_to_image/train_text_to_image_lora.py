@@ -51,7 +51,7 @@ def main(options: Options) -> None:
         run.prepare(adapters)  # and an optimizer of your own, if the flags' will not do
         scheduler = model.scheduler
 
-        def loss_of(batch: ImageBatch) -> torch.Tensor:
+        def loss_of(batch: ImageBatch) -> torch.Tensor | dict[str, torch.Tensor]:
             latents = model.encode_images(batch)
             noise = draw_noise(batch, latents, options.noise_offset)
             timesteps = batch.timesteps(scheduler.config.num_train_timesteps, run.device)
@@ -59,7 +59,8 @@ def main(options: Options) -> None:
 
             prediction = model.predict(scheduler.add_noise(latents, noise, timesteps), timesteps, text, batch)
             errors = squared_error(prediction, denoising_target(scheduler, latents, noise, timesteps))
-            return batch.mean(errors * min_snr_weights(scheduler, timesteps, options.snr_gamma))
+            loss = batch.mean(errors * min_snr_weights(scheduler, timesteps, options.snr_gamma))
+            return {"loss": loss, "unweighted_loss": batch.mean(errors)} if options.snr_gamma else loss
 
         validator = Validator(run, data, loss_of, model)
         validator.check()

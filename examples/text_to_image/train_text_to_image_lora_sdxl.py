@@ -60,7 +60,7 @@ def main(options: Options) -> None:
         run.prepare(adapters)  # and an optimizer of your own, if the flags' will not do
         scheduler = model.scheduler
 
-        def loss_of(batch: ImageBatch) -> torch.Tensor:
+        def loss_of(batch: ImageBatch) -> torch.Tensor | dict[str, torch.Tensor]:
             latents = model.encode_images(batch)
             noise = draw_noise(batch, latents, options.noise_offset)
             timesteps = batch.timesteps(scheduler.config.num_train_timesteps, run.device)
@@ -72,7 +72,8 @@ def main(options: Options) -> None:
             losses = errors * min_snr_weights(scheduler, timesteps, options.snr_gamma)
             if options.debug_loss and model.denoiser.training:
                 run.track({f"loss_for_{name}": loss for name, loss in zip(batch.names, losses.tolist(), strict=True)})
-            return batch.mean(losses)
+            loss = batch.mean(losses)
+            return {"loss": loss, "unweighted_loss": batch.mean(errors)} if options.snr_gamma else loss
 
         validator = Validator(run, data, loss_of, model)
         validator.check()

@@ -8,11 +8,13 @@ from typing import Any
 
 from steadytrain.check.command import run_check
 from steadytrain.check.report import MOST_STEPS, USUAL_STEPS, Request
+from steadytrain.core.console import escape_unprintable
 from steadytrain.core.errors import RunError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Commands import torch only once they run. That takes seconds, which --help should not have to wait for."""
+    escape_unprintable()
     parser = argparse.ArgumentParser(prog="steadytrain", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     for add_command in (_add_check, _add_demo, _add_export):

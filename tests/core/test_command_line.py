@@ -1,3 +1,6 @@
+"""Options and their parser. `make test-python` runs this on the newest Python, with no torch and no conftest.py."""
+
+import io
 import json
 import sys
 from dataclasses import MISSING, dataclass
@@ -7,6 +10,9 @@ import pytest
 
 from steadytrain.core.cli.options import BaseOptions, option
 from steadytrain.core.cli.parser import parse_options
+from steadytrain.core.cli.run_options import AdapterOptions, RunOptions
+from steadytrain.core.cli.suggestions import suggest_flag
+from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 
 
@@ -80,6 +86,8 @@ def test_a_bad_command_line_names_the_flag(line, message):
         ('{"rate": null}', "takes a number"),
         ("{", "not valid"),
         ("[]", "must map"),
+        pytest.param("[" * 10**6, "nested too deeply", id="nested"),
+        pytest.param('{"risky": ' + "[" * 400 + "]" * 400 + "}", "not supported", id="nested value"),
     ],
 )
 def test_a_bad_config_file_names_the_cause(tmp_path, text, message):
@@ -106,3 +114,72 @@ def test_secrets_leave_no_trace(monkeypatch, tmp_path):
     with pytest.raises(InputError) as refusal:
         parse("--model m --tkn=hush")
     assert "hush" not in str(refusal.value)
+
+
+@dataclass(kw_only=True)
+class Trainer(AdapterOptions, RunOptions):
+    """A trainer."""
+
+    train_batch_size: int = 2
+
+
+def test_a_trainer_keeps_its_token_to_itself():
+    options = parse_options(Trainer, ["--hub_token=hush"])
+
+    assert options.hub_token == "hush"
+    assert "hush" not in json.dumps(options.public_values())
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--train_batch_size=0",
+        "--lr_scheduler=steep",
+        "--rank=1000000",
+        "--num_train_epochs=1e300",
+        "--dataloader_num_workers=100000",
+        f"--max_train_steps={10**20}",
+        f"--gradient_accumulation_steps={10**20}",
+        f"--lr_warmup_steps={10**400}",
+    ],
+    ids=lambda flag: flag[:40],
+)
+def test_a_trainer_keeps_its_bounds(flag):
+    with pytest.raises(InputError, match=f"{flag.partition('=')[0]} must be"):
+        parse_options(Trainer, [flag])
+
+
+def test_a_deeply_nested_toml_file_is_refused(tmp_path):
+    (tmp_path / "a.toml").write_text("rate = " + "[" * 5000 + "]" * 5000)
+
+    with pytest.raises(InputError, match="nested too deeply"):
+        parse(f"{tmp_path / 'a.toml'}")
+
+
+@pytest.mark.parametrize(
+    ("typed", "offer"),
+    [
+        ("reg_data_dir", "Use --class_data_dir, with --with_prior_preservation"),
+        ("train_data_dir", "--instance_data_dir?"),
+        ("network_dim", "--rank?"),
+        ("evl-data-dir", "--eval_data_dir?"),
+        ("learningrate", "--learning_rate?"),
+        ("mask_data_dir", None),
+    ],
+)
+def test_only_a_flag_of_the_same_meaning_is_offered(typed, offer):
+    said = suggest_flag(typed, ["eval_data_dir", "instance_data_dir", "class_data_dir", "rank", "learning_rate"], "--")
+
+    assert offer in said if offer else not said
+    assert "DreamBooth" in suggest_flag("reg_data_dir", ["eval_data_dir"])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "shown"), [("cp1252", rb"\u5199\u771f \udcff"), ("utf-8", "写真 \\udcff".encode())]
+)
+def test_any_name_can_be_printed(monkeypatch, encoding, shown):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding))
+
+    say("写真 \udcff")
+
+    assert sys.stdout.buffer.getvalue().strip() == shown

@@ -2,6 +2,7 @@
 
 import shutil
 
+import diffusers
 import pytest
 
 from steadytrain.core.errors import InputError
@@ -39,6 +40,17 @@ def test_an_inpainting_model_and_a_vae_in_one_file(train, models, tmp_path):
         train(pretrained_model_name_or_path=tmp_path / "inpainting")
     with pytest.raises(InputError, match="is not a folder"):
         train("sdxl", pretrained_vae_model_name_or_path=models["sdxl"] / "vae" / "diffusion_pytorch_model.safetensors")
+
+
+@pytest.mark.parametrize(
+    "name", ["EDMDPMSolverMultistepScheduler", "EDMEulerScheduler", "FlowMatchEulerDiscreteScheduler"]
+)
+def test_a_model_of_another_noise_schedule(train, models, tmp_path, name):
+    base = shutil.copytree(models["sdxl"], tmp_path / "base")
+    getattr(diffusers, name)().save_pretrained(base / "scheduler")
+
+    with pytest.raises(InputError, match=f"{name}, has another noise schedule"):
+        train("sdxl", pretrained_model_name_or_path=base, prediction_type="epsilon")
 
 
 def test_a_cache_that_holds_only_the_needed_files_serves_offline(train, models, hub, tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 import datasets
 import pytest
-from accelerate.tracking import TensorBoardTracker
+from accelerate.tracking import TensorBoardTracker, WandBTracker
 from huggingface_hub import ModelCard
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -127,10 +127,26 @@ def test_wandb_gets_the_run_and_nothing_gets_the_token(flags, hub, tmp_path, mon
 
     (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert all(word in record.read_bytes() for word in (b"train_loss", b"learning_rate", b"a cat"))
+    assert record.name == f"run-{(tmp_path / 'out' / 'wandb-id.txt').read_text()}.wandb"
     assert list(record.parent.rglob("test_*.png"))
     assert hub.tokens == {TOKEN}
     assert TOKEN not in done.stdout
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
+
+
+def test_a_resume_continues_the_wandb_run(train, tmp_path, monkeypatch):
+    started = []
+    monkeypatch.setattr(WandBTracker, "start", lambda tracker: started.append(tracker.init_kwargs) or 1 / 0)
+    run = {"report_to": "wandb", "checkpointing_steps": 2}
+
+    train(**run)
+    train(max_train_steps=3, resume_from_checkpoint="latest", **run)
+    train(name="branch", max_train_steps=3, resume_from_checkpoint=tmp_path / "out" / "checkpoint-2", **run)
+    train(**run)
+
+    first, resumed, branch, afresh = started
+    assert resumed == first | {"resume": "allow"}
+    assert len({first["id"], branch["id"], afresh["id"]}) == 3
 
 
 GUIDE_COMMANDS = {

@@ -235,3 +235,29 @@ def test_the_resize_filter_and_background_reach_the_model(train, pictures, tmp_p
 
     assert differ(plain, train(name="black", background_color="black", **run))
     assert differ(plain, train(name="nearest", image_interpolation_mode="nearest_exact", **run))
+
+
+@pytest.mark.parametrize("trainer", ["lora", "full", "sdxl"])
+def test_the_unweighted_loss_compares_with_a_run_without_weighting(train, trainer):
+    weighted, plain = (train(trainer, str(gamma), snr_gamma=gamma, eval_steps=2) for gamma in (1, None))
+
+    assert metrics(weighted, "eval_unweighted_loss")[0] == metrics(plain, "eval_loss")[0]
+    assert metrics(weighted, "eval_loss")[0] < metrics(plain, "eval_loss")[0]
+    assert metrics(weighted, "unweighted_loss")[1] == metrics(plain)[1]
+
+
+@pytest.mark.parametrize(("every", "rounds"), [(-1, 2), (0, 1)])
+def test_validation_epochs_below_one(train, every, rounds):
+    samples = {"validation_prompt": "x", "num_validation_images": 1, "validation_inference_steps": 1}
+    output = train(validation_epochs=every, max_train_samples=2, **samples)
+
+    assert len(list(output.glob("samples/*-prompt-*"))) == rounds
+
+
+def test_no_flag_is_advised_that_the_script_lacks(train):
+    adapter = train("sdxl", "start", train_text_encoder=True)
+
+    with pytest.raises(InputError, match="another trainer"):
+        train(init_lora=adapter)
+    with pytest.raises(InputError, match="Add --train_text_encoder"):
+        train("sdxl", init_lora=adapter)

@@ -2,11 +2,14 @@
 
 import base64
 import hashlib
+import itertools
 import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+SILENCE = "silence"
 
 
 def _sha(data):
@@ -25,7 +28,19 @@ class LocalHub(ThreadingHTTPServer):
         self.uploads = {}  # repository -> {path: bytes}
         self.tokens = set()
         self.refuse = None  # requests with this in their path get a 403
+        self.requests = []  # the path of each
+        self.fault = lambda path: None  # may return an HTTP status to fail a request with, or SILENCE
+        self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def fail(self, fault, times=None, where=""):
+        """Fail the next requests that have `where` in their path, or all of them."""
+        faults = itertools.repeat(fault) if times is None else itertools.repeat(fault, times)
+        self.fault = lambda path: next(faults, None) if where in path else None
+
+    def shutdown(self):
+        self.closing.set()
+        super().shutdown()
 
     def host(self, repository, folder, branch="main"):
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
@@ -52,7 +67,17 @@ class _HubHandler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(data)
 
+    def failed(self):
+        self.server.requests.append(self.path)
+        if (fault := self.server.fault(self.path)) == SILENCE:
+            self.server.closing.wait()
+        elif fault:
+            self.reply({"error": "try later"}, fault)
+        return bool(fault)
+
     def do_GET(self):
+        if self.failed():
+            return None
         path = unquote(urlsplit(self.path).path)
         if match := re.fullmatch(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path):
             commit, files = self.server.find(match[1], match[2])
@@ -66,6 +91,11 @@ class _HubHandler(BaseHTTPRequestHandler):
                 return self.reply(_listing(files))
             if commit:
                 return self.reply({"id": match[1], "sha": commit, "siblings": [{"rfilename": name} for name in files]})
+        elif match := re.fullmatch(r"/api/(?:models|datasets)/([^/]+/[^/]+)/tree/([^/]+)/(.+)", path):
+            _, files = self.server.find(match[1], match[2])
+            if inside := {name: data for name, data in files.items() if name.startswith(f"{match[3]}/")}:
+                return self.reply(_listing(inside))
+            return self.reply({"error": "not found"}, 404, X_Error_Code="EntryNotFound")
         return self.reply({"error": "not found"}, 404, X_Error_Code="RepoNotFound")
 
     do_HEAD = do_GET
@@ -73,6 +103,8 @@ class _HubHandler(BaseHTTPRequestHandler):
     def do_POST(self):
         hub, path = self.server, urlsplit(self.path).path
         body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.failed():
+            return None
         hub.tokens.add(self.headers.get("Authorization", "").removeprefix("Bearer "))
         if hub.refuse and hub.refuse in path:
             return self.reply({"error": "forbidden"}, 403)

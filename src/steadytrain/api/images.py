@@ -1,5 +1,8 @@
 """What an image trainer needs."""
 
+# A script takes these from here, so that steadytrain is imported before diffusers: see core/import_guard.py.
+from diffusers.training_utils import compute_dream_and_update_latents, compute_loss_weighting_for_sd3
+
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.data.splits import ImageData, write_contact_sheet
 from steadytrain.diffusion.dreambooth import DreamBoothOptions, open_dreambooth_data
@@ -47,6 +50,8 @@ __all__ = [
     "SingleFileLayout",
     "TextToImageOptions",
     "Validator",
+    "compute_dream_and_update_latents",
+    "compute_loss_weighting_for_sd3",
     "denoising_target",
     "draw_flow_levels",
     "draw_noise",

@@ -1,6 +1,7 @@
 """What a run tells the person at the terminal."""
 
 import difflib
+import io
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -16,9 +17,16 @@ def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def escape_unprintable() -> None:
+    """Print as escapes what the output's encoding lacks. A redirected Windows console has only a legacy code page."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors != "backslashreplace":
+        sys.stdout.reconfigure(errors="backslashreplace")  # stderr always does this
+
+
 def say(message: str) -> None:
     """Print once for the whole job, above any progress bar."""
     if is_first_rank():
+        escape_unprintable()
         tqdm.write(message, file=sys.stdout)
         sys.stdout.flush()
 

@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-import torch
-
 StageArguments = ParamSpec("StageArguments")
 StageResult = TypeVar("StageResult")
 
@@ -37,8 +35,10 @@ def stage_of(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Recognise a failed allocation. On a CPU or MPS, torch reports it as a plain RuntimeError."""
+    """Recognise a failed allocation. torch's OutOfMemoryError is a RuntimeError, and on a CPU it raises a plain one."""
     phrases = ("can't allocate memory", "not enough memory", "out of memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"  # by name, so that reading options needs no torch
+        or (isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases))
     )

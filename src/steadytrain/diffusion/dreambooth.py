@@ -28,13 +28,13 @@ class SubjectOptions(BaseOptions):
 
     instance_prompt: str = option(MISSING, "The prompt for pictures without a caption, as in 'a photo of sks dog'.")
     instance_data_dir: str | None = option(None, "A folder of pictures of the subject.")
-    repeats: int = option(1, "How often an epoch shows each of them.", at_least=1)
+    repeats: int = option(1, "How often an epoch shows each of them.", at_least=1, at_most=1_000_000)
     with_prior_preservation: bool = option(
         False, "Also train on pictures of the subject's class, lest it be forgotten."
     )
     class_data_dir: str | None = option(None, "The folder of those pictures. Missing ones are generated into it.")
     class_prompt: str | None = option(None, "Their prompt, as in 'a photo of a dog'.")
-    num_class_images: int = option(100, "How many of them to use.", at_least=1)
+    num_class_images: int = option(100, "How many of them to use.", at_least=0, at_most=1_000_000)
     prior_loss_weight: float = option(1.0, "Weight of their loss.", at_least=0)
     sample_batch_size: int = option(4, "How many to generate at a time on each device.", at_least=1)
     prior_generation_precision: str | None = option(
@@ -48,6 +48,8 @@ class SubjectOptions(BaseOptions):
             self.note_unused("without --with_prior_preservation", *unused, "prior_generation_precision")
         elif not self.class_data_dir or self.class_prompt is None:
             raise InputError("--with_prior_preservation needs --class_data_dir and --class_prompt.")
+        elif not self.num_class_images:
+            raise InputError("--with_prior_preservation needs --num_class_images of at least 1.")
 
 
 @dataclass(kw_only=True)

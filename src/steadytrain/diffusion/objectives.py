@@ -1,8 +1,10 @@
 """The parts of the two training objectives: denoising, and flow matching."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
+import diffusers
 import torch
 from diffusers import DDPMScheduler
 from diffusers.training_utils import compute_density_for_timestep_sampling, compute_snr
@@ -13,11 +15,19 @@ from steadytrain.core.models.transfer import to_device
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 
+ONLY_DDPM_SCHEDULES = "This trainer adds noise as DDPM does, which would spoil it. Choose another base model."
+
 
 def load_noise_scheduler(base: PretrainedPipeline, prediction_type: str | None) -> Any:
     """Return the forward process of the base model, whichever scheduler its pipeline samples with."""
+    config = base.config("scheduler")
+    for name in (base.classes.get("scheduler"), config.get("_class_name")):
+        kind = getattr(diffusers, name or "", DDPMScheduler)
+        # Playground 2.5 and CosXL are such models. DDPM would take their config, and fill in betas of its own.
+        if "beta_schedule" not in inspect.signature(kind).parameters or config.get("timestep_type") == "continuous":
+            raise InputError(f"The model's scheduler, {name}, has another noise schedule. {ONLY_DDPM_SCHEDULES}")
     changes = {"prediction_type": prediction_type} if prediction_type else {}
-    scheduler = DDPMScheduler.from_config(base.config("scheduler"), **changes)
+    scheduler = DDPMScheduler.from_config(config, **changes)
     if (kind := scheduler.config.prediction_type) not in ("epsilon", "v_prediction"):
         raise InputError(f"The model's scheduler predicts {kind!r}. Set --prediction_type to epsilon or v_prediction.")
     return scheduler

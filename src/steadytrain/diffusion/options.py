@@ -8,6 +8,7 @@ from PIL import ImageColor
 
 from steadytrain.core.cli.options import BaseOptions, option
 from steadytrain.core.cli.run_options import AdapterOptions, CacheOptions, RunOptions
+from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 
 INTERPOLATIONS = ("bicubic", "bilinear", "box", "hamming", "lanczos", "nearest", "nearest_exact")
@@ -50,7 +51,7 @@ class ImageDataOptions(EncodingOptions):
     image_column: str = option("image", "The column with the images.")
     caption_column: str | None = option("text", "The column with a caption, or a list to draw one from.")
     caption_dropout: float = option(0.0, "Chance of training on an empty caption instead.", at_least=0, at_most=1)
-    resolution: int = option(512, "Side of the square that the model sees, in pixels.", at_least=1)
+    resolution: int = option(512, "Side of the square that the model sees, in pixels.", at_least=1, at_most=16384)
     aspect_buckets: bool = option(False, "Keep each image's shape, at about the area of that square.")
     center_crop: bool = option(False, "Crop in the middle, rather than at a new place each time.")
     random_flip: bool = option(False, "Mirror half of the images left to right.")
@@ -86,10 +87,10 @@ class ValidationOptions(BaseOptions):
     )
     validation_prompt: str | None = option(None, "A prompt to generate sample images for.")
     validation_prompts: list[str] | None = option(None, "Several such prompts.")
-    num_validation_images: int = option(4, "Sample images for each prompt.", at_least=0)
-    validation_epochs: int = option(1, "Epochs between rounds of sample images.", at_least=1)
+    num_validation_images: int = option(4, "Sample images for each prompt.", at_least=0, at_most=1000)
+    validation_epochs: int = option(1, "Epochs between rounds of sample images; with 0, only the last is made.")
     validation_steps: int | None = option(None, "Steps between those rounds; replaces the epochs.", at_least=1)
-    validation_inference_steps: int = option(30, "Denoising steps for each sample image.", at_least=1)
+    validation_inference_steps: int = option(30, "Denoising steps for each sample image.", at_least=1, at_most=10_000)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -102,6 +103,11 @@ class ValidationOptions(BaseOptions):
             self.note_unused("without --validation_prompt", *unused)
         elif self.validation_steps:
             self.note_unused("beside --validation_steps", "validation_epochs")
+        elif self.validation_epochs < 0:
+            say(
+                f"--validation_epochs {self.validation_epochs} acts as {-self.validation_epochs}, as it does in "
+                "diffusers' scripts. With 0, samples are made only at the end."
+            )
 
     def left_open(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
         decided = super().left_open(earlier)

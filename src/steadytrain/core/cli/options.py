@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import inspect
 import math
+import sys
 import typing
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -31,6 +33,8 @@ class OptionRules:
             return "one of " + ", ".join(map(str, self.choices))
         if isinstance(value, float) and not math.isfinite(value):
             return "a finite number"
+        if isinstance(value, int) and abs(value) > sys.maxsize and self.at_least is not None and not self.at_most:
+            return f"at most {sys.maxsize}" if value > 0 else f"at least {self.at_least}"
         if self.at_least is not None and value < self.at_least:
             return f"at least {self.at_least}"
         if self.above is not None and value <= self.above:
@@ -52,8 +56,7 @@ def option_rules(options_class: type, name: str) -> OptionRules:
     declared = [
         dataclasses.replace(item.metadata["rules"], group=(owner.__doc__ or "").splitlines()[0].rstrip("."))
         for owner in options_class.__mro__
-        if name in vars(owner).get("__annotations__", {})
-        and (item := vars(owner)["__dataclass_fields__"][name]).metadata
+        if name in inspect.get_annotations(owner) and (item := vars(owner)["__dataclass_fields__"][name]).metadata
     ]
     return dataclasses.replace(declared[0], group=declared[-1].group) if declared else OptionRules("")
 

@@ -5,17 +5,19 @@ import dataclasses
 import faulthandler
 import json
 import os
+import reprlib
 import sys
 import tomllib
 import types
 import typing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from steadytrain.core.cli.options import BaseOptions, option_rules, option_types
 from steadytrain.core.cli.run_options import RunOptions
-from steadytrain.core.console import did_you_mean, say
+from steadytrain.core.cli.suggestions import suggest_flag
+from steadytrain.core.console import escape_unprintable, say
 from steadytrain.core.errors import InputError, RunError, Stopped
 from steadytrain.core.stages import is_out_of_memory, stage_of
 from steadytrain.core.text import CodePage, read_lines
@@ -55,7 +57,7 @@ def parse_options(
             if not _is_switched_off(raw):
                 raise InputError(f"{source} is not supported: {options_class.REFUSED_FLAGS[flag]}.")
         else:
-            raise InputError(f"{config_file}: there is no option {flag!r}.{did_you_mean(flag, fields_by_flag)}")
+            raise InputError(f"{config_file}: there is no option {flag!r}.{suggest_flag(flag, fields_by_flag)}")
 
     for item in dataclasses.fields(options_class):
         if item.default is dataclasses.MISSING and item.name not in values:
@@ -126,20 +128,22 @@ def _convert_setting(raw: Any, annotation: Any, source: str) -> Any:
             return int(raw)
         return TRUTH_WORDS[str(raw).lower()] if kind is bool else kind(str(raw))
     except (KeyError, ValueError):
-        raise InputError(f"{source} takes {KIND_NAMES[kind]}, not {raw!r}.") from None
+        raise InputError(f"{source} takes {KIND_NAMES[kind]}, not {reprlib.repr(raw)}.") from None
 
 
 def _is_switched_off(raw: Any) -> bool:
     """A refused flag does no harm when it asks for nothing, as in `"fsdp": ""` or `--adafactor false`."""
     value = raw[0] if isinstance(raw, list) and len(raw) == 1 else raw
+    if isinstance(value, list | dict):
+        return False
     return value is None or str(value).lower() in ("", "false", "no", "none", "0", "0.0")
 
 
-def _refuse_unknown_arguments(unknown: list[str], known: Iterable[str]) -> NoReturn:
+def _refuse_unknown_arguments(unknown: list[str], known: Collection[str]) -> NoReturn:
     # Only the flag is echoed: the word after a mistyped one may be a token.
     if unknown[0].startswith("-"):
         flag = unknown[0].partition("=")[0]
-        raise InputError(f"There is no option {flag}.{did_you_mean(flag.lstrip('-'), known, '--')}")
+        raise InputError(f"There is no option {flag}.{suggest_flag(flag.lstrip('-'), known, '--')}")
     raise InputError(f"{unknown[0]!r} belongs to no flag. Put straight quotes around a value that has spaces.")
 
 
@@ -150,6 +154,8 @@ def _read_config_file(path: Path, encoding: str | None) -> dict[str, Any]:
         settings = tomllib.loads(text) if path.suffix.lower() == ".toml" else json.loads(text)
     except InputError as error:
         raise InputError(f"--config: {error}") from error
+    except RecursionError:
+        raise InputError(f"--config: {path} is nested too deeply. It must map option names to values.") from None
     except ValueError as error:
         raise InputError(f"--config: {path} is not valid TOML or JSON, as its ending promises: {error}.") from error
     if not isinstance(settings, dict):
@@ -174,6 +180,7 @@ def run_script(
     main: Callable[[ScriptOptions], None], options_class: type[ScriptOptions], description: str | None = None
 ) -> None:
     """Call `main` with the command line's options, and turn expected failures into a message and an exit code."""
+    escape_unprintable()
     faulthandler.enable()  # a crash in native code would otherwise leave no trace of where it happened
     try:
         main(parse_options(options_class, description=description))
@@ -184,7 +191,10 @@ def run_script(
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        advice = "".join(f"\n  {options_class.flag(name)} {how}" for name, how in options_class.MEMORY_SAVERS.items())
+        savers = dict(options_class.MEMORY_SAVERS)
+        if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+            savers.pop("use_8bit_adam", None)  # it is refused there
+        advice = "".join(f"\n  {options_class.flag(name)} {how}" for name, how in savers.items())
         _exit_with(InputError.exit_code, f"error: out of memory{stage_of(error)}. These would help:{advice}\n{error}")
 
 

@@ -10,6 +10,9 @@ from steadytrain.core.console import warn
 from steadytrain.core.errors import InputError, import_extra
 from steadytrain.core.text import CodePage
 
+# Far beyond any real run. More is a slip of the finger, and would exhaust the machine or overflow a counter.
+MOST_STEPS = 10**12
+MOST_WORKERS = 1024
 SCHEDULE_NAMES = (
     "constant",
     "constant_with_warmup",
@@ -27,8 +30,10 @@ class LengthOptions(BaseOptions):
 
     train_batch_size: int = option(16, "Samples that one device works on at a time.", at_least=1)
     gradient_accumulation_steps: int = option(1, "Batches on each device that make up one step.", at_least=1)
-    num_train_epochs: float = option(100, "Passes over the data, unless a step count is given.", at_least=0)
-    max_train_steps: int | None = option(None, "Optimizer steps in the whole run.", at_least=0)
+    num_train_epochs: float = option(
+        100, "Passes over the data, unless a step count is given.", at_least=0, at_most=MOST_STEPS
+    )
+    max_train_steps: int | None = option(None, "Optimizer steps in the whole run.", at_least=0, at_most=MOST_STEPS)
     max_train_minutes: float | None = option(None, "Write a checkpoint and stop before this time is up.", above=0)
     seed: int | None = option(None, "Source of all randomness. Without it one is drawn, printed and stored.")
 
@@ -178,6 +183,7 @@ class MachineOptions(CacheOptions):
         2 if sys.platform == "linux" else 0,
         "Processes that read data ahead of the step; with 0, the step waits for it.",
         at_least=0,
+        at_most=MOST_WORKERS,
     )
     dataloader_pin_memory: bool = option(True, "Stage batches in page-locked memory on their way to a GPU.")
     local_rank: int = option(-1, "Old launchers pass this. The rank is read from the environment.")
@@ -213,7 +219,7 @@ class RunOptions(MachineOptions, TrackingOptions, OutputOptions, OptimizerOption
 class AdapterOptions(BaseOptions):
     """The adapter."""
 
-    rank: int = option(4, "Inner size of each low-rank pair.", at_least=1)
+    rank: int = option(4, "Inner size of each low-rank pair.", at_least=1, at_most=4096)
     lora_alpha: float | None = option(None, "The update is scaled by alpha / rank. Equals the rank if unset.", above=0)
     lora_dropout: float = option(0.0, "Chance of dropping each input of an adapter.", at_least=0, below=1)
     use_dora: bool = option(False, "Learn each weight's magnitude apart from its direction (DoRA).")

@@ -1,5 +1,6 @@
 """Data sets opened by the `datasets` library, which is slow to import and so is imported only when it is needed."""
 
+import functools
 import os
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ import pyarrow
 
 from steadytrain.core.console import say
 from steadytrain.core.data.walk import AbsentSplitError
+from steadytrain.core.downloads import load_hub_dataset
 from steadytrain.core.errors import InputError, without_token
 from steadytrain.core.files import existing_folder, is_hub_name, stamp_of_files
 
@@ -86,6 +88,7 @@ def open_dataset_split(
     """
     import datasets
 
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would report even local files' format to a server
     place = locate_dataset(name, flag)
     source = str(place.absolute()) if isinstance(place, Path) else place  # a bare `text` would mean a format
     is_saved = is_saved_dataset(source)
@@ -103,7 +106,8 @@ def open_dataset_split(
             choice = {"path": source, "name": config, "data_dir": data_dir, "token": token}
             if isinstance(place, Path) or os.path.isdir(data_dir or ""):  # noqa: PTH112
                 cache_dir = _cache_for_local_files(choice, cache_dir)
-            splits = datasets.load_dataset(**choice, cache_dir=cache_dir, num_proc=workers)
+            load = functools.partial(datasets.load_dataset, **choice, cache_dir=cache_dir, num_proc=workers)
+            splits = load() if isinstance(place, Path) else load_hub_dataset(source, token, load)
     except Exception as error:  # the library passes on the errors of every format and transport beneath it
         cause = " ".join(without_token(part, token) for part in (error, error.__cause__) if isinstance(part, Exception))
         if "codec can't decode" in cause or "Invalid encoding" in cause:

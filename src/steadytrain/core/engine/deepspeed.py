@@ -15,6 +15,7 @@ from accelerate import Accelerator
 from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import say
 from steadytrain.core.engine.ddp import Engine, Losses, TrainedModels
+from steadytrain.core.engine.deepspeed_sections import take_deepspeed_sections
 from steadytrain.core.engine.optimizer import optimized_parameters
 from steadytrain.core.errors import InputError
 from steadytrain.core.models.weights import swapped_values
@@ -29,13 +30,10 @@ def settle_deepspeed_config(accelerator: Accelerator, options: RunOptions) -> di
     zero = config.setdefault("zero_optimization", {})
     if zero.get("stage") not in (1, 2):
         raise InputError(f"DeepSpeed ZeRO-{zero.get('stage', 0)} is not supported. Use ZeRO-2.")
-    for section in ("optimizer", "scheduler"):
-        if section in config:
-            raise InputError(f"Remove the '{section}' section from the DeepSpeed config: the script's flags set it.")
     if options.use_8bit_adam:
         raise InputError("--use_8bit_adam does not work under DeepSpeed, which shards float32 moments instead.")
 
-    settled = {}
+    settled = take_deepspeed_sections(config, options)
     for key, name in (
         ("train_micro_batch_size_per_gpu", "train_batch_size"),
         ("gradient_accumulation_steps", "gradient_accumulation_steps"),

@@ -20,8 +20,9 @@ class Runtime:
     ranks: Ranks = field(default_factory=Ranks)
     # Models in memory by role, other than the denoiser. They are searched too when a loss is not finite.
     loaded: dict[str, torch.nn.Module] = field(default_factory=dict)
-    weight_files: dict[str, list[Path]] = field(default_factory=dict)  # of the base model, by role
     family: str | None = None  # of the base model, for the run's records
+    prediction_type: str | None = None  # likewise, for the run's summary
+    weight_files: dict[str, list[Path]] = field(default_factory=dict)  # of the base model, by role
     deterministic: bool = False  # whether rounding must not depend on what else is in a batch or in the cache
 
     @classmethod

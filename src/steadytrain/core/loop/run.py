@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import diffusers
 import torch
-import transformers
 from accelerate import Accelerator
 
 from steadytrain.core.checkpoints.folder import OutputFolder
@@ -38,6 +36,7 @@ from steadytrain.core.loop.step import DivergenceWatch, LossFunction, Step, name
 from steadytrain.core.loop.stopping import Paced, StopSignals, TimeLimit
 from steadytrain.core.models.cpu_kernels import use_cpu_kernels
 from steadytrain.core.models.precision import COMPUTE_DTYPES, autocast_to
+from steadytrain.core.models.pretrained import hide_loading_bars
 from steadytrain.core.models.transforms import compile_models
 from steadytrain.core.models.weights import Weights
 from steadytrain.core.randomness import Draw, derive_seed
@@ -97,8 +96,7 @@ class Run:
         options = self.options
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(self._signals.installed())
-            diffusers.utils.logging.disable_progress_bar()
-            transformers.utils.logging.disable_progress_bar()
+            hide_loading_bars()
             self._reporter = Reporter(options)
             self.trackers = self._reporter.trackers
             if options.use_8bit_adam:
@@ -166,6 +164,7 @@ class Run:
             {
                 "Device": describe_devices(self.accelerator),
                 "Precision": self._precision,
+                **({"Prediction": self.runtime.prediction_type} if self.runtime.prediction_type else {}),
                 "Data": samples.description,
                 "Steps": describe_steps(self.progress, self.ranks.count),
                 "Seed": str(self.seed),

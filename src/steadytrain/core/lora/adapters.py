@@ -118,7 +118,10 @@ class Adapters(Weights):
         if self.start is None:
             return
         if untrained := [role for role in self.start.roles if role not in roles]:
-            remedy = "Add --train_text_encoder." if "text_encoder" in untrained[0] else "Is it from another trainer?"
+            can_add = set(untrained) <= {"text_encoder", "text_encoder_2"} and not getattr(
+                self.options, "train_text_encoder", True
+            )
+            remedy = "Add --train_text_encoder." if can_add else "Is it from another trainer?"
             raise InputError(f"{self.start.path} adapts {first_few(untrained)}, which this run does not. {remedy}")
         absent = [role for role in roles if role not in self.start.roles and role not in self.fresh_roles]
         if absent and self._resuming:

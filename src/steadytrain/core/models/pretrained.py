@@ -4,16 +4,18 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import IncompleteSnapshotError
+import diffusers
+import transformers
+from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
 
-from steadytrain.core.errors import InputError, without_token
+from steadytrain.core.downloads import HubSnapshot
+from steadytrain.core.errors import InputError
 from steadytrain.core.files import existing_folder, is_hub_name, is_lfs_pointer
 
-# Asked for every time, since the Hub's client warns when a request matches no file.
 TOP_LEVEL_CONFIGS = ("config.json", "model_index.json")
 VOCABULARY_FILES = [
     "tokenizer.json",
@@ -23,6 +25,17 @@ VOCABULARY_FILES = [
     "vocab.json",
     "vocab.txt",
 ]
+# Without one of these a model would load otherwise than it was saved, or not at all.
+ESSENTIAL_SMALL_FILES = ("*config.json", "*token*.json", "*merges.txt", *(f"*{name}" for name in VOCABULARY_FILES))
+
+
+def hide_loading_bars() -> None:
+    """Hide the bars that the libraries draw for each model that loads, and keep those of downloads."""
+    shows_downloads = not are_progress_bars_disabled()
+    diffusers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.disable_progress_bar()  # which hides the Hub client's too
+    if shows_downloads:
+        enable_progress_bars()
 
 
 def locate_model(name: str, flag: str) -> Path | str:
@@ -58,47 +71,36 @@ class ModelSource:
     revision: str | None = None
     cache_dir: str | None = None
     token: str | None = field(default=None, repr=False)
-    _fetched: dict[tuple[str, ...], Path] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def provide(self, patterns: Sequence[str], needs_all: bool = True) -> Path:
         """Return the model's folder, with those of its files in it that match the patterns.
 
-        Offline, a cache that another tool filled lacks the files that it had no use for. `needs_all` refuses that.
+        Offline, a cache that another tool filled lacks the files that it had no use for. `needs_all` refuses that;
+        otherwise only configs and tokenizers are insisted on.
         """
         if isinstance(place := locate_model(self.name, "The model"), Path):
             if not place.is_dir():
                 raise InputError(f"{self.name} is not a folder. Name a model's folder, or a repository on the Hub.")
             return place
-        if tuple(patterns) not in self._fetched:
-            self._fetched[tuple(patterns)] = self._download([*patterns, *TOP_LEVEL_CONFIGS], needs_all)
-        return self._fetched[tuple(patterns)]
+        return self._snapshot.fetch([*patterns, *TOP_LEVEL_CONFIGS], patterns if needs_all else ESSENTIAL_SMALL_FILES)
+
+    def lacks(self, what: str, remedy: str) -> InputError:
+        """Word the error for an absent file, which may be absent only from the cache."""
+        if "_snapshot" in vars(self) and not self._snapshot.is_listed:
+            return InputError(f"The cached copy of {self.name} has no {what}. Run again when the Hub can be reached.")
+        return InputError(f"{self.name} has no {what}. {remedy}")
+
+    @cached_property
+    def _snapshot(self) -> HubSnapshot:
+        return HubSnapshot(self.name, self.revision, self.cache_dir, self.token)
 
     def read_json(self, file_name: str, required: bool = True) -> dict[str, Any]:
-        path = self.provide([file_name], needs_all=required) / file_name
+        path = self.provide([file_name]) / file_name
         if not path.is_file():
             if required:
-                raise InputError(f"{self.name} has no {file_name}. Name the folder that the model was saved to.")
+                raise self.lacks(file_name, "Name the folder that the model was saved to.")
             return {}
         try:
             return json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise InputError(f"{path} cannot be read as JSON ({error}). Restore the file.") from error
-
-    def _download(self, patterns: list[str], needs_all: bool) -> Path:
-        try:
-            return Path(
-                snapshot_download(
-                    self.name,
-                    revision=self.revision,
-                    cache_dir=self.cache_dir,
-                    token=self.token,
-                    allow_patterns=patterns,
-                )
-            )
-        except Exception as error:  # the Hub client passes on the errors of whichever HTTP library it uses
-            if isinstance(error, IncompleteSnapshotError) and not needs_all:
-                return Path(error.snapshot_path)
-            raise InputError(
-                f"{self.name} is not a folder, and cannot be fetched from the Hub. Check the name, the revision and "
-                f"the connection; a gated or private model needs `hf auth login`. {without_token(error, self.token)}"
-            ) from error

@@ -1,15 +1,17 @@
 """Publish a run's result, with a model card, on the Hugging Face Hub."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, HfApi, ModelCardData
+from huggingface_hub import CommitOperationAdd, HfApi, ModelCardData, constants
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import say, warn
+from steadytrain.core.downloads import HUB_PATIENCE, with_retries
 from steadytrain.core.errors import InputError, without_token
 from steadytrain.core.files import write_atomically
 
@@ -17,6 +19,7 @@ from steadytrain.core.files import write_atomically
 def check_hub_access(options: RunOptions) -> None:
     """Create the repository now, so that a bad name or token does not wait for the end of the run."""
     try:
+        _require_an_answer(options)
         _create_repository(options)
     except Exception as error:
         reason = without_token(error, options.hub_token)
@@ -31,7 +34,8 @@ def upload_result(options: RunOptions, files: Iterable[str], card: str) -> None:
     folder = Path(options.output_dir)
     try:
         write_atomically(folder / "README.md", card.encode(errors="replace"))
-        repository = _create_repository(options)
+        with_retries(lambda: _require_an_answer(options), HUB_PATIENCE)
+        repository = with_retries(lambda: _create_repository(options), HUB_PATIENCE)
         additions = [CommitOperationAdd(name, folder / name) for name in (*files, "README.md")]
         HfApi(token=options.hub_token).create_commit(repository, additions, commit_message="Add the trained weights")
     except Exception as error:
@@ -57,6 +61,15 @@ def verbatim(text: str, language: str = "text") -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
+def _repository_name(options: RunOptions) -> str:
+    return options.hub_model_id or Path(options.output_dir).resolve().name
+
+
+def _require_an_answer(options: RunOptions) -> None:
+    """Creating a repository has no time limit, and this question has. Any answer will do."""
+    with contextlib.suppress(HfHubHTTPError):
+        HfApi(token=options.hub_token).model_info(_repository_name(options), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+
+
 def _create_repository(options: RunOptions) -> str:
-    name = options.hub_model_id or Path(options.output_dir).resolve().name
-    return HfApi(token=options.hub_token).create_repo(name, exist_ok=True).repo_id
+    return HfApi(token=options.hub_token).create_repo(_repository_name(options), exist_ok=True).repo_id

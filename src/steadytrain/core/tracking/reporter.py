@@ -52,7 +52,7 @@ class Reporter:
             write_atomically(Path(self.options.output_dir, OPTIONS_FILE), resolved.encode())
         except OSError as error:
             raise InputError(f"--output_dir: cannot write to {self.options.output_dir}: {error.strerror}.") from error
-        self.trackers.start(first_step=progress.step + 1 if progress.step else 0)
+        self.trackers.start(first_step=progress.step + 1 if progress.step else 0, continues=keep_history)
         total = max(progress.total_steps, progress.step)
         self._bar = tqdm(
             initial=progress.step, total=total, desc="Steps", unit="step", dynamic_ncols=True, disable=not total

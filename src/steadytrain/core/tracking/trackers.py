@@ -1,6 +1,9 @@
 """Report to accelerate's trackers. One that fails is dropped with a warning, and the run goes on."""
 
+import contextlib
 import math
+import os
+import secrets
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +13,9 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import did_you_mean, warn
 from steadytrain.core.errors import InputError
+from steadytrain.core.files import write_atomically
+
+WANDB_ID_FILE = "wandb-id.txt"
 
 
 class Trackers:
@@ -28,7 +34,8 @@ class Trackers:
             if name not in installed:
                 raise InputError(f"--report_to {name} needs that package. Install it with `pip install {name}`.")
 
-    def start(self, first_step: int) -> None:
+    def start(self, first_step: int, continues: bool = False) -> None:
+        """`continues` says that the run takes up this folder's history where it ended."""
         options = self._options
         config = {
             key: str(value) if isinstance(value, list) else value for key, value in options.public_values().items()
@@ -38,6 +45,8 @@ class Trackers:
             "tensorboard": {"purge_step": first_step},
             "wandb": {"name": options.tracker_run_name},
         }
+        if "wandb" in self._names:
+            settings["wandb"] |= _wandb_identity(Path(options.output_dir, WANDB_ID_FILE), continues)
         for name in self._names:
             kind = LOGGER_TYPE_TO_CLASS[name]
             folder = [str(Path(options.output_dir, options.logging_dir))] if kind.requires_logging_directory else []
@@ -61,3 +70,12 @@ class Trackers:
     def finish(self) -> None:
         self.each(lambda tracker: tracker.finish())
         self._running.clear()
+
+
+def _wandb_identity(record: Path, continues: bool) -> dict[str, str]:
+    """Return the arguments with which wandb goes on with the folder's run, or starts one that it can go on with."""
+    earlier = record.read_text(errors="replace").strip() if continues and record.is_file() else None
+    run_id = os.environ.get("WANDB_RUN_ID") or earlier or secrets.token_hex(4)
+    with contextlib.suppress(OSError):  # no tracker is worth a run
+        write_atomically(record, run_id.encode())
+    return {"id": run_id} | ({"resume": "allow"} if run_id == earlier else {})

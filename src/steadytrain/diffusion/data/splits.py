@@ -114,7 +114,9 @@ def split_image_data(
         choose = _held_out_by_position if options.eval_split == "position" else _held_out_by_image
         is_held = choose(images, options.eval_fraction)
         if is_held.all():
-            raise InputError("--eval_fraction would leave no image to train on. Add images, or use --eval_data_dir.")
+            raise InputError(
+                "--eval_fraction would leave no image to train on. Add images, or replace it with --eval_data_dir."
+            )
         held_out, images = images.select(np.flatnonzero(is_held)), images.select(np.flatnonzero(~is_held))
         say(f"Holding out {len(held_out):,} of the images for eval_loss.")
     elif options.eval_steps:

@@ -74,6 +74,7 @@ class Family(ABC):
         self.scheduler = self.noise_scheduler()
         self.adapted_encoders: tuple[str, ...] = ()
         runtime.family = self.name
+        runtime.prediction_type = self.scheduler.config.get("prediction_type", "flow")
 
     @classmethod
     def from_pretrained(cls, name_or_path: str | PathLike[str], runtime: Runtime | None = None, **options: Any) -> Self:

@@ -14,7 +14,7 @@ from steadytrain.core.models.transfer import to_device
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.text import CachedTextEncoder, penultimate_states, penultimate_states_and_pooled
 from steadytrain.diffusion.families.family import KohyaNames
-from steadytrain.diffusion.families.sd import SD, outgrows_sd
+from steadytrain.diffusion.families.sd import SD, declared_objective, outgrows_sd
 from steadytrain.diffusion.options import DenoisingModelOptions
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
 
@@ -38,6 +38,7 @@ class SDXL(SD):
             "text_encoder": ("conditioner.embedders.0.",),
             "text_encoder_2": ("conditioner.embedders.1.",),
         },
+        schedule=declared_objective,
     )
 
     def separate_vae(self) -> str | None:

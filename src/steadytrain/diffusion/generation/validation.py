@@ -52,7 +52,8 @@ class Validator:
         if options.validation_steps:
             samples_due = run.due(options.validation_steps)
         else:
-            samples_due = run.ended_epoch is not None and run.ended_epoch % options.validation_epochs == 0
+            every = options.validation_epochs
+            samples_due = bool(every) and run.ended_epoch is not None and run.ended_epoch % every == 0
         if samples_due and run.step > self._first_step:
             self._generate_samples("validation")
 

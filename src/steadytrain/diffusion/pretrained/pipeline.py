@@ -99,10 +99,12 @@ class PretrainedPipeline:
         if variant != self._variant:
             say(f"The {role} has no {self._variant} variant, so its ordinary weights are used.")
         kind = self._class_of(role)
-        settings = {"dtype": dtype, "variant": variant, "use_safetensors": weights[0].suffix == ".safetensors"}
+        settings: dict[str, Any] = {"variant": variant, "use_safetensors": weights[0].suffix == ".safetensors"}
         if issubclass(kind, transformers.PreTrainedModel):
             # On a GPU, each switch between training and evaluation would fetch code from the Hub and swap it in.
-            settings["use_kernels"] = False
+            settings |= {"dtype": dtype, "use_kernels": False}
+        else:
+            settings["torch_dtype"] = dtype  # older diffusers pass over `dtype` in silence
         try:
             model, report = kind.from_pretrained(folder, **settings, output_loading_info=True)
         except (OSError, ValueError, SafetensorError, pickle.UnpicklingError) as error:
@@ -147,7 +149,7 @@ class PretrainedPipeline:
 
     def _weights_in(self, files: ModelFiles, component: str, role: str) -> list[Path]:
         if not (weights := files.weights(component, self._variant_of(files, component))):
-            raise InputError(f"The {role} of {files.name} has no ordinary weight files. Does it need --variant?")
+            raise files.lacks(f"ordinary weight files for its {role}", "Does it need --variant?")
         refuse_lfs_pointers(weights)
         return weights
 
@@ -156,7 +158,7 @@ class PretrainedPipeline:
         if not self._variant or files.weights(component, self._variant):
             return self._variant
         if not self._files.weights(self.denoiser, self._variant):
-            raise InputError(f"--variant: {self._source} has no weight files of the variant {self._variant!r}.")
+            raise self._files.lacks(f"weight files for --variant {self._variant!r}", "Choose another, or none.")
         return None
 
     def _class_of(self, role: str) -> Any:

@@ -1,7 +1,7 @@
 """Unpack a base model that comes as one .safetensors file into a diffusers folder, once."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from steadytrain.core.console import first_few, say
 from steadytrain.core.data.cache import cache_key, files_identity
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import file_lock, flush_to_disk, remove_tree
+from steadytrain.diffusion.pretrained.components import SMALL_FILE_PATTERNS, ModelFiles
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ class SingleFileLayout:
     optional_parts: tuple[str, ...] = ()  # text encoders that the pipeline can do without
     # Given the converted pipeline, the open file and whether its configs were a guess, mends what diffusers misreads.
     mend: Callable[[Any, Any, bool], None] | None = None
+    # Given the keys and the header's metadata, returns what they say of the scheduler's config, or refuses the file.
+    schedule: Callable[[Collection[str], Mapping[str, str]], dict[str, Any]] | None = None
+    mirrors: dict[str, str] = field(default_factory=dict)  # for repositories that diffusers names and that are gone
 
     def fits(self, keys: Collection[str]) -> bool:
         return all(_holds_key(keys, mark) for mark in self.marks) and not _holds_key(keys, *self.foreign_marks)
@@ -36,7 +40,10 @@ def single_file_keys(path: Path) -> list[str]:
     """List a file's tensors, after refusing a file that is no base model in any family."""
     keys = list(_single_file_dtypes(path))
     if _holds_key(keys, "lora_down.", "lora_A.", "lora.down."):
-        raise InputError(f"{path} is an adapter, not a base model. To continue from an adapter, use --init_lora.")
+        raise InputError(
+            f"{path} is an adapter, not a base model. Name the model that it was trained on. "
+            "Only the LoRA trainers continue from an adapter, with --init_lora."
+        )
     if _holds_key(keys, ".scale_weight", ".weight_scale", ".quant_state"):
         raise InputError(f"{path} holds quantized weights. Use the model's fp16, bf16 or fp32 file.")
     return keys
@@ -61,7 +68,10 @@ def convert_single_file(
     file lacks. By default, diffusers chooses the repository of the official model.
     """
     config_files = Path(config).expanduser().glob("*/*") if config else ()
-    key = cache_key(files_identity([path]), pipeline_class.__name__, files_identity(config_files), config)
+    schedule = _declared_schedule(path, layout)
+    key = cache_key(
+        files_identity([path]), pipeline_class.__name__, files_identity(config_files), config, *schedule.items()
+    )
     folder = cache_root / "single-file" / key
     if (folder / "model_index.json").is_file():
         return folder
@@ -76,7 +86,9 @@ def convert_single_file(
                 remove_tree(partial)
                 remove_tree(folder)
                 try:
-                    _pipeline_from_single_file(path, layout, pipeline_class, config, token).save_pretrained(partial)
+                    pipeline = _pipeline_from_single_file(path, layout, pipeline_class, config, token)
+                    pipeline.scheduler.register_to_config(**schedule)
+                    pipeline.save_pretrained(partial)
                     for written in [*partial.rglob("*"), partial]:
                         flush_to_disk(written)
                     partial.rename(folder)
@@ -113,17 +125,18 @@ def _pipeline_from_single_file(
     stored = {dtype for key, dtype in dtypes.items() if key.endswith((".weight", ".bias")) and dtype[:2] != "F8"}
     dtype = torch.float16 if stored <= {"F16"} else torch.bfloat16 if stored == {"BF16"} else torch.float32
     absent = [part for part, prefixes in layout.parts.items() if not any(key.startswith(prefixes) for key in dtypes)]
-    source = config or _default_single_file_config(path)
-    if Path(source).expanduser().is_dir():
-        source = str(Path(source).expanduser())
+    source = config or _default_single_file_config(path, layout)
+    files = ModelFiles(source, token=token)
     try:
-        borrowed = _parts_from_config(absent, layout, pipeline_class, source, token)
-        pipeline = pipeline_class.from_single_file(str(path), config=source, dtype=dtype, token=token, **borrowed)
+        folder = files.provide(SMALL_FILE_PATTERNS, needs_all=False)
+        borrowed = _parts_from_config(absent, layout, files)
+        pipeline = pipeline_class.from_single_file(str(path), config=str(folder), torch_dtype=dtype, **borrowed)
     except MemoryError:
         raise
-    except Exception as error:  # a config that does not fit surfaces as anything from KeyError to an HTTP error
+    except Exception as error:  # a config that does not fit surfaces as anything from KeyError to an OSError
+        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         raise InputError(
-            f"{path} cannot be loaded with the configs of {source}: {type(error).__name__}: {error}\n"
+            f"{path} cannot be loaded with the configs of {source}: {cause}\n"
             "Set --single_file_config to a diffusers repository or folder of the same architecture"
             + (f", with weights for what the file lacks: {', '.join(absent)}." if absent else ".")
         ) from error
@@ -135,40 +148,38 @@ def _pipeline_from_single_file(
                 f"{path} lacks weights that the {part} of {source} has: {first_few(unfilled, 3)}. "
                 "Set --single_file_config to a diffusers repository or folder of the same architecture."
             )
-    _apply_marked_objective(pipeline.scheduler, dtypes)
     if layout.mend:
         with safe_open(path, "pt") as file:
             layout.mend(pipeline, file, not config)
     return pipeline
 
 
-def _default_single_file_config(path: Path) -> str:
+def _default_single_file_config(path: Path, layout: SingleFileLayout) -> str:
     with safe_open(path, "pt") as file:  # the choice depends on names and shapes alone
         keys = file.keys()
         shapes = {key: torch.empty(file.get_slice(key).get_shape(), device="meta") for key in keys}
-    return fetch_diffusers_config(shapes)["pretrained_model_name_or_path"]
+    name = fetch_diffusers_config(shapes)["pretrained_model_name_or_path"]
+    return layout.mirrors.get(name, name)
 
 
-def _parts_from_config(
-    absent: list[str], layout: SingleFileLayout, pipeline_class: Any, source: str, token: str | None
-) -> dict[str, Any]:
+def _parts_from_config(absent: list[str], layout: SingleFileLayout, files: ModelFiles) -> dict[str, Any]:
     parts: dict[str, Any] = {}
     for part in absent:
         # An optional part may have ten gigabytes, which are never downloaded unasked.
-        if part in layout.optional_parts and not any(Path(source, part).glob("*.safetensors")):
+        if part in layout.optional_parts and not any(Path(files.name, part).expanduser().glob("*.safetensors")):
             say(f"The file has no {part}, so prompts are read by the other encoders alone.")
             parts |= {part: None, part.replace("text_encoder", "tokenizer"): None}
             continue
-        say(f"The file has no {part}, so that of {source} is used.")
-        library, class_name = pipeline_class.load_config(source, token=token)[part]
+        say(f"The file has no {part}, so that of {files.name} is used.")
+        library, class_name = files.read_json("model_index.json")[part]
         model_class = getattr(diffusers if library == "diffusers" else transformers, class_name)
-        parts[part] = model_class.from_pretrained(source, subfolder=part, token=token, use_safetensors=True)
+        files.weights(part, None)
+        parts[part] = model_class.from_pretrained(files.folder(part), use_safetensors=True)
     return parts
 
 
-def _apply_marked_objective(scheduler: Any, keys: Collection[str]) -> None:
-    """Models trained on another objective than their family's mark themselves with empty tensors of these names."""
-    if "v_pred" in keys:
-        scheduler.register_to_config(prediction_type="v_prediction")
-    if "ztsnr" in keys:
-        scheduler.register_to_config(rescale_betas_zero_snr=True, timestep_spacing="trailing")
+def _declared_schedule(path: Path, layout: SingleFileLayout) -> dict[str, Any]:
+    if not layout.schedule:
+        return {}
+    with safe_open(path, "pt") as file:
+        return layout.schedule(file.keys(), file.metadata() or {})

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from steadytrain.core.cli.options import BaseOptions, option
+from steadytrain.core.cli.run_options import MOST_WORKERS
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 
@@ -106,10 +107,14 @@ class SpeechBatchOptions(BaseOptions):
     temporary_save_to_disk: str | None = option(None, "Folder for each clip's codes, instead of the cache.")
     overwrite_cache: bool = option(False, "Encode every clip again.")
     preprocessing_only: bool = option(False, "Prepare the data and stop.")
-    preprocessing_num_workers: int | None = option(None, "Threads that decode and resample sound.", at_least=1)
+    preprocessing_num_workers: int | None = option(
+        None, "Threads that decode and resample sound.", at_least=1, at_most=MOST_WORKERS
+    )
     audio_encoder_per_device_batch_size: int = option(8, "Clips that a GPU encodes at a time.", at_least=1)
     save_codec_steps: int | None = option(500, "Encoded batches that are held in memory between writes.", at_least=1)
     group_by_length: bool = option(False, "Put clips of like length into the same step.")
-    pad_to_multiple_of: int | None = option(2, "Round the padded length of texts up to a multiple of this.", at_least=1)
+    pad_to_multiple_of: int | None = option(
+        2, "Round the padded length of texts up to a multiple of this.", at_least=1, at_most=4096
+    )
     pad_to_max_length: bool = option(False, "Pad all batches alike: to the token limits and the longest clip.")
     prompt_padding_side: str = option("left", "Where the spoken words are padded.", choices=("left", "right"))

@@ -13,7 +13,7 @@ from accelerate.utils import DynamoBackend
 
 from steadytrain.core.checkpoints.folder import CHECKPOINT_NAME, OPTIONS_FILE
 from steadytrain.core.cli.options import BaseOptions, option
-from steadytrain.core.cli.run_options import AdapterOptions, RunOptions
+from steadytrain.core.cli.run_options import MOST_STEPS, AdapterOptions, RunOptions
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.parler.cli.data_options import ClipFilterOptions, SpeechBatchOptions, SpeechSourceOptions, same_place
@@ -126,7 +126,9 @@ class ParlerOptions(
         "audio_encoder_per_device_batch_size": "lower, if it happened while encoding",
     }
 
-    max_train_steps: int | None = option(-1, "Optimizer steps in the whole run; -1 leaves it to the epochs.")
+    max_train_steps: int | None = option(
+        -1, "Optimizer steps in the whole run; -1 leaves it to the epochs.", at_most=MOST_STEPS
+    )
     report_to: list[str] | str | None = option(None, "Trackers: tensorboard (if unset), wandb and so on; all; or none.")  # type: ignore[assignment]
     mixed_precision: str | None = option(
         None,
@@ -144,6 +146,8 @@ class ParlerOptions(
     use_cpu: bool = option(False, "Train on the CPU although there is a GPU.")
 
     def __post_init__(self) -> None:
+        if (self.checkpoints_total_limit or 0) <= 0:  # as in transformers, that keeps them all
+            self.checkpoints_total_limit = None
         super().__post_init__()
         if not (self.do_train or self.do_eval or self.preprocessing_only):
             raise InputError("--do_train is false and --do_eval is not given, so there is nothing to do.")

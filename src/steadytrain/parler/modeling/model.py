@@ -136,7 +136,7 @@ class ParlerTTS(nn.Module):
             ParlerAssets.assemble(text_files, codec_files, prompt_files, prompt_cross_attention, decoder_settings)
         )
         model.text_encoder = AutoModelForTextEncoding.from_pretrained(
-            text_files.name, dtype=torch.float32, use_kernels=False
+            text_files.whole_folder(), dtype=torch.float32, use_kernels=False
         )
         for name, module in model.named_modules():
             if isinstance(module, nn.Linear | nn.Embedding) and not name.startswith("text_encoder"):

@@ -30,8 +30,16 @@ class PretrainedFiles(ModelSource):
         """Return the folder, with the configs and vocabularies in it."""
         return self.provide(SMALL_MODEL_FILES, needs_all=False)
 
+    def whole_folder(self) -> Path:
+        """Return the folder with the weights in it too, so that transformers loads it without asking the Hub."""
+        self.weight_files()
+        return self.folder()
+
     def tensors(self) -> dict[str, Tensor]:
         """Every stored tensor, mapped from disk rather than read into memory."""
+        return {name: tensor for path in self.weight_files() for name, tensor in read_tensor_file(path).items()}
+
+    def weight_files(self) -> list[Path]:
         for file_name in MODEL_WEIGHT_FILES:
             index = self.read_json(f"{file_name}.index.json", required=False)
             if (self.provide([file_name]) / file_name).is_file():
@@ -41,8 +49,8 @@ class PretrainedFiles(ModelSource):
             else:
                 continue
             folder = self.provide(shards)
-            return {name: tensor for shard in shards for name, tensor in read_tensor_file(folder / shard).items()}
-        raise InputError(f"{self.name} has no model.safetensors. Name the folder that the model was saved to.")
+            return [folder / shard for shard in shards]
+        raise self.lacks("model.safetensors", "Name the folder that the model was saved to.")
 
 
 def holds_model_weights(folder: str) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedConfig
+from transformers import AutoTokenizer, PretrainedConfig
 
 from steadytrain.core.console import warn
 from steadytrain.core.errors import InputError
@@ -39,7 +39,7 @@ class CopiedTokenizer:
         names_its_class = b'"tokenizer_class"' in self.files.get("tokenizer_config.json", b"")
         try:  # without a config, transformers would read the folder's and complain that it knows no "parler_tts"
             self.tokenizer = AutoTokenizer.from_pretrained(
-                folder, config=PreTrainedConfig() if names_its_class else None, trust_remote_code=False
+                folder, config=PretrainedConfig() if names_its_class else None, trust_remote_code=False
             )
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise InputError(f"The tokenizer in {folder} cannot be loaded ({error}). Restore its files.") from error

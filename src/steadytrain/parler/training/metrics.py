@@ -31,8 +31,7 @@ class SpokenSample(NamedTuple):
 
 
 def metric_model_source(files: PretrainedFiles) -> dict[str, Any]:
-    files.provide(["config.json"])  # fails in one line if there is no such model
-    return {"pretrained_model_name_or_path": files.name, "cache_dir": files.cache_dir, "token": files.token}
+    return {"pretrained_model_name_or_path": files.whole_folder()}
 
 
 def transcribe_speech(samples: Sequence[SpokenSample], files: PretrainedFiles, device: torch.device) -> list[str]:

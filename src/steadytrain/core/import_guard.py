@@ -1,0 +1,29 @@
+"""Keep the import of bitsandbytes, which diffusers makes whenever it is installed, from calling the Hub."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+
+
+class WithoutHubKernel(SourceFileLoader):
+    """On some CPUs bitsandbytes would fetch a kernel, with no time limit. Without `kernels` it uses its own."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == "bitsandbytes.backends.cpu.ops" else None
+        if spec and spec.origin:
+            spec.loader = cls(name, spec.origin)
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        logging.getLogger(self.name).addFilter(lambda record: "kernels-community" not in record.getMessage())
+        kernels = sys.modules.get("kernels")
+        sys.modules["kernels"] = None  # type: ignore[assignment]
+        try:
+            super().exec_module(module)
+        finally:
+            del sys.modules["kernels"]
+            if kernels:
+                sys.modules["kernels"] = kernels
