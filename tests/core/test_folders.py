@@ -1,3 +1,4 @@
+import itertools
 import os
 import tempfile
 from pathlib import Path
@@ -206,3 +207,84 @@ def test_every_file_and_row_is_accounted_for_in_any_row_order(fates, random):
     assert pairs(folder) == [(name, f"about {name}") for name in named("paired", "missing")]
     assert [folder.name(index) for index in folder.missing] == named("missing")
     assert folder.without_text == [*named("unlisted"), "z.wav"]
+
+
+SPLIT_TABLES = [
+    ("train/metadata.csv", "test/metadata.csv", "../files/"),
+    ("data/train/metadata.csv", "data/test/metadata.csv", "../../files/"),
+    ("train2017/metadata.csv", "test2017/metadata.csv", "../files/"),
+    ("train.csv", "test.csv", "files/"),
+    ("metadata_train.csv", "metadata_test.csv", "files/"),
+    ("my-train-set.csv", "my-test-set.csv", "files/"),
+    ("lists/train.csv", "lists/test.csv", "../files/"),
+    ("lists/train.csv", "lists/test.csv", "files/"),
+    ("train.csv", "test.csv", "{root}/files/"),
+    ("train.csv", "test.csv", ""),
+]
+
+
+@pytest.mark.parametrize(("train", "test", "way"), SPLIT_TABLES)
+def test_tables_of_splits_share_one_folder_of_files(tmp_path, train, test, way):
+    way = way.format(root=tmp_path)
+    fill(tmp_path, "files/a.wav", "files/b.wav", texts={train: table(f"{way}a.wav,x"), test: table(f"{way}b.wav,y")})
+    folder = open_clips(tmp_path, keep_without_text=True)
+    assert pairs(folder) == [("files/a.wav", "x")]
+    assert test in folder.other_splits
+    assert pairs(open_clips(tmp_path, split="test")) == [("files/b.wav", "y")]
+
+
+def test_the_rows_of_a_held_out_table_do_not_join_those_of_the_main_one(tmp_path):
+    texts = {"metadata.csv": table("files/a.wav,x"), "test/metadata.csv": table("../files/b.wav,y")}
+    assert pairs(open_clips(fill(tmp_path, "files/a.wav", "files/b.wav", texts=texts))) == [("files/a.wav", "x")]
+
+
+def test_shards_are_one_table_and_other_namesakes_are_refused(tmp_path):
+    shards = {f"train-0000{n}-of-00002.csv": table(f"{n}.wav,x") for n in range(2)}
+    assert len(open_clips(fill(tmp_path, "0.wav", "1.wav", texts=shards))) == 2
+    with pytest.raises(InputError, match=r"several tables: .*train_old\.csv"):
+        open_clips(fill(tmp_path, "train_old.csv"))
+
+
+JSON_LIST = '[{"file_name": "a.wav", "text": "listed"}]'
+
+
+@pytest.mark.parametrize(
+    ("texts", "read", "unread"),
+    [
+        ({"metadata.json": JSON_LIST, "eval_prompts.csv": ""}, "listed", "eval_prompts.csv"),
+        ({"metadata.json": "{}", "a.txt": "beside"}, "beside", "metadata.json"),
+        ({"metadata.csv": table("a.wav,row"), "a.txt": "beside"}, "row", "a.txt"),
+        ({"metadata.csv": table("a.wav,row"), "train.csv": ""}, "row", "train.csv"),
+        ({"a.txt": "beside", "a.caption": "second"}, "beside", "a.caption"),
+        ({"a.txt": "beside", "texts/b.txt": "lost"}, "beside", "texts/b.txt"),
+        ({"a.txt": "beside", "Captions.xlsx": ""}, "beside", "Captions.xlsx"),
+    ],
+)
+def test_every_table_and_text_file_is_read_or_named(tmp_path, texts, read, unread):
+    folder = open_clips(fill(tmp_path, "a.wav", texts=texts))
+    assert pairs(folder) == [("a.wav", read)]
+    assert list(folder.unread.values()) == [[unread]]
+
+
+@pytest.mark.parametrize("count", [2, 12])
+def test_folders_that_link_to_each_other_are_refused(tmp_path, count):
+    fill(tmp_path, *(f"{number}/a.wav" for number in range(count)))
+    for here, there in itertools.permutations(range(count), 2):
+        (tmp_path / f"{here}/to-{there}").symlink_to(f"../{there}")
+    with pytest.raises(InputError, match=r"link to each other.*Remove"):
+        open_clips(tmp_path, ())
+
+
+def test_links_that_double_the_ways_at_each_level_are_refused(tmp_path):
+    fill(tmp_path, *(f"{level}/a.wav" for level in range(31)))
+    for level, name in itertools.product(range(30), "xy"):
+        (tmp_path / f"{level}/{name}").symlink_to(f"../{level + 1}")
+    with pytest.raises(InputError, match="link to each other"):
+        open_clips(tmp_path / "0", ())
+
+
+def test_a_link_that_leads_to_itself_is_a_file_that_cannot_be_read(tmp_path):
+    for name in ("loop", "b.wav"):
+        (tmp_path / name).symlink_to(name)
+    folder = open_clips(fill(tmp_path, "a.wav"), (), without=[tmp_path / "loop"])
+    assert [folder.name(index) for index in range(len(folder))] == ["a.wav", "b.wav"]

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import tracemalloc
+from functools import partial
 
 import pyarrow
 import pyarrow.parquet
@@ -81,6 +82,34 @@ def test_tabs_need_no_quoting(read):
     assert read(content, "metadata.tsv") == [("a.png", '"Stop," he said'), ("b.png", '"open'), ("c.png", "last")]
 
 
+@given(
+    st.lists(st.sampled_from(['"open', 'a 12"', '"', "plain", '"a" b', 'a "b', 'a, "b']), min_size=2, max_size=5),
+    st.sampled_from("\t|,;"),
+    st.sampled_from(["{}.png", "wavs/{}", "{}"]),
+    st.permutations(["file_name", "text", "speaker"]),
+)
+def test_stray_quotes_never_merge_rows(read, texts, delimiter, name, header):
+    rows = [{"file_name": name.format(number), "text": text, "speaker": "ann"} for number, text in enumerate(texts)]
+    lines = [header, *([row[title] for title in header] for row in rows)]
+    try:
+        outcome = read("\n".join(map(delimiter.join, lines)))
+    except InputError as error:
+        outcome = str(error)
+    if isinstance(outcome, str):
+        assert delimiter in ",;"
+        assert ", line " in outcome
+    else:
+        assert [row[0] for row in outcome] == [row["file_name"] for row in rows]
+
+
+@pytest.mark.parametrize(
+    "layout", [json.dumps, partial(json.dumps, indent=2), lambda rows: "\n".join(map(json.dumps, rows))]
+)
+def test_a_json_file_holds_a_list_or_lines(read, layout):
+    rows = [{"file_name": "a.png", "text": ["x", "y"]}, {"file_name": "b.png", "text": 7}]
+    assert read(layout(rows), "metadata.json") == [("a.png", "x", "y"), ("b.png", "7")]
+
+
 @pytest.mark.parametrize(
     ("content", "texts"),
     [
@@ -91,6 +120,7 @@ def test_tabs_need_no_quoting(read):
         ("a|say one|A calm voice\nb|say two|A deep voice\nc|three|Fast\n", ["say one", "say two", "three"]),
         ("a|ann|say one\nb|bob|say two\nc|ann|three\n", ["say one", "say two", "three"]),
         ("a|1|one\nb|2|two\nc|3|three\n", ["one", "two", "three"]),
+        ('a|"he|she said"|"he|she said"\nb|two|two\nc|"x|y"\n', ["he|she said", "two", "x|y"]),
         ('My clips\n"a"|"one"\nb|"say ""two"""\nc|three\n', ["one", 'say "two"', "three"]),
     ],
 )
@@ -136,6 +166,10 @@ FAULTS = {
     "longer text": ("csv", HEADER + "b.png," + "x" * 200_000, "line 3: .*limit of 100,000"),
     "long line": ("jsonl", "x" * (MAX_LINE_CHARACTERS + 1), "line 1: .*limit of 10,000,000"),
     "ljspeech bars": ("csv", "a|x\nb|x|y|z\n", "line 2: expected `name"),
+    "four cells": ("csv", "a|x|x|ann\nb|y|y|bob\n", "line 1: .*4 cells. Add a header"),
+    "merged rows": ("csv", HEADER + 'b.png,"red\nc.png,x\nd.png,5"\n', "line 3: a quoted cell does not end"),
+    "cut list": ("json", "[\n" + ONE_ROW, "line 3: not valid JSON"),
+    "no list": ("json", '{"a.png": {"text": "x"}}', "no column 'file_name'.*Each row is an object such as"),
     "speaker or word": ("csv", "a|ann|yes\nb|ann|no\n", "second cell or the third.*header"),
     "word or speaker": ("csv", "a|yes|A calm voice\nb|no|A deep voice\n", "second cell or the third.*header"),
     "backslash": ("jsonl", ONE_ROW + r'{"file_name": "pics\a.png"}', "line 2: not valid JSON"),

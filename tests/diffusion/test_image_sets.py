@@ -1,19 +1,22 @@
 import io
 import os
 import pickle
+import re
 import subprocess
 import sys
 import zipfile
 
 import datasets
+import numpy
 import pytest
 from PIL import Image
 
 from steadytrain.core.errors import InputError
 from steadytrain.diffusion.data import check as image_report
 from steadytrain.diffusion.data import sources as image_sets
+from steadytrain.diffusion.data.buckets import assign_buckets
 from steadytrain.diffusion.data.check import check_images
-from steadytrain.diffusion.data.decode import BadImageError
+from steadytrain.diffusion.data.decode import BadImageError, decode_image, image_size
 from steadytrain.diffusion.data.hf_dataset import open_image_dataset
 from steadytrain.diffusion.data.sources import open_image_folder
 
@@ -268,3 +271,78 @@ def test_a_rewritten_parquet_file_gives_its_present_rows(card, tmp_path, from_da
     assert from_dataset(tmp_path / "set", cache_dir=cache).captions(0) == ("first",)
     for caption in ("other", "third"):
         assert from_dataset(write_parquet(tmp_path / "set", caption, card), cache_dir=cache).captions(0) == (caption,)
+
+
+@pytest.mark.parametrize("form", ["train.csv", "train.parquet", "saved", "struct", "elsewhere"])
+def test_an_image_column_may_hold_paths(form, tmp_path, from_dataset):
+    folder = fill(tmp_path / "set", {"files/a.png": png(5)})
+    cell = {"struct": {"bytes": None, "path": "files/a.png"}, "elsewhere": str(folder / "files/a.png")}
+    rows = datasets.Dataset.from_dict({"image": [cell.get(form, "files/a.png")], "text": ["x"]})
+    if form == "saved":
+        rows.save_to_disk(folder)
+    elif form == "train.csv":
+        rows.to_csv(folder / form)
+    else:
+        folder = tmp_path / "tables" if form == "elsewhere" else folder
+        rows.to_parquet(folder / "train.parquet")
+    images = check_images(from_dataset(folder), skip_bad=False)
+    assert (len(images), images.read(0), images.captions(0)) == (1, png(5), ("x",))
+
+
+def test_captions_that_go_unread_are_named_with_the_flag(photos, packed, from_dataset, capsys):
+    fill(photos, {"metadata.json": "[]"})
+    check_images(from_folder(photos, caption_column=None, default_caption="sks"), skip_bad=False)
+    assert re.search(r"not read.*--caption_column.*\(3\): a\.txt, b\.txt, metadata\.json", capsys.readouterr().out)
+    check_images(from_dataset(packed / "saved", caption_column=None, default_caption="sks"), skip_bad=True)
+    assert re.search(r"not read, columns.*--caption_column.*: text", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("most_checked", [0, 10])
+def test_images_that_get_the_default_caption_are_named(photos, most_checked, monkeypatch, capsys):
+    monkeypatch.setattr(image_report, "MAX_IMAGES_CHECKED_AT_START", most_checked)
+    check_images(from_folder(fill(photos, {"b.txt": "two"}), default_caption="sks"), skip_bad=False)
+    assert "without a caption, trained on with 'sks' (1): c.png" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("by_area", "small"), [(False, "(2): icon.png (12x12), strip.png (400x20)"), (True, "(1): icon")]
+)
+def test_small_and_nearly_black_images_are_counted(tmp_path, by_area, small, capsys):
+    for name, size in {"icon.png": (12, 12), "strip.png": (400, 20), "fine.jpg": (64, 64)}.items():
+        Image.new("RGB", size, "navy").save(tmp_path / name)
+    for name, bits in {"10.png": 10, "12.tif": 12, "16.png": 16}.items():
+        Image.fromarray(numpy.linspace(0, 2**bits - 1, 64 * 64).astype("uint16").reshape(64, 64)).save(tmp_path / name)
+    images = from_folder(tmp_path, caption_column=None, default_caption="x")
+    assert len(check_images(images, skip_bad=False, resolution=64, by_area=by_area)) == 6
+    report = capsys.readouterr().out
+    assert f"smaller than --resolution 64 {small}" in report
+    assert re.search(r"nearly black.*\(2\): 10\.png, 12\.tif\n", report)
+
+
+@pytest.mark.parametrize("packed_up", [False, True])
+def test_each_size_is_read_once_until_its_file_changes(packed_up, tmp_path, from_dataset, monkeypatch):
+    folder = fill(tmp_path / "set", {"a.png": png(1), "b.png": png(4)})
+    if packed_up:
+        datasets.Dataset.from_dict({"image": ["a.png", "b.png"]}).to_parquet(folder / "train.parquet")
+    measured, size = [], type(from_dataset(folder, caption_column=None)).size
+    monkeypatch.setattr(
+        type(from_dataset(folder, caption_column=None)),
+        "size",
+        lambda *image: measured.append(image[1]) or size(*image),
+    )
+
+    def buckets():
+        return assign_buckets(from_dataset(folder, caption_column=None), [(1, 2), (2, 1)], tmp_path / "cache").tolist()
+
+    assert buckets() == buckets() == [0, 1]
+    fill(folder, {"a.png": png(40)})
+    assert buckets() == [1, 1]
+    assert measured == [0, 1, 0]
+
+
+@pytest.mark.parametrize("how", [{}, {"progressive": True}, {"comment": "x" * 3000}, {"exif": 6}])
+def test_a_jpegs_size_is_that_of_its_decoded_image(how):
+    file, exif = io.BytesIO(), Image.Exif()
+    exif[0x0112] = how.get("exif", 1)
+    Image.new("RGB", (30, 20)).save(file, "JPEG", **how | ({"exif": exif} if "exif" in how else {}))
+    assert image_size(file.getvalue(), "a") == decode_image(file.getvalue(), "a").size

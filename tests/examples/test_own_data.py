@@ -105,3 +105,35 @@ def test_in_a_large_set_a_bad_image_is_named_when_met_and_the_steps_before_it_ar
 
     assert list(metrics(train(skip_bad_samples=True, resume_from_checkpoint="latest", **run))) == [1, 2, 3, 4, 5]
     assert f"Skipping {third}" in capsys.readouterr().err
+
+
+def test_dreambooth_reads_a_json_list_in_the_named_encoding(train, tmp_path, monkeypatch, capsys):
+    Image.new("RGB", (12, 12), "red").save(tmp_path / "a.png")
+    (tmp_path / "metadata.json").write_bytes('[{"file_name": "a.png", "prompt": "a cat, кот"}]'.encode("cp1251"))
+    passes = watch_passes(monkeypatch)
+
+    train("sd3", instance_data_dir=tmp_path, caption_column="prompt", text_encoding="cp1251", max_train_steps=1)
+
+    assert set(passes[0].batch.captions) == {"a cat, кот"}
+    report = capsys.readouterr().out
+    assert "not Unicode, read as cp1251" in report
+    assert "a.png (12x12)" in report
+
+
+@pytest.mark.parametrize(
+    ("trainer", "flag"),
+    [
+        *(("lora", flag) for flag in ["train_data_dir", "dataset_name", "eval_data_dir", "output_dir", "config"]),
+        *(("lora", flag) for flag in ["pretrained_model_name_or_path", "resume_from_checkpoint"]),
+        *(("full", flag) for flag in ["output_dir", "pretrained_model_name_or_path"]),
+        *(("sd3", flag) for flag in ["instance_data_dir", "class_data_dir"]),
+    ],
+)
+def test_a_link_that_leads_to_itself_is_refused(train, tmp_path, trainer, flag):
+    (tmp_path / "loop").symlink_to("loop")
+    others = {
+        "dataset_name": {"train_data_dir": None},
+        "class_data_dir": {"with_prior_preservation": True, "class_prompt": "x"},
+    }
+    with pytest.raises(InputError, match="loop"):
+        train(trainer, **{flag: tmp_path / "loop"}, **others.get(flag, {}))

@@ -333,6 +333,7 @@ def test_a_model_comes_from_the_hub_and_the_result_goes_back_whole(train, hub, t
     assert json.loads(files["config.json"])["decoder"]["num_codebooks"] == 9
     assert not any("checkpoint" in name for name in files)
     assert hub.tokens == {"hf_secret"}
+    assert b"description='A man talks fast.'" in files["README.md"]  # that of the most clips
     assert not any(b"hf_secret" in path.read_bytes() for path in (tmp_path / "out").rglob("*.*") if path.is_file())
 
 

@@ -1,10 +1,13 @@
 """Which clips a name stands for, and in which order."""
 
+import re
+
 import datasets
 import pytest
+import soundfile
 
 from steadytrain.core.errors import InputError
-from tests.support.speech import spoken, texts, wav_bytes, write_clips, write_speech_dataset
+from tests.support.speech import chirp, spoken, texts, wav_bytes, write_clips, write_speech_dataset
 
 
 def saved_dataset(folder, rows):
@@ -128,3 +131,69 @@ def test_a_metadata_set_without_texts_is_refused(prepare, tmp_path):
     with pytest.raises(InputError, match=r"no column of texts.*voice"):
         prepare(**flags)
     assert texts(prepare(**flags, description_column_name="voice"), "description") == ["calm"]
+
+
+def clips_without_a_table(folder, count):
+    (write_clips(folder, count) / "metadata.csv").unlink()
+    return folder
+
+
+def test_sound_files_beside_a_table_for_each_split(prepare, tmp_path):
+    folder = clips_without_a_table(tmp_path / "clips", 2)
+    (folder / "train.csv").write_text("audio,text\nclip01.wav,one\n")
+    (folder / "test.csv").write_text(f"audio,text\n{folder}/clip00.wav,zero\n")
+    assert [texts(prepare(folder, split)) for split in ("train", "eval")] == [["one"], ["zero"]]
+
+
+def test_a_card_chooses_the_table_beside_sound_files(prepare, tmp_path):
+    folder = clips_without_a_table(tmp_path / "clips", 2)
+    (folder / "rows.csv").write_text("audio,text\nclip01.wav,one\n")
+    (folder / "README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: rows.csv\n---\n")
+    assert texts(prepare(folder)) == ["one"]
+
+
+@pytest.mark.parametrize("cell", ["clip00.wav", {"bytes": None, "path": "clip00.wav"}])
+def test_paths_in_a_data_set_start_in_its_folder(cell, prepare, tmp_path):
+    folder = clips_without_a_table(tmp_path / "clips", 1)
+    datasets.Dataset.from_dict({"audio": [cell], "text": ["one"]}).to_parquet(folder / "train.parquet")
+    before = prepare(folder).label_steps
+    (folder / "clip00.wav").write_bytes(wav_bytes(0, 0.3))
+    assert prepare(folder).label_steps > before
+
+
+def test_parts_of_a_folder(prepare, tmp_path):
+    folder = write_clips(tmp_path / "clips", count=5)
+    flags = {"train_split_name": "train[20%:]", "eval_split_name": "train[:20%]"}
+    whole = texts(prepare(folder))
+    assert [texts(prepare(folder, split, **flags)) for split in ("eval", "train")] == [whole[:1], whole[1:]]
+    with pytest.raises(InputError, match=r"no part of one.*--train_split_name"):
+        prepare(folder, train_split_name="train[:half]")
+
+
+def test_unread_texts_and_other_encodings_are_reported(prepare, tmp_path, capsys):
+    folder = write_clips(tmp_path / "clips", count=1)
+    (folder / "metadata.csv").write_bytes("clip00|a cat, кот\n".encode("cp1251"))
+    (folder / "clip00.txt").write_text("other words")
+    assert texts(prepare(folder, text_encoding="cp1251")) == ["a cat, кот"]
+    assert re.search(r"not read, text files.*: clip00\.txt", capsys.readouterr().out)
+    prepare(folder)
+    assert re.search(r"not Unicode.*a cat, êîò.*--text_encoding", capsys.readouterr().out)
+
+
+def test_faint_and_muffled_clips_are_counted(prepare, tmp_path, capsys):
+    folder = write_clips(tmp_path / "clips", count=3)
+    soundfile.write(folder / "clip00.wav", chirp(0, 0.1) / 32, 16_000)
+    soundfile.write(folder / "clip01.wav", chirp(0, 0.1, 8000), 8000)
+    assert len(prepare(folder)) == 3
+    report = capsys.readouterr().err
+    assert f"1 nearly silent: {folder}/clip00.wav" in report
+    assert f"1 recorded at under 16,000 Hz, and so muffled: {folder}/clip01.wav" in report
+
+
+@pytest.mark.parametrize(
+    "flag", ["data", "train_metadata_dataset_name", "save_to_disk", "output_dir", "model_name_or_path"]
+)
+def test_a_link_that_leads_to_itself_is_refused(flag, prepare, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(InputError, match="loop"):
+        prepare(**{"data": write_clips(tmp_path / "clips", count=1), flag: tmp_path / "loop"})

@@ -92,6 +92,11 @@ def stamp_of_files(paths: Iterable[str | bytes], other_facts: str) -> str:
     return digest.hexdigest()
 
 
+def real_path(path: Path) -> Path:
+    """Like `Path.resolve`, which before Python 3.13 raises for a link that leads to itself."""
+    return Path(os.path.realpath(path))
+
+
 def is_lfs_pointer(start: bytes) -> bool:
     """Tell from a file's first bytes that Git LFS has not fetched its content."""
     return start.startswith(b"version https://git-lfs")

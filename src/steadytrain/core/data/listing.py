@@ -42,11 +42,14 @@ def unread_lines(unread: Mapping[str, Sequence[str]]) -> str:
 
 
 def _split_of_table(name: str, split: str) -> str | None:
-    """Give the word for the split in a name such as `train.csv` or `metadata_test.jsonl`."""
-    if file_suffix(name) not in (*TABLE_SUFFIXES, ".json"):
+    """Give the word for the split in a name such as `train.json`, `metadata_test.jsonl` or `my-train-set.csv`."""
+    if (suffix := file_suffix(name)) not in (*TABLE_SUFFIXES, ".json"):
         return None
     word = re.sub(r"(?i)^metadata[-_.]|[-_.]metadata$", "", name.rpartition(".")[0])
-    return word if word == split or splits_named(word, "/") else None
+    if word == split or splits_named(word, "/"):
+        return word
+    named = splits_named(word)
+    return named.pop() if len(named) == 1 and suffix != ".json" else None  # `train_config.json` is no table
 
 
 def _with_ancestors(prefixes: Iterable[str]) -> set[str]:
@@ -129,9 +132,9 @@ class FolderListing:
             named = sorted(name for name in names if is_table_name(name, self.split))
             tables += [FolderTable(prefix, name, prefix) for name in named if name.lower() in METADATA_NAMES]
             words = {name: word for name in named if (word := _split_of_table(name, self.split))}
-            candidates += [FolderTable(prefix, name, f"{prefix}{word}/") for name, word in words.items()] or [
-                FolderTable(prefix, name, prefix) for name in named if name.lower() == "metadata.json"
-            ]
+            of_splits = [FolderTable(prefix, name, f"{prefix}{word}/") for name, word in words.items()]
+            whole = [FolderTable(prefix, name, prefix) for name in named if name.lower() == "metadata.json"]
+            candidates += of_splits if "train" in map(usual_split_name, words.values()) else whole or of_splits
         if not candidates:
             return tables
         with_table = {table.prefix for table in tables}
@@ -162,7 +165,7 @@ class FolderListing:
                 if table.place not in above_media:
                     self.other_tables.append(table.prefix + table.name)
         for prefix, names in rivals.items():
-            if len(names) > 1:
+            if len({re.sub(r"\d+-of-", "", name) for name in names}) > 1:  # shards are parts of one table
                 raise InputError(
                     f"{self.root / prefix} has several tables: {first_few(names)}. Keep the one that is right."
                 )

@@ -14,8 +14,9 @@ import pyarrow.compute
 
 from steadytrain.core.data.listing import METADATA_NAMES, TEXT_FILE_SUFFIXES, FolderListing
 from steadytrain.core.data.tables import Column, place_in_table, read_table
-from steadytrain.core.data.walk import FileFinder, file_suffix, real_path
+from steadytrain.core.data.walk import FileFinder, file_suffix
 from steadytrain.core.errors import InputError
+from steadytrain.core.files import real_path
 from steadytrain.core.text import CodePage, read_text_file
 
 _SAMPLES_PACKED_AT_ONCE = 16_384

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from steadytrain.core.console import first_few
 from steadytrain.core.errors import InputError
+from steadytrain.core.files import real_path
 
 _SYSTEM_FOLDERS = {"@eadir", "@recycle", "#recycle", "$recycle.bin", "system volume information", "lost+found"}
 _THUMBNAIL_FOLDERS = {"thumbs", "thumbnails", "_thumbs", "_thumbnails"}
@@ -41,11 +42,6 @@ def fold_name(name: str) -> str:
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 
-def real_path(path: Path) -> Path:
-    """Like `Path.resolve`, which before Python 3.13 raises for a link that leads to itself."""
-    return Path(os.path.realpath(path))
-
-
 def walk_folder(
     root: Path, suffixes: Collection[str], without: Collection[Path] = ()
 ) -> Iterator[tuple[str, list[str]]]:
@@ -63,10 +59,10 @@ def walk_folder(
         if real in unwanted or (real in ancestors and ancestors[-1].is_relative_to(real)):
             continue
         ways[real] += 1
-        if real in ancestors or ways[real] > _MOST_WAYS_TO_A_FOLDER:
+        if any(ancestor.is_relative_to(real) for ancestor in ancestors) or ways[real] > _MOST_WAYS_TO_A_FOLDER:
             raise InputError(
-                f"The folders in {root} link to each other: {prefix} leads to {real} again, so its files would count "
-                "many times. Remove such links."
+                f"The folders in {root} link to each other: {prefix} leads back to {real}, so files would count many "
+                "times. Remove such links."
             )
         files, folders = [], []
         try:

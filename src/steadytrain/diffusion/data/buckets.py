@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from steadytrain.core.console import with_progress
 from steadytrain.core.data.cache import TensorCache, cache_key
-from steadytrain.core.data.walk import real_path
+from steadytrain.core.files import real_path
 from steadytrain.diffusion.data.crops import Size
 from steadytrain.diffusion.data.decode import BadImageError
 from steadytrain.diffusion.data.sources import ImageSet

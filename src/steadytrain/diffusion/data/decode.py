@@ -91,7 +91,7 @@ def verify_image(data: bytes, name: str) -> ImageFacts:
             image.draft(None, (1, 1))
         # 12 bits of data in a 16-bit file come to 16 of 255, and 14 bits to 64. Pillow shows the depth only of grey.
         limit = 64 if image.mode.startswith("I") else 16
-        return ImageFacts(size, bool(numpy.asarray(_as_rgb(image, (255, 255, 255))).max() <= limit))
+        return ImageFacts(size, bool(numpy.max(_as_rgb(image, (255, 255, 255)).getextrema()) <= limit))
 
 
 def _plain_jpeg_size(start: bytes) -> tuple[int, int] | None:

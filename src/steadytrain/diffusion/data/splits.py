@@ -11,6 +11,7 @@ from PIL import Image
 from steadytrain.core.console import first_few, say, with_progress
 from steadytrain.core.data.media_folder import prefixes_inside
 from steadytrain.core.errors import InputError
+from steadytrain.core.files import real_path
 from steadytrain.core.loop.run import Run
 from steadytrain.core.randomness import derive_seed
 from steadytrain.diffusion.data.buckets import bucket_sizes
@@ -72,7 +73,7 @@ def open_training_set(
             token=options.hub_token,
             text_encoding=options.text_encoding,
         )
-    root = Path(options.dataset_name or "", folder or "").expanduser().resolve()
+    root = real_path(Path(options.dataset_name or "", folder or "").expanduser())
     others = (options.output_dir, f"{options.output_dir}/samples", options.eval_data_dir, class_folder)
     return _without_folders(images, root, [Path(other).expanduser() for other in others if other])
 

@@ -2,12 +2,14 @@
 
 import os
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow
 import pyarrow.compute
 
 from steadytrain.core.console import first_few, say, warn
+from steadytrain.core.data.library import linked_file
 from steadytrain.core.data.tables import cell_texts
 from steadytrain.core.errors import InputError
 
@@ -32,6 +34,7 @@ class ClipSource:
     descriptions: Any = None
     ids: Any = None
     left_out: dict[str, list[str]] = field(default_factory=dict)  # a folder's files that are no clips, by reason
+    home: Path | None = None  # the folder of a data set, whose rows may hold paths that start there
 
     def clip(self, row: int) -> SpeechClip:
         audio = self.audio[row].as_py()
@@ -39,6 +42,9 @@ class ClipSource:
         name = f"{self.name}, row {row}" + (f" ({os.fsdecode(path)})" if path else "")
         if isinstance(path, bytes):  # a folder's file needs no row number
             name = os.fsdecode(path)
+        elif path:
+            path = linked_file(path, self.home)
+            audio = audio | {"path": path} if isinstance(audio, dict) else path
         try:
             texts = [
                 () if texts is None else cell_texts(texts[row].as_py()) for texts in (self.prompts, self.descriptions)

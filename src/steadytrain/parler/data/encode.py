@@ -25,6 +25,8 @@ from steadytrain.parler.modeling.delay_pattern import delay_codes
 BATCHES_SORTED_TOGETHER = 4
 UNREADABLE_CLIP = "unreadable"
 NAMES_KEPT_PER_REASON = 20
+LOWEST_USUAL_RATE = 16_000
+FAINTEST_USUAL_PEAK = 1 / 50  # 10 bits of sound in a 16-bit file reach 1 / 64
 
 
 @dataclass
@@ -54,6 +56,7 @@ class PendingClip:
     key: str
     codes: Tensor | None = None
     waveform: Tensor = field(default_factory=lambda: torch.empty(0))  # only if the codes are not in the cache
+    doubts: list[str] = field(default_factory=list)
 
 
 class ClipEncoder:
@@ -78,6 +81,8 @@ class ClipEncoder:
                 for (clip, _), loaded in zip(held, threads.map(lambda pair: self.load_audio(*pair), held), strict=True):
                     if isinstance(loaded, PendingClip):
                         pending.append(loaded)
+                        for doubt in loaded.doubts:
+                            self.doubtful.add(doubt, clip.name)
                         self.undescribed += not clip.description
                         if self.assets.tokenizers.both()[1].loses_most_of(clip.prompt):
                             self.doubtful.add("with a transcript that is mostly <unk> to the tokenizer", clip.name)
@@ -128,6 +133,10 @@ class ClipEncoder:
             return "under --min_duration_in_seconds", f"{recording.seconds:.2f} s"
 
         pending = PendingClip(row | {"target_length": samples}, cache_key(recording.digest(), codec.fingerprint))
+        if recording.rate < min(LOWEST_USUAL_RATE, codec.sampling_rate):
+            pending.doubts.append(f"recorded at under {LOWEST_USUAL_RATE:,} Hz, and so muffled")
+        if abs(recording.samples).max() < FAINTEST_USUAL_PEAK:
+            pending.doubts.append("nearly silent")
         if not self.options.overwrite_cache and (cached := self.cache.get(pending.key)):
             pending.codes = cached[0]
         else:

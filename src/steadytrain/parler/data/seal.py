@@ -35,6 +35,7 @@ def damage_in_table(path: Path) -> str | None:
             notes = json.loads((table.schema.metadata or {}).get(b"notes", "{}"))
             if notes.get("sealed") or (notes and data[-8:] != b"\xff" * 4 + bytes(4)):
                 return "its end is missing"
-            return "part of it is zeros" if notes and data.find(bytes(ZEROS_OF_A_HOLE)) >= 0 else None
-    except (OSError, ValueError, pyarrow.ArrowException) as error:
+            zeros_are_rare = notes and notes["undescribed"][1]  # a run of empty descriptions is stored as zeros
+            return "part of it is zeros" if zeros_are_rare and data.find(bytes(ZEROS_OF_A_HOLE)) >= 0 else None
+    except (OSError, ValueError, LookupError, pyarrow.ArrowException) as error:
         return str(error).splitlines()[0].rstrip(".")

@@ -11,6 +11,7 @@ import pyarrow
 from steadytrain.core.console import first_few, say
 from steadytrain.core.data.library import (
     dataset_home,
+    declares_data_files,
     is_saved_dataset,
     is_text_type,
     linked_file,
@@ -21,7 +22,7 @@ from steadytrain.core.data.library import (
 )
 from steadytrain.core.data.listing import METADATA_NAMES, TEXT_FILE_SUFFIXES, unread_lines
 from steadytrain.core.data.media_folder import MediaFolder, open_media_folder
-from steadytrain.core.data.tables import Column
+from steadytrain.core.data.tables import TABLE_SUFFIXES, Column
 from steadytrain.core.data.walk import AbsentSplitError, file_suffix, walk_folder
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import stamp_of_files
@@ -186,13 +187,11 @@ class SourceReader:
         columns = [Column(self.audio_column), *self.text_columns()]
         places = [column.find(table.column_names, f"The data set {name}") for column in columns]
         audio, prompts, descriptions, ids = (None if place is None else table.column(place) for place in places)
-        if audio is not None and is_text_type(audio.type) and (home := dataset_home(name)):
-            audio = pyarrow.chunked_array(
-                [[path and linked_file(path, home) for path in audio.to_pylist()]], audio.type
-            )
-        files = [*(file["filename"] for file in dataset.cache_files), *linked_audio_files(audio)]
+        home = dataset_home(name)
+        files = [file["filename"] for file in dataset.cache_files]
+        files += (linked_file(path, home) for path in linked_audio_files(audio))
         stamp = stamp_of_files(files, f"{name} {split} {len(table)} {places} {'' if files else dataset._fingerprint}")
-        return ClipSource(name, len(table), stamp, table.column_names, audio, prompts, descriptions, ids)
+        return ClipSource(name, len(table), stamp, table.column_names, audio, prompts, descriptions, ids, home=home)
 
 
 def absent_text_column(column: Column, source: ClipSource) -> InputError:
@@ -204,6 +203,7 @@ def absent_text_column(column: Column, source: ClipSource) -> InputError:
 def is_sound_folder(root: Path, without: list[Path]) -> bool:
     """Beside a data set's own files, sound files that have no texts are only examples, or what its rows point to."""
     has_sound, has_table, has_data_files = False, False, is_saved_dataset(str(root))
+    data_suffixes = (*TABLE_SUFFIXES, ".json") if declares_data_files(root) else (".parquet",)
     for _, files in walk_folder(root, AUDIO_SUFFIXES, without):
         sounds = [name for name in files if file_suffix(name) in AUDIO_SUFFIXES + UNSUPPORTED_AUDIO_SUFFIXES]
         texts = {name.partition(".")[0] for name in files if file_suffix(name) in TEXT_FILE_SUFFIXES}
@@ -211,7 +211,7 @@ def is_sound_folder(root: Path, without: list[Path]) -> bool:
         has_sound |= bool(sounds)
         if (has_sound and has_table) or any(name.partition(".")[0] in texts for name in sounds):
             return True
-        has_data_files |= any(file_suffix(name) == ".parquet" for name in files)
+        has_data_files |= any(file_suffix(name) in data_suffixes for name in files)
     return has_sound and not has_data_files
 
 
