@@ -9,7 +9,13 @@ from steadytrain.core.text import CodePage, read_text_file
 
 # Detectors that go by statistics garble the short ones, even in UTF-8.
 WESTERN = ["20°", "£5", "™", "é", "½ cup", "un café crème", "“groß” \u2013 ÀÉÎÕÜ", "São João"]
-ELSEWHERE = {"cp1251": "a cat, кот", "shift_jis": "ネコの写真", "gbk": "一只猫", "cp1250": "żółw", "mac_roman": "café"}
+ELSEWHERE = {
+    "cp1251": "a cat, кот",
+    "shift_jis": "ネコの写真",
+    "gbk": "沙发上的猫",
+    "cp1250": "żółw",
+    "mac_roman": "café",
+}
 
 
 def decoded(folder, data, encoding=None):
@@ -18,11 +24,17 @@ def decoded(folder, data, encoding=None):
     return read_text_file(folder / "a.txt", code_page), "".join(code_page.report())
 
 
-@pytest.mark.parametrize("named", [None, "cp1251"])
 @pytest.mark.parametrize("form", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-def test_unicode_is_read_as_it_is_and_without_a_word(tmp_path, form, named):
+def test_unicode_is_read_as_it_is_and_without_a_word(tmp_path, form):
     for text in [*WESTERN, *ELSEWHERE.values()]:
-        assert decoded(tmp_path, text.encode(form), named) == (text, "")
+        assert decoded(tmp_path, text.encode(form)) == (text, "")
+        assert decoded(tmp_path, text.encode(form), "cp1251")[0] == text
+
+
+def test_a_text_that_is_utf_8_by_chance_is_shown(tmp_path):
+    read, report = decoded(tmp_path, "一只猫".encode("gbk"), "gbk")
+    assert "valid UTF-8" in report
+    assert read in report
 
 
 def test_cp1252_needs_no_flag_and_is_reported(tmp_path):

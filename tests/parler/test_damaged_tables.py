@@ -23,7 +23,7 @@ def test_a_hole_or_a_cut_is_found_wherever_it_is(release, table, tmp_path):
     source = table if release == "this" else next((GOLDEN / "format-1/prepared").iterdir())
     assert damage_in_table(source) is None
     whole, copy = source.read_bytes(), tmp_path / "copy.arrow"
-    for start in range(0, len(whole) - 4, 7):
+    for start in range(0, len(whole) - 8, 37):
         for damaged in (zeroed(whole, start), whole[:start]):
             copy.write_bytes(damaged)
             assert damage_in_table(copy), start

@@ -36,30 +36,33 @@ class CodePage:
     def __init__(self, name: str | None = None, *, until_report: bool = False) -> None:
         self.name, self.is_named = name or USUAL_CODE_PAGE, name is not None
         self._until_report = until_report  # otherwise the first file gets a warning
-        self._examples: dict[Path, str] = {}
+        self._examples: dict[bool, dict[Path, str]] = {False: {}, True: {}}  # by whether the file is Unicode
         try:
             io.TextIOWrapper(io.BytesIO(), self.name)
         except (LookupError, ValueError):
             raise InputError(f"--text_encoding takes a name such as cp1251, shift_jis or gbk, not {name!r}.") from None
 
-    def note(self, path: Path, number: int, line: str) -> None:
-        if self._until_report or not self._examples:
+    def note(self, path: Path, number: int, line: str, is_unicode: bool) -> None:
+        if self._until_report or not self._examples[is_unicode]:
             # No more than one quoted value is shown, as its neighbour in a config file may be a token.
             shown = re.search(r'[^"]{0,60}[^\0-\x7f][^"]{0,60}', line)
-            self._examples[path] = f"{path}, line {number}: {(shown[0] if shown else line).strip()!r}"
+            self._examples[is_unicode][path] = f"{path}, line {number}: {(shown[0] if shown else line).strip()!r}"
             if not self._until_report:
-                warn(f"Text that is {self.report()[0]}")
+                warn(f"Text that is {self._summary(is_unicode)}")
 
     def report(self) -> list[str]:
-        """Give the line about the files read so far, if any was not Unicode."""
+        """Give the lines about the files read so far, if the encoding of any is in doubt."""
         self._until_report = False
-        if not self._examples:
-            return []
-        count = "1 file" if len(self._examples) == 1 else f"{len(self._examples):,} files"
-        return [
-            f"not Unicode, read as {self.name} ({count}): {self._examples[min(self._examples)]}. "
-            "If that looks wrong, name the encoding with --text_encoding."
-        ]
+        return [self._summary(is_unicode) for is_unicode, examples in self._examples.items() if examples]
+
+    def _summary(self, is_unicode: bool) -> str:
+        examples = self._examples[is_unicode]
+        found = f"({len(examples):,} {'file' if len(examples) == 1 else 'files'}): {examples[min(examples)]}"
+        if is_unicode:  # as a few letters of Chinese or Korean can be by chance
+            return (
+                f"valid UTF-8, and read as that and not as {self.name} {found}. If that looks wrong, convert the file."
+            )
+        return f"not Unicode, read as {self.name} {found}. If that looks wrong, name the encoding with --text_encoding."
 
 
 def read_lines(path: Path, code_page: CodePage | None = None) -> Iterator[str]:
@@ -71,7 +74,7 @@ def read_lines(path: Path, code_page: CodePage | None = None) -> Iterator[str]:
             _refuse_other_content(file.read(64), path)
             unicode = _unicode_form(file)
             file.seek(0)
-            is_noted = False
+            is_in_doubt = not unicode or (unicode == "utf-8" and code_page.is_named)
             with io.TextIOWrapper(file, unicode or code_page.name, None if unicode else "surrogateescape") as text:
                 for number, line in enumerate(iter(partial(text.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
                     if len(line) > MAX_LINE_CHARACTERS or "\0" in line or not (unicode or line.isascii()):
@@ -79,9 +82,9 @@ def read_lines(path: Path, code_page: CodePage | None = None) -> Iterator[str]:
                             raise InputError(f"{path}, line {number}: {fault}.")
                         if not code_page.is_named:
                             _refuse_mixed_encodings(line.encode(code_page.name), number, file, path)
-                        if not is_noted:
-                            code_page.note(path, number, line)
-                            is_noted = True
+                    if is_in_doubt and not line.isascii():
+                        code_page.note(path, number, line, bool(unicode))
+                        is_in_doubt = False
                     # Joined files have marks in the middle, and `copy a+b` ends its output with Ctrl-Z.
                     yield line.lstrip("\ufeff").removesuffix("\x1a")
     except UnicodeError as error:

@@ -146,6 +146,8 @@ class FileFinder:
             matches = [file for file in alike if file.startswith(prefix) and self._is_moved(written, file, prefix)]
         if len(matches) > 1:
             raise LookupError(f"'{written}' could mean {first_few(sorted(matches))}. Write the exact path.")
+        if not matches and "/" in written and prefix not in self._prefixes and written in self._names:
+            return written, True  # a table in a folder of its own may give paths from the root
         if not matches and os.path.isfile(written):  # noqa: PTH113 - `datasets` reads paths from the working folder
             whole = Path(written).absolute().as_posix()
             matches = [whole.removeprefix(start) for start in self._root_spellings if whole.startswith(start)]

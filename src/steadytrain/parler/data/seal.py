@@ -12,6 +12,7 @@ from steadytrain.core.files import file_checksum
 # The checksum follows the end of the Arrow stream, where no reader looks, so the table stays one file.
 SEAL_MARK = b"xxh3_128"
 SEAL_BYTES = len(SEAL_MARK) + 32
+END_OF_STREAM = b"\xff" * 4 + bytes(4)
 # 500 steps of the code 0, about six seconds. A failing disk zeroes more than that, and a codec does not.
 ZEROS_OF_A_HOLE = 1000
 
@@ -32,10 +33,12 @@ def damage_in_table(path: Path) -> str | None:
                 return None if seal == SEAL_MARK + checksum.encode() else "its checksum is wrong"
             table = pyarrow.ipc.open_stream(pyarrow.memory_map(str(path))).read_all()
             table.validate(full=True)
+            if path.name.startswith("data-"):  # parler-tts's
+                return None
             notes = json.loads((table.schema.metadata or {}).get(b"notes", "{}"))
-            if notes.get("sealed") or (notes and data[-8:] != b"\xff" * 4 + bytes(4)):
-                return "its end is missing"
-            zeros_are_rare = notes and notes["undescribed"][1]  # a run of empty descriptions is stored as zeros
+            if not notes or notes.get("sealed") or data[-len(END_OF_STREAM) :] != END_OF_STREAM:
+                return "part of it is missing"
+            zeros_are_rare = notes["undescribed"][1]  # a run of empty descriptions is stored as zeros
             return "part of it is zeros" if zeros_are_rare and data.find(bytes(ZEROS_OF_A_HOLE)) >= 0 else None
     except (OSError, ValueError, LookupError, pyarrow.ArrowException) as error:
         return str(error).splitlines()[0].rstrip(".")
