@@ -7,6 +7,7 @@ import torch
 
 from steadytrain.core.loop.run import Run
 from steadytrain.core.models.transfer import to_device
+from steadytrain.parler.modeling.decoder import FEWEST_SKIPPED_ON_A_GPU
 from tests.support.image_models import write_pictures
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.speech import tiny_parler, train_parler, write_clips
@@ -109,13 +110,24 @@ def test_only_cuda_gets_copies_that_do_not_wait(device_type, waits):
     assert not [path for path in (ROOT / "src").rglob("*.py") if "non_blocking=True" in path.read_text("utf-8")]
 
 
-def test_a_speech_pass_waits_only_to_find_the_padding(monkeypatch, tmp_path):
-    run = {"model_name_or_path": tiny_parler(tmp_path / "model"), "train_dataset_name": write_clips(tmp_path / "clips")}
+@pytest.mark.parametrize(
+    ("spread", "least_tokens", "waits"),
+    [(0.3, FEWEST_SKIPPED_ON_A_GPU, 0), (0.0, 1, 1), (0.3, 1, 3)],
+    ids=["a small batch", "a large one with little padding", "a large one with much"],
+)
+def test_a_speech_pass_waits_only_where_padding_may_be_worth_skipping(
+    monkeypatch, tmp_path, spread, least_tokens, waits
+):
+    clips = write_clips(tmp_path / "clips", 4, seconds=0.3, spread=spread)
+    run = {"model_name_or_path": tiny_parler(tmp_path / "model"), "train_dataset_name": clips}
+    monkeypatch.setattr("steadytrain.parler.modeling.decoder.FEWEST_SKIPPED_ON_A_GPU", least_tokens)
     with pretend_gpu(monkeypatch) as gpu:
         passes = waits_by_pass(monkeypatch, gpu)
-        train_parler(output_dir=tmp_path / "out", max_steps=5, freeze_text_encoder=True, **run)
+        train_parler(
+            output_dir=tmp_path / "out", max_steps=2, per_device_train_batch_size=4, freeze_text_encoder=True, **run
+        )
 
-    assert ["nonzero" in line for line in passes[-1]] == [True, True]
+    assert len(passes[-1]) == waits
 
 
 def test_the_stand_in_refuses_what_a_gpu_refuses(monkeypatch):

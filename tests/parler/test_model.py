@@ -12,6 +12,7 @@ from steadytrain.parler import ParlerTTS
 from steadytrain.parler.modeling.delay_pattern import LABEL_PADDING, delay_codes, inputs_and_targets, undelay_codes
 from steadytrain.parler.modeling.tokenizer import pad_token_rows
 from tests.support.speech import GOLDEN, TEXT_INPUTS
+from tests.support.watching import count_operators
 
 
 @pytest.fixture(params=["v1", "v1_old_spelling", "rope_gqa"])
@@ -63,6 +64,21 @@ def test_loss_only_spends_nothing_on_padding(golden):
 
     prefix = 0 if model.config.prompt_cross_attention else expected["prompt_attention_mask"].sum()
     assert rows == [(expected["labels"][..., 0] != LABEL_PADDING).sum() + prefix]
+
+
+def test_a_little_padding_costs_next_to_no_operators(golden):
+    model, expected = golden
+    texts, labels = texts_of(expected, [0, 0, 0]), expected["labels"][[0, 0, 0]]
+    texts["prompt_attention_mask"] = torch.ones_like(texts["prompt_attention_mask"])
+    labels = labels[:, (labels[0] != LABEL_PADDING).any(dim=-1)]
+    labels[0, -(labels.shape[1] // 8) :] = LABEL_PADDING
+
+    model(**texts, labels=labels).loss.backward()  # so that both passes add to a gradient
+    plain, lean = (
+        count_operators(lambda only=only: model(**texts, labels=labels, loss_only=only).loss.backward()).total()
+        for only in (False, True)
+    )
+    assert lean <= plain + 12
 
 
 def test_labels(golden):

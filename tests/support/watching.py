@@ -1,11 +1,13 @@
 """Watch what a trainer feeds its models, to check it against computations made without our code."""
 
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 from diffusers import SD3Transformer2DModel, UNet2DConditionModel
 from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from steadytrain.diffusion.encoders.latents import CachedVAE
 
@@ -45,6 +47,21 @@ def count_calls(monkeypatch, owner, method):
 
     monkeypatch.setattr(owner, method, counted)
     return calls
+
+
+def count_operators(work):
+    """Do the work, and count by name the operators that it dispatches, views aside."""
+    counts = Counter()
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if not operator.is_view and "_unsafe_view" not in str(operator):
+                counts[str(operator).split(".")[1]] += 1
+            return operator(*args, **(kwargs or {}))
+
+    with Counting():
+        work()
+    return counts
 
 
 def resized_mirrored_cropped(path, view, method=Image.Resampling.LANCZOS):

@@ -21,8 +21,26 @@ from steadytrain.parler.modeling.attention import (
     rotation_at,
 )
 from steadytrain.parler.modeling.config import DecoderConfig
+from steadytrain.parler.modeling.delay_pattern import LABEL_PADDING
 
-PADDING_WORTH_SKIPPING = 0.05  # below this share of a batch, moving tokens about costs more than it saves
+# Skipping padding saves arithmetic, and costs copies around every attention. These are the least shares of a batch.
+PADDING_WORTH_SKIPPING = 0.05
+PADDING_WORTH_SKIPPING_ON_A_GPU = 0.25  # which multiplies much faster than it copies
+FEWEST_SKIPPED_ON_A_GPU = 1024  # tokens; with fewer, it waits for the host to launch the copies
+
+
+def steps_without_padding(labels: Tensor, prefix_mask: Tensor) -> Tensor | None:
+    """Mark each row's steps up to its last label, or return None if the padding is not worth skipping."""
+    if torch.compiler.is_compiling():  # one graph cannot hold shapes that depend on values
+        return None
+    places = labels.shape[0] * labels.shape[1] + prefix_mask.numel()
+    least = PADDING_WORTH_SKIPPING * places
+    if not labels.is_cpu:
+        least = max(PADDING_WORTH_SKIPPING_ON_A_GPU * places, FEWEST_SKIPPED_ON_A_GPU)
+    if least > places / 2:  # so much is rare, and counting it would wait for the device
+        return None
+    wanted = (labels != LABEL_PADDING).any(dim=-1).flip(1).cumsum(1).flip(1) > 0
+    return wanted if places - int(wanted.sum() + prefix_mask.sum()) >= least else None
 
 
 class TextConditioning(NamedTuple):
@@ -80,7 +98,7 @@ class CodeDecoderStack(nn.Module):
         return sum(others, first)
 
     def forward(self, codes: Tensor, text: TextConditioning, wanted: Tensor | None = None) -> Tensor:
-        """Return a state for each step of `codes`. Those after a row's last `wanted` step may be left at zero."""
+        """Return a state for each step of `codes`. With `wanted`, padding is skipped and its states are zero."""
         states = torch.cat([text.prefix, self.embed(codes)], dim=1)
         if self.embed_positions is not None:
             states = states + self.embed_positions(states.shape[1])
@@ -91,11 +109,8 @@ class CodeDecoderStack(nn.Module):
         occupied = torch.cat([text.prefix_mask, audio_mask], dim=1)
         positions = (~occupied).to(torch.uint8).argsort(dim=1, stable=True)
         order = positions[..., None].expand_as(states)
-        grid = TokenGrid(occupied.gather(1, positions))
-        if wanted is not None:
-            slots = grid.occupied.flatten().nonzero()[:, 0]
-            if len(slots) < (1 - PADDING_WORTH_SKIPPING) * occupied.numel():
-                grid = TokenGrid(grid.occupied, slots)
+        occupied = occupied.gather(1, positions)
+        grid = TokenGrid(occupied, None if wanted is None else occupied.flatten().nonzero()[:, 0])
 
         rotation = rotation_at(positions, self.config) if self.config.rope_embeddings else None
         context = AttentionContext(grid, rotation, text.memory, text.memory_mask[:, None, None])

@@ -20,9 +20,8 @@ from steadytrain.parler.modeling.assets import (
     uncompiled_names,
 )
 from steadytrain.parler.modeling.attention import SinusoidalPositions, sinusoid_table
-from steadytrain.parler.modeling.decoder import CodeDecoder, TextConditioning
+from steadytrain.parler.modeling.decoder import CodeDecoder, TextConditioning, steps_without_padding
 from steadytrain.parler.modeling.delay_pattern import (
-    LABEL_PADDING,
     codebook_cross_entropy,
     combine_codebook_losses,
     inputs_and_targets,
@@ -193,13 +192,11 @@ class ParlerTTS(nn.Module):
         """Score `labels`: (batch, step, codebook) codes in the delay pattern, padded with -100.
 
         `description_states` stand in for the text encoder's output. `loss_only` gives up the logits, and in return
-        spends no arithmetic on padding.
+        skips the padding where that pays.
         """
         text = self.condition(input_ids, attention_mask, prompt_input_ids, prompt_attention_mask, description_states)
         inputs, targets = inputs_and_targets(labels, self.config)
-        if loss_only and not torch.compiler.is_compiling():  # one graph cannot hold shapes that depend on values
-            steps_with_labels = (labels != LABEL_PADDING).any(dim=-1)
-            wanted = steps_with_labels.flip(1).cumsum(1).flip(1) > 0
+        if loss_only and (wanted := steps_without_padding(labels, text.prefix_mask)) is not None:
             places = wanted.nonzero(as_tuple=True)  # this waits for a GPU, so it comes before the decoder's work
             logits, targets = self.decoder.logits(self.decoder.stack(inputs, text, wanted)[places]), targets[places]
         else:
