@@ -21,6 +21,7 @@ from steadytrain.core.models.pretrained import locate_model, refuse_lfs_pointers
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.options import BaseModelOptions
 from steadytrain.diffusion.pretrained.components import ModelFiles
+from steadytrain.diffusion.pretrained.converting import load_converting
 
 MODEL_FLAG = "--pretrained_model_name_or_path"
 
@@ -106,10 +107,13 @@ class PretrainedPipeline:
         else:
             settings["torch_dtype"] = dtype  # older diffusers pass over `dtype` in silence
         try:
-            model, report = kind.from_pretrained(folder, **settings, output_loading_info=True)
+            model, missing = load_converting(kind, folder, weights, dtype), []
+            if model is None:
+                model, report = kind.from_pretrained(folder, **settings, output_loading_info=True)
+                missing = sorted(report["missing_keys"])
         except (OSError, ValueError, SafetensorError, pickle.UnpicklingError) as error:
             raise InputError(f"Cannot load the {role} from {folder}: {error}") from error
-        if missing := sorted(report["missing_keys"]):
+        if missing:
             raise InputError(f"The {role} in {folder} lacks weights: {first_few(missing, 3)}.")
         if hasattr(model, "register_to_config"):
             model.register_to_config(_name_or_path=role)  # or saving it would publish a local path
