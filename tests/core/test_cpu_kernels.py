@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -99,6 +100,24 @@ def test_autocast_and_the_compiler_get_torchs_own_products(products):
     torch.testing.assert_close(rounded, compiled.bfloat16(), rtol=0, atol=0.02)
 
 
+@pytest.mark.parametrize("change", ["gone", "other arguments", "another meaning"])
+def test_torchs_own_products_serve_if_it_changes_its_private_operator(monkeypatch, request, change):
+    monkeypatch.undo()
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    cpu_kernels.has_onednn_product.cache_clear()
+    request.addfinalizer(cpu_kernels.has_onednn_product.cache_clear)
+    assert cpu_kernels.onednn_pays_off()
+
+    cpu_kernels.has_onednn_product.cache_clear()
+    operators = {"other arguments": torch.ops.aten.mm, "another meaning": lambda rows, weight, *_: rows @ weight.T}
+    library = SimpleNamespace(**{"_linear_pointwise": operators[change]} if change in operators else {})
+    monkeypatch.setattr(torch.ops, "mkldnn", library)
+    stock, images = nn.Sequential(nn.Conv2d(256, 256, 1), nn.Flatten(), nn.Linear(256, 256)), torch.randn(2, 256, 1, 1)
+
+    torch.testing.assert_close(output_and_gradients(converted(stock), images), output_and_gradients(stock, images))
+    assert cpu_kernels.cpu_computes_in("bf16")
+
+
 def test_layers_on_a_gpu_are_left_alone(device):
     assert (type(converted(nn.Linear(256, 256, device=device))) is nn.Linear) == (device == "cuda")
 
@@ -111,7 +130,8 @@ def test_a_run_learns_the_same_and_resumes_exactly(train, products, monkeypatch,
     assert products
     assert_identical(train(trainer, "resumed", resume_from_checkpoint=unbroken / "checkpoint-2", **settings), unbroken)
 
-    monkeypatch.setattr(cpu_kernels, "has_cpu_kernels", lambda: False)
-    stock = train(trainer, "stock", **settings)
+    products.clear()
+    stock = train(trainer, "stock", no_cpu_kernels=True, **settings)
+    assert not products
     assert metrics(stock) == pytest.approx(metrics(unbroken), rel=1e-4)
     assert_alike(stock, unbroken)

@@ -178,6 +178,7 @@ class MachineOptions(CacheOptions):
         False, "Use only reproducible GPU kernels, and encode each image and caption alone. Slower."
     )
     compile: bool = option(False, "Compile the trained models' repeated blocks with torch.compile.")
+    no_cpu_kernels: bool = option(False, "On a CPU, keep torch's own linear layers and convolutions. Slower.")
     # Only Linux starts workers at once. Elsewhere each would first import all the libraries again.
     dataloader_num_workers: int = option(
         2 if sys.platform == "linux" else 0,

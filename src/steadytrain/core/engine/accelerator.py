@@ -51,6 +51,8 @@ def create_accelerator(options: RunOptions) -> Accelerator:
         torch.set_float32_matmul_precision("high")
     elif options.allow_tf32:
         say(f"{options.flag('allow_tf32')} has no effect without an NVIDIA GPU.")
+    if options.no_cpu_kernels and accelerator.device.type != "cpu":
+        say("--no_cpu_kernels has no effect on a GPU.")
     return accelerator
 
 

@@ -24,6 +24,7 @@ class Runtime:
     prediction_type: str | None = None  # likewise, for the run's summary
     weight_files: dict[str, list[Path]] = field(default_factory=dict)  # of the base model, by role
     deterministic: bool = False  # whether rounding must not depend on what else is in a batch or in the cache
+    cpu_kernels: bool = True  # whether layers on a CPU may use our kernels rather than torch's
 
     @classmethod
     def local(cls, mixed_precision: str = "no", device: str | torch.device | None = None) -> Self:

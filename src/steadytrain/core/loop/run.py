@@ -108,6 +108,7 @@ class Run:
             self.runtime = Runtime(
                 self.accelerator.device, dtype, Ranks(self.accelerator), deterministic=options.deterministic
             )
+            self.runtime.cpu_kernels = not options.no_cpu_kernels
 
             self._folder = OutputFolder(Path(options.output_dir))
             self.ranks.on_main(lambda: cleanup.enter_context(self._folder.locked()))
@@ -187,7 +188,9 @@ class Run:
         if callable(optimizer):
             optimizer = optimizer(weights, self.options)
         for model in weights.models.values():
-            use_cpu_kernels(model.train())
+            model.train()
+            if self.runtime.cpu_kernels:
+                use_cpu_kernels(model)
         if settings := take_over_compiling(self.accelerator, self.options):
             compile_models(weights.models.values(), settings)
         self.ranks.gather(None)  # a rank that is still downloading must not keep the others waiting inside NCCL

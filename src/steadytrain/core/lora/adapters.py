@@ -15,6 +15,7 @@ from steadytrain.core.cli.run_options import AdapterOptions
 from steadytrain.core.console import did_you_mean, first_few, say
 from steadytrain.core.errors import InputError, import_extra
 from steadytrain.core.lora.format import ADAPTER_FILE, AdapterFile, canonical_adapter_key, read_adapter, write_adapter
+from steadytrain.core.lora.forward import fold_adapters
 from steadytrain.core.models.precision import keep_trainable_in_float32
 from steadytrain.core.models.weights import Weights, copy_strictly
 from steadytrain.core.randomness import seeded_generator
@@ -101,6 +102,7 @@ class Adapters(Weights):
         )
         inject_adapter_in_model(config, model.requires_grad_(False))
         keep_trainable_in_float32(model)
+        fold_adapters(model)
         for name in names:
             self._initialise(model.get_submodule(name), candidates[name])
         self.models[role] = model

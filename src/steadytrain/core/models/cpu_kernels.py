@@ -5,6 +5,7 @@ with; on those with only AVX2, MKL is the faster. And torch repacks a convolutio
 deep in a UNet takes longer than the convolution itself.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -36,12 +37,24 @@ def has_cpu_kernels() -> bool:
 
 def onednn_pays_off() -> bool:
     """Go by the hardware and not by a timing, so that a resumed run rounds as the first one did."""
-    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and has_onednn_product()
+
+
+@functools.cache
+def has_onednn_product() -> bool:
+    """The operator is private to torch, so any release may drop it or change what it takes."""
+    rows = torch.ones(2, 3, dtype=torch.float32, device="cpu")
+    try:
+        with torch.autocast("cpu", enabled=False):
+            return OneDnnProduct.apply(rows, rows, rows[0, :2]).tolist() == [[4, 4], [4, 4]]
+    except (AttributeError, RuntimeError):
+        return False
 
 
 def cpu_computes_in(precision: str) -> bool:
     """Tell whether this CPU has fast kernels for 'fp16' or 'bf16'. Without them a step can take 100 times as long."""
-    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported")()
+    is_supported = getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported", lambda: True)  # private too
+    return torch.backends.mkldnn.is_available() and is_supported()
 
 
 class OneDnnLinear(nn.Linear):

@@ -21,10 +21,17 @@ STATE_BYTES_A_ROUND = 2**29
 class T5ByBlocks:
     """Gives the very numbers that the whole model gives for a text on its own."""
 
-    def __init__(self, config: dict[str, Any], files: Sequence[Path], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        config: dict[str, Any],
+        files: Sequence[Path],
+        dtype: torch.dtype,
+        device: torch.device,
+        cpu_kernels: bool = True,
+    ) -> None:
         with torch.device("meta"):
             self._model = T5EncoderModel(T5Config.from_dict(config)).eval()
-        self._files, self._dtype, self._device = files, dtype, device
+        self._files, self._dtype, self._device, self._cpu_kernels = files, dtype, device, cpu_kernels
 
     def fits_its_files(self) -> bool:
         """Pickled, torn or mismatched files are left to the ordinary loader, which reads them or says why not."""
@@ -64,6 +71,7 @@ class T5ByBlocks:
                         dtype = torch.float32 if self._dtype == torch.float16 and ".wo." in name else self._dtype
                         tensors[name.removeprefix(f"{part}.")] = file.get_tensor(name).to(self._device, dtype)
         module.load_state_dict(tensors, strict=False, assign=True)
-        use_cpu_kernels(module)
+        if self._cpu_kernels:
+            use_cpu_kernels(module)
         yield module
         module.to("meta")

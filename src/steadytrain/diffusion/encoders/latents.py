@@ -52,7 +52,12 @@ class CachedVAE:
         self._vae = LazyModel(runtime, pipeline, "vae", runtime.dtype)
         self._cache = pipeline.cache
         self._identity = cache_key(
-            "moments", pipeline.identity("vae"), runtime.dtype, runtime.device.type, runtime.deterministic
+            "moments",
+            pipeline.identity("vae"),
+            runtime.dtype,
+            runtime.device.type,
+            runtime.deterministic,
+            runtime.cpu_kernels,
         )
         self._rows_an_epoch = math.inf  # on this rank
         self._rows_without_vae = 0

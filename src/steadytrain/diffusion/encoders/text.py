@@ -57,7 +57,13 @@ class CachedTextEncoder:
         self._cache = pipeline.cache
         files = pipeline.identity(role, tokenizer_role)
         self._identity = cache_key(
-            files, read.__name__, self._length, runtime.dtype, runtime.device.type, runtime.deterministic
+            files,
+            read.__name__,
+            self._length,
+            runtime.dtype,
+            runtime.device.type,
+            runtime.deterministic,
+            runtime.cpu_kernels,
         )
         self._is_trained = False
 
@@ -137,7 +143,9 @@ class BlockwiseTextEncoder(CachedTextEncoder):
 
     def __init__(self, runtime: Runtime, pipeline: PretrainedPipeline, role: str, length: int) -> None:
         super().__init__(runtime, pipeline, role, final_states, length)
-        self._by_blocks = T5ByBlocks(pipeline.config(role), pipeline.weight_files(role), runtime.dtype, runtime.device)
+        self._by_blocks = T5ByBlocks(
+            pipeline.config(role), pipeline.weight_files(role), runtime.dtype, runtime.device, runtime.cpu_kernels
+        )
 
     def _encode_each(self, texts: Sequence[str]) -> Iterator[tuple[str, Encoded]]:
         if not self._by_blocks.fits_its_files():

@@ -7,6 +7,7 @@ import torch
 
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.models.cpu_kernels import use_cpu_kernels
+from steadytrain.core.models.divisors import skip_divisions_by_one
 from steadytrain.core.models.transforms import quantize_blocks
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 
@@ -22,7 +23,8 @@ class LazyModel:
         loaded = self._runtime.loaded
         if self._role not in loaded:
             loaded[self._role] = self._pipeline.load(self._role, self._dtype).to(self._runtime.device)
-            use_cpu_kernels(loaded[self._role])
+            if self._runtime.cpu_kernels:
+                use_cpu_kernels(loaded[self._role])
         return loaded[self._role]
 
     def release(self) -> None:
@@ -34,6 +36,7 @@ def load_frozen(runtime: Runtime, pipeline: PretrainedPipeline, role: str, quant
     """Return a component in the run's precision and on its device."""
     runtime.weight_files[role] = pipeline.weight_files(role)
     model = pipeline.load(role, runtime.dtype)
+    skip_divisions_by_one(model)
     if quantize:
         quantize_blocks(model, quantize, runtime.device)
     model.to(runtime.device)
@@ -46,7 +49,9 @@ def load_trainable(runtime: Runtime, pipeline: PretrainedPipeline, role: str, re
     """Return a component in float32 and on the run's device, with every weight trainable."""
     if revision is None:
         runtime.weight_files[role] = pipeline.weight_files(role)
-    return pipeline.load(role, torch.float32, revision).to(runtime.device).requires_grad_(True)
+    model = pipeline.load(role, torch.float32, revision)
+    skip_divisions_by_one(model)
+    return model.to(runtime.device).requires_grad_(True)
 
 
 def return_memory() -> None:
