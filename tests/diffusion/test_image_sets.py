@@ -346,3 +346,10 @@ def test_a_jpegs_size_is_that_of_its_decoded_image(how):
     exif[0x0112] = how.get("exif", 1)
     Image.new("RGB", (30, 20)).save(file, "JPEG", **how | ({"exif": exif} if "exif" in how else {}))
     assert image_size(file.getvalue(), "a") == decode_image(file.getvalue(), "a").size
+
+
+def test_a_splits_own_folder_may_hold_only_its_table(tmp_path, from_dataset):
+    rows = {f"{split}/metadata.csv": f"file_name,text\n../files/{split}.png,{split}" for split in ("train", "test")}
+    fill(tmp_path, {"files/train.png": png(1), "files/test.png": png(2), **rows})
+    for images in (from_dataset(tmp_path), from_dataset(tmp_path / "train"), from_folder(tmp_path / "train")):
+        assert [row[1:] for row in contents(images)] == [(1, "train")]

@@ -1,10 +1,12 @@
 """A folder of images or sound files, each paired with its texts from a metadata table or a .txt file."""
 
+import gc
 import os
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, filterfalse, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.files import real_path
 from steadytrain.core.text import CodePage, read_text_file
 
-_SAMPLES_PACKED_AT_ONCE = 16_384
+_SAMPLES_PACKED_AT_ONCE = 2048
 # The name, whether the file exists, its text file, and its row's cells, of which the first holds the name as written.
 _PairedFile = tuple[str, bool, str | None, tuple[tuple[str, ...], ...]]
 
@@ -69,6 +71,19 @@ class MediaFolder:
         return numpy.flatnonzero(empty & (column > 0 or numpy.asarray(self._text_files.is_null())))
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Python's search for cycles would go through all the names again and again, for a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def open_media_folder(
     root: Path,
     *,
@@ -95,6 +110,9 @@ def open_media_folder(
     packed.add(pairing.files_with_rows(prefixes_inside(root, without)))
     unsorted = packed.count if in_row_order else 0
     packed.add(pairing.files_without_rows(keep_without_text or not text_columns))
+    unread = listing.unread(pairing.text_files)
+    for names_as_objects in (pairing.has_row, pairing.text_files, listing.media):
+        names_as_objects.clear()  # to make room for sorting
 
     order = packed.order(unsorted)
     return MediaFolder(
@@ -113,7 +131,7 @@ def open_media_folder(
         _text_files=packed.column("text file").take(order).combine_chunks(),
         _cells=tuple(map(packed.column, range(len(text_columns)))),
         _rows=order,
-        unread=listing.unread(pairing.text_files),
+        unread=unread,
         code_page=pairing.code_page,
     )
 
@@ -129,7 +147,7 @@ class _Pairing:
 
     def __init__(self, listing: FolderListing, columns: Sequence[Column], code_page: CodePage) -> None:
         self.listing, self.columns, self.code_page = listing, columns, code_page
-        self.has_row = {name: False for names in listing.media.values() for name in names} if listing.tables else {}
+        self.has_row = dict.fromkeys(chain(*listing.media.values()), False) if listing.tables else {}
         self.text_files: set[str] = set()
         self.without_text: list[str] = []
         self.other_splits: list[str] = []
@@ -160,7 +178,7 @@ class _Pairing:
     def files_without_rows(self, keep_without_text: bool) -> Iterator[_PairedFile]:
         listing, no_cells = self.listing, ((),) * len(self.columns)
         for prefix, all_names in listing.media.items():
-            names = [name for name in all_names if not self.has_row.get(name)]
+            names = list(filterfalse(self.has_row.get, all_names))
             if prefix not in listing.chosen and (len(names) == len(all_names) or listing.other_tables):
                 self.outside_split += len(names)
                 self.other_splits += [prefix or "./"] * (len(names) == len(all_names))
@@ -221,4 +239,5 @@ class _PackedSamples:
         return numpy.concatenate([numpy.arange(unsorted), order.to_numpy().astype(numpy.int64) + unsorted])
 
     def _append(self, key: str | int, values: Sequence[Any]) -> None:
-        self._chunks[key].append(pyarrow.array(values, self._types[key]))
+        # Arrow's own allocator keeps the room that an array had while it grew, which doubles the memory.
+        self._chunks[key].append(pyarrow.array(values, self._types[key], memory_pool=pyarrow.system_memory_pool()))

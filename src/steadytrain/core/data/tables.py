@@ -95,7 +95,7 @@ def cell_texts(value: Any) -> tuple[str, ...]:
     if isinstance(value, str):
         if len(value) > MAX_TEXT_CHARACTERS:
             raise ValueError(f"a text has more than the limit of {MAX_TEXT_CHARACTERS:,} characters. Shorten it.")
-        text = tidy_text(value)
+        text = value.strip() if value.isascii() and value.isprintable() else tidy_text(value)
         return (text,) if text else ()
     if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes NaN for an empty cell
         return ()
@@ -145,7 +145,7 @@ def _json_lines(path: Path, lines: _Lines) -> Iterator[tuple[int, Any]]:
             if end < len(line):
                 raise json.JSONDecodeError("Extra data", line, end)
         except (json.JSONDecodeError, RecursionError) as error:
-            raise _invalid_json(path, number, error, "Each line must be one whole object") from error
+            raise _invalid_json(path, number, error, "Unless the file is named .json, each line must be one whole object") from error
         yield number, row
 
 
