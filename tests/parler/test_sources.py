@@ -203,6 +203,8 @@ def test_a_splits_own_folder_may_hold_only_its_table(prepare, tmp_path):
     clips_without_a_table(tmp_path / "files", 2)
     for number, split in enumerate(["train", "test"]):
         (tmp_path / split).mkdir()
-        (tmp_path / split / "metadata.jsonl").write_text(f'{{"file_name": "../files/clip0{number}.wav", "text": "{split}"}}')
+        (tmp_path / split / "metadata.jsonl").write_text(
+            f'{{"file_name": "../files/clip0{number}.wav", "text": "{split}"}}'
+        )
     assert texts(prepare(tmp_path / "train")) == texts(prepare(tmp_path)) == ["train"]
     assert texts(prepare(tmp_path / "train", "eval", eval_dataset_name=tmp_path / "test")) == ["test"]

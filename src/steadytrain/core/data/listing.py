@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +34,14 @@ class FolderTable(NamedTuple):
 
 def is_table_name(name: str, split: str = "train") -> bool:
     return name.lower() in (*METADATA_NAMES, "metadata.json") or bool(_split_of_table(name, split))
+
+
+def has_table_of_file_names(folder: Path) -> bool:
+    """Tell a split's folder whose files lie elsewhere, which `datasets` cannot follow, from a data set of texts."""
+    for table in (folder / name for name in METADATA_NAMES if file_suffix(name) != ".parquet"):
+        with suppress(OSError), table.open("rb") as file:
+            return b"file_name" in file.read(4096)
+    return False
 
 
 def unread_lines(unread: Mapping[str, Sequence[str]]) -> str:

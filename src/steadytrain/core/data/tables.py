@@ -145,7 +145,9 @@ def _json_lines(path: Path, lines: _Lines) -> Iterator[tuple[int, Any]]:
             if end < len(line):
                 raise json.JSONDecodeError("Extra data", line, end)
         except (json.JSONDecodeError, RecursionError) as error:
-            raise _invalid_json(path, number, error, "Unless the file is named .json, each line must be one whole object") from error
+            raise _invalid_json(
+                path, number, error, "Unless the file is named .json, each line must be one whole object"
+            ) from error
         yield number, row
 
 

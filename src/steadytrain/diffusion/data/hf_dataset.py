@@ -16,6 +16,7 @@ from steadytrain.core.data.library import (
     linked_file,
     open_dataset_split,
 )
+from steadytrain.core.data.listing import has_table_of_file_names
 from steadytrain.core.data.tables import Column, cell_texts
 from steadytrain.core.data.walk import file_suffix, walk_folder
 from steadytrain.core.errors import InputError
@@ -170,7 +171,7 @@ def _plain_image_folder(name: str, data_dir: str | None) -> str | None:
         if suffixes & _PACKED_DATA_SUFFIXES:
             return None
         has_images |= bool(suffixes & IMAGE_SUFFIXES)
-    return str(folder) if has_images else None
+    return str(folder) if has_images or has_table_of_file_names(folder) else None
 
 
 def load_image_dataset(

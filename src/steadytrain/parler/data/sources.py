@@ -20,7 +20,7 @@ from steadytrain.core.data.library import (
     rows_of_split,
     split_name,
 )
-from steadytrain.core.data.listing import METADATA_NAMES, TEXT_FILE_SUFFIXES, unread_lines
+from steadytrain.core.data.listing import METADATA_NAMES, TEXT_FILE_SUFFIXES, has_table_of_file_names, unread_lines
 from steadytrain.core.data.media_folder import MediaFolder, open_media_folder
 from steadytrain.core.data.tables import TABLE_SUFFIXES, Column
 from steadytrain.core.data.walk import AbsentSplitError, file_suffix, walk_folder
@@ -115,7 +115,9 @@ class SourceReader:
         try:
             if isinstance(place := locate_dataset(name, flag), Path):
                 name = str(place)
-                if config in (None, "default") and is_sound_folder(Path(name), self.foreign_folders):
+                if config in (None, "default") and (
+                    is_sound_folder(place, self.foreign_folders) or (needs_texts and has_table_of_file_names(place))
+                ):
                     splits = SPLITS_OF_A_HELD_OUT_FOLDER if any_split else (split,)
                     return self.read_folder(Path(name), splits, needs_texts)
             return self.read_dataset(flag, name, config, split, any_split)
