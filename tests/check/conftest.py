@@ -36,6 +36,7 @@ def check(monkeypatch, tmp_path):
 
     if not torch.cuda.is_available():  # CUDA does not survive a fork
         monkeypatch.setattr(command, "run_child", run_forked)
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
     return lambda script, *flags, **settings: command.check_script(Request(str(script), list(flags), **settings))

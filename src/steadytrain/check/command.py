@@ -14,6 +14,7 @@ from steadytrain.check.report import KINDS, Report, Request, Unchecked
 from steadytrain.core.errors import InputError
 
 REQUEST_FILE, REPORT_FILE = "request.json", "report.json"
+ABRUPT_END = "The script's process ended abruptly."
 
 
 def run_check(request: Request, json_file: Path | None = None) -> int:
@@ -47,11 +48,9 @@ def check_script(request: Request) -> Report:
         (scratch / REQUEST_FILE).write_text(json.dumps(request))
         code = run_child(scratch)
         stored = scratch / REPORT_FILE
-        report = Report.from_json(stored.read_text()) if stored.exists() else _not_run(request, "")
-    # The child exits with 0 whatever the script does, unless that takes the whole process down.
-    if code or report.error == "":
-        ending = f"was killed: {signal.strsignal(-code)}" if code < 0 else f"ended abruptly, with exit code {code}"
-        report.error = f"The script {ending}."
+        report = Report.from_json(stored.read_text()) if stored.exists() else _not_run(request, ABRUPT_END)
+    if report.error == ABRUPT_END:
+        report.error += f" It was killed by signal {-code}." if code < 0 else f" Its exit code was {code}."
     return report
 
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from steadytrain.check.command import REPORT_FILE
+from steadytrain.check.command import ABRUPT_END, REPORT_FILE
 from steadytrain.check.cpu_fp16 import take_gpu_path_on_cpu
 from steadytrain.check.names import Names
 from steadytrain.check.patching import ImportHooks, intercept
@@ -39,7 +39,7 @@ class Session:
     def __init__(self, request: Request, script: Path, scratch: Path, imports: ImportHooks) -> None:
         self._request, self._scratch, self._process = request, scratch, os.getpid()
         self._training = training = Training(Names(script))
-        self._precision = PrecisionWatcher(training)
+        self._precision = PrecisionWatcher(training, imports, request.mixed_precision)
         self._checkpoint = CheckpointWatcher(training, imports, self._precision, scratch)
         self._nonfinite = NonfiniteWatcher(training)
         self._graphs = GraphWatcher(training, request.compile)
@@ -77,12 +77,13 @@ class Session:
                 stream.flush()
         os._exit(0)
 
-    def _write_report(self, error: str | None = None) -> None:
+    def _write_report(self, error: str | None) -> None:
         steps = self._training.steps
         results = [result for watcher in self._watchers for result in watcher.verdict()]
         findings = [result for result in results if isinstance(result, Finding)]
         unchecked = [result for result in results if isinstance(result, Unchecked)]
-        silent = [kind for kind in KINDS if all(result.kind != kind for result in results)]
+        unchecked = unchecked if steps else []  # without a step, their reasons would mislead
+        silent = [kind for kind in KINDS if all(result.kind != kind for result in (*findings, *unchecked))]
         if is_cut_short := bool(error or not steps or self._nonfinite.finding):
             unchecked += [Unchecked(kind, "The run ended too early to tell.") for kind in silent]
         error = error or (None if steps or findings else NO_STEP)
@@ -185,7 +186,7 @@ class Session:
             self._training.held[tensor].steps += 1
         self._passes_at_step = self._training.passes
         self._checkpoint.try_once()
-        self._write_report()  # in case the script takes the process down
+        self._write_report(ABRUPT_END)  # in case the script takes the process down
 
 
 def _graph_of(roots: Iterable[Any]) -> Iterator[Any]:

@@ -107,6 +107,8 @@ class Overlay:
             raise _failure(errno.ENOENT, source)
         if old.seen == new.seen:
             return
+        if stat.S_ISDIR(_mode(old.real)) and _mode(new.real) and not stat.S_ISDIR(_mode(new.real)):
+            raise _failure(errno.ENOTDIR, destination)
         if stat.S_ISDIR(_mode(new.real)) and self.names(destination):
             raise _failure(errno.ENOTEMPTY, destination)
         posix.rename(self._copy_tree(old.seen), self.writable(destination, follow=False, with_content=False))

@@ -8,6 +8,7 @@ import os
 import pkgutil
 import posix
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -33,6 +34,9 @@ NATIVE_CALLS = {
     "tokenizers:Tokenizer.from_file": (0, "path", False),
     "sentencepiece:SentencePieceProcessor.LoadFromFile": (1, "arg", False),
     "pyarrow:memory_map": (0, "path", False),
+    "pyarrow:input_stream": (0, "source", False),
+    "pyarrow.ipc:RecordBatchStreamWriter.__init__": (1, "sink", True),
+    "pyarrow.ipc:RecordBatchFileWriter.__init__": (1, "sink", True),
     "pyarrow.parquet:ParquetWriter.__init__": (1, "where", True),
     "pyarrow.parquet:ParquetFile.__init__": (1, "source", False),
     "pyarrow.parquet:read_table": (0, "source", False),
@@ -61,6 +65,9 @@ def redirect_files(overlay: Overlay, imports: ImportHooks) -> None:
         vars(module)["open"] = BuiltIn("io:open", functools.partial(_open_through_os, module.open))
     for name, alias in (("bz2", "_builtin_open"), ("tarfile", "bltn_open")):  # they keep the one that they first saw
         imports.after(name, lambda module, alias=alias: setattr(module, alias, open))  # type: ignore[misc]
+    if sys.version_info[:2] == (3, 13):  # as does its Path.glob
+        for name in ("lstat", "scandir"):
+            setattr(pkgutil.resolve_name("glob:_StringGlobber"), name, getattr(os, name))
     for target, where in NATIVE_CALLS.items():
         imports.intercept(target, functools.partial(calls.native, *where))
     imports.intercept("h5py:File.__init__", calls.hdf5_file)

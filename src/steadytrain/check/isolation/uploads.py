@@ -66,7 +66,8 @@ def _stop_httpx_uploads(httpx: ModuleType) -> None:
 def _start_request(start: Any, connection: Any, method: str, url: str, *args: Any, **kwargs: Any) -> None:
     """urllib, requests and boto3 all come through here."""
     if not _only_reads(method, url):
-        connection.close()
+        if connection.sock:
+            connection.sock.close()
         connection.sock = DeadEnd()
     start(connection, method, url, *args, **kwargs)
 

@@ -50,8 +50,8 @@ class CheckpointWatcher(Watcher):
         if self._accelerator.distributed_type in ("DEEPSPEED", "FSDP") or self.training.reached.isdisjoint(tensors):
             self._result = Unchecked(self.kind, "The optimizer updates copies or shards of the model's tensors.")
             return
-        with self.training.unwatched(), self._undone(tensors) as values:
-            self._result = self._round_trip(values)
+        with self.training.unwatched(), self._undone(tensors):
+            self._result = self._round_trip(tensors)
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def wants_more_steps(self) -> bool:
@@ -64,14 +64,17 @@ class CheckpointWatcher(Watcher):
     def verdict(self) -> Iterator[Finding | Unchecked]:
         if not self._was_tried:
             reason = "The script has no save or load hooks of accelerate's, and did not call save_state in these steps."
-            yield Unchecked(self.kind, reason if self._used_at is None else "The script took no step.")
+            yield Unchecked(self.kind, reason)
         elif isinstance(self._result, Finding) and (added := self._added_by_script(self._result)):
             yield Unchecked(self.kind, f"The script adds {added} to its checkpoints by itself, outside the hooks.")
         elif self._result:
             yield self._result
 
-    def _round_trip(self, values: dict[torch.Tensor, torch.Tensor]) -> Finding | Unchecked | None:
+    def _round_trip(self, tensors: list[torch.Tensor]) -> Finding | Unchecked | None:
         accelerator, stage = self._accelerator, "Saving"
+        for tensor in tensors:  # as long training would, or hooks that bring back the first weights might pass
+            tensor.data.add_((tensor.data.abs() + 0.1) * torch.rand_like(tensor), alpha=0.1)
+        values = _copies_of(tensors)
         try:
             accelerator.save_state(str(self._folder))
             for tensor in values:
@@ -110,8 +113,8 @@ class CheckpointWatcher(Watcher):
         return finding.at(place if place.file else self._used_at or Place())
 
     @contextlib.contextmanager
-    def _undone(self, tensors: list[torch.Tensor]) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
-        """Give the tensors' values, and afterwards put back whatever the hooks have cast, replaced or loaded."""
+    def _undone(self, tensors: list[torch.Tensor]) -> Iterator[None]:
+        """Afterwards, put back the tensors' values, and whatever the hooks have cast, replaced or loaded."""
         accelerator = self._accelerator
         modules = [module for model in accelerator._models for module in model.modules()]
         optimizers = {held.optimizer() for held in self.training.held.values()} - {None}
@@ -123,12 +126,12 @@ class CheckpointWatcher(Watcher):
         states = [
             (item, item.data, None if item.grad is None else item.grad.data, item.requires_grad) for item in parameters
         ]
-        values = {tensor: tensor.detach().to("cpu", copy=True) for tensor in tensors}
+        values = _copies_of(tensors)
         # With automatic names, accelerate would ignore our folder, and count this among the script's checkpoints.
         settings = accelerator.project_configuration
         accelerator.project_configuration = dataclasses.replace(settings, automatic_checkpoint_naming=False)
         try:
-            yield values
+            yield
         finally:
             for table, entry in entries:
                 table.update(entry)
@@ -157,6 +160,10 @@ class CheckpointWatcher(Watcher):
             self._written.setdefault(Path(folder).absolute(), set(Path(folder).absolute().rglob("*")))
             self.try_once()
         return folder
+
+
+def _copies_of(tensors: list[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
+    return {tensor: tensor.detach().to("cpu", copy=True) for tensor in tensors}
 
 
 def _differing(values: dict[torch.Tensor, torch.Tensor], tolerance: float = 1e-5) -> list[torch.Tensor]:

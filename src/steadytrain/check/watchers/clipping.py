@@ -57,17 +57,13 @@ class ClippingWatcher(Watcher):
     def verdict(self) -> Iterator[Finding | Unchecked]:
         if self._finding:
             yield self._finding
-        elif self._was_judged:
-            return
-        elif self._calls and not any(call.tensors for call in self._calls):  # the script failed before its step
-            yield from filter(None, [self._judge(list(self.training.held), self._calls[-1])])
-        else:
+        elif not self._was_judged:
             yield Unchecked(self.kind, "No clipping function of torch or accelerate was called before a step.")
 
     def _judge(self, tensors: list[torch.Tensor], call: Clipping) -> Finding | None:
         trained = with_gradient(tensors)
-        missed = [tensor for tensor in trained if tensor not in self._clipped and gradient_values(tensor).any()]
-        if not missed:
+        missed = [tensor for tensor in trained if tensor not in self._clipped]
+        if not any(gradient_values(tensor).any() for tensor in missed):
             return None
         summary = (
             f"Clipping misses {len(missed):,} of the {counted(len(trained), 'tensor')} that the optimizer updates."

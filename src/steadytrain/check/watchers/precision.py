@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from steadytrain.check.patching import intercept
+from steadytrain.check.patching import ImportHooks, intercept
 from steadytrain.check.report import Finding, Place, Unchecked, counted
 from steadytrain.check.training import Training, with_gradient
 from steadytrain.check.watchers.watcher import Watcher
@@ -20,16 +20,19 @@ UPCAST = "for p in model.parameters():\n    if p.requires_grad: p.data = p.data.
 class PrecisionWatcher(Watcher):
     kind = "half_precision_weights"
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, training: Training, imports: ImportHooks, asked_for: str | None) -> None:
         super().__init__(training)
+        self._asked_for, self._accelerator_has = asked_for, "no"
         self._finding: Finding | None = None
         self._casts: dict[torch.Tensor, Place] = {}
         self._was_full: set[torch.Tensor] = set()
         self.saw_validation = False
         intercept(torch.nn.Module, "_apply", self._convert)
+        intercept(torch.amp.GradScaler, "unscale_", self._unscale)
+        imports.intercept("accelerate.accelerator:Accelerator.__init__", self._create_accelerator)
 
     def after_backward(self, leaves: list[torch.Tensor]) -> None:
-        """A loss scaler raises its error before the optimizer is called."""
+        """The step may never come, if the loss scaler skips it."""
         self.before_step([leaf for leaf in leaves if leaf in self.training.held])
 
     def before_step(self, tensors: list[torch.Tensor]) -> None:
@@ -57,8 +60,24 @@ class PrecisionWatcher(Watcher):
     def verdict(self) -> Iterator[Finding | Unchecked]:
         if self._finding:
             yield self._finding
+        elif self._asked_for not in (None, "no", self._accelerator_has):
+            yield Unchecked(self.kind, "--mixed_precision reached no Accelerator. Use the script's own setting for it.")
         elif not (self.saw_validation or self.training.has_ended):
             yield Unchecked(self.kind, "The weights were sound in these steps, but no validation came between them.")
+
+    def _create_accelerator(self, create: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
+        create(accelerator, *args, **kwargs)
+        self._accelerator_has = accelerator.mixed_precision
+
+    def _unscale(self, unscale: Any, scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> None:
+        """The scaler would end the run here. With the fix applied, it goes on and shows its other faults."""
+        if scaler.is_enabled():
+            self.before_step(tensors := self.training.hold(optimizer))
+            for tensor in tensors:
+                if tensor.dtype == torch.float16 and (gradient := tensor.grad) is not None:
+                    tensor.data = tensor.data.float()
+                    tensor.grad = gradient.float()
+        unscale(scaler, optimizer)
 
     def _convert(self, convert: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         """`to`, `half` and their like come through here, once for each part of a model."""

@@ -20,9 +20,10 @@ class UntrainedWatcher(Watcher):
         self._zeros_block = True
 
     def after_backward(self, leaves: list[torch.Tensor]) -> None:
+        held = self.training.trained()
         for leaf in with_gradient(leaves):
             if leaf not in self._learning and gradient_values(leaf).any():
-                if leaf in self.training.held:
+                if leaf in held:
                     self._learning.add(leaf)
                 elif isinstance(leaf, torch.nn.Parameter):  # and not an input, as for a gradient penalty
                     self._learning.add(leaf)
@@ -84,7 +85,7 @@ class UntrainedWatcher(Watcher):
 
     def _in_no_optimizer(self) -> Iterator[Finding | Unchecked]:
         """One that changes all the same is updated by hand, or as a moving average."""
-        held = self.training.held
+        held = self.training.trained()
         left = [item for item, (total, _) in self._outside.items() if item not in held and _checksum(item) == total]
         if not (left and self.training.steps):
             return
