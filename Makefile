@@ -7,7 +7,7 @@ READY := .venv/.ready
 # DeepSpeed looks for the ninja that it installed.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup demo test test-slow test-gpu test-python lint standalone
+.PHONY: setup demo test test-slow test-gpu test-upstream test-python lint standalone
 
 setup: $(READY)
 
@@ -33,6 +33,13 @@ test-python:
 	$(NEWEST_PYTHON) -m venv --clear .venv/newest
 	.venv/newest/bin/python -m pip install --quiet pytest tqdm
 	PYTHONPATH=src .venv/newest/bin/python -m pytest --noconftest tests/core/test_command_line.py
+
+# Upstream's scripts import torchvision, which is kept apart so that the other tests still run without it.
+test-upstream: $(READY)
+	@test -d "$(UPSTREAM)" || { echo "Name a checkout of diffusers: make test-upstream UPSTREAM=folder" >&2; exit 2; }
+	test -d .venv/upstream || $(BIN)/python -m pip install --quiet --no-deps --target .venv/upstream torchvision
+	UPSTREAM="$(UPSTREAM)" PYTHONPATH="$$(cd "$(UPSTREAM)" && pwd)/src:$(CURDIR)/.venv/upstream" \
+		$(BIN)/python -m pytest -v tests/upstream
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ from tests.support.training import ROOT, as_flags, make_cuda_reproducible, run_c
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
+collect_ignore = ["upstream"]  # it needs a checkout of diffusers, and runs only when it is named
 
 
 def pytest_addoption(parser):

@@ -98,6 +98,15 @@ VARIANTS = {
             "no gradient",
         ),
         "left out": (loop(setup="optimizer = torch.optim.SGD(model[0].parameters())"), LAST, "no optimizer holds"),
+        "left out, with a gradient that piles up until it overflows": (
+            loop(
+                "(loss_of(model) + (3e4 * extra.float()).sum()).backward()",
+                UPDATE,
+                setup="extra = nn.Parameter(torch.ones(1).half())",
+            ),
+            ["extra"],
+            "no optimizer holds",
+        ),
         "both factors start at zero": (
             loop(setup="for p in (model[0].weight, model[0].bias, model[2].weight): nn.init.zeros_(p)"),
             [*FIRST, "model.2.weight"],

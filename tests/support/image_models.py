@@ -109,7 +109,7 @@ def sdxl_pipeline():
     )
 
 
-def sd3_pipeline(widths=(32, 48), with_t5=True, **transformer_changes):
+def sd3_pipeline(widths=(32, 48), with_t5=True, text_width=96, **transformer_changes):
     torch.manual_seed(0)
     transformer = SD3Transformer2DModel(
         sample_size=8,
@@ -119,13 +119,13 @@ def sd3_pipeline(widths=(32, 48), with_t5=True, **transformer_changes):
         attention_head_dim=8,
         num_attention_heads=4,
         caption_projection_dim=32,
-        joint_attention_dim=96,
+        joint_attention_dim=text_width,
         pooled_projection_dim=sum(widths),
         pos_embed_max_size=48,
         **transformer_changes,
     )
     t5 = T5Config(
-        vocab_size=128, d_model=96, d_kv=8, d_ff=64, num_layers=1, num_heads=4, feed_forward_proj="gated-gelu"
+        vocab_size=128, d_model=text_width, d_kv=8, d_ff=64, num_layers=1, num_heads=4, feed_forward_proj="gated-gelu"
     )
     return StableDiffusion3Pipeline(
         transformer=transformer,

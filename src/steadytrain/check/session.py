@@ -153,7 +153,7 @@ class Session:
     def _after_backward(self, leaves: list[torch.Tensor]) -> None:
         training = self._training
         training.passes += 1
-        training.reached.update(leaf for leaf in leaves if leaf in training.held)
+        training.reached.update(training.held_among(leaves))
         self._precision.saw_validation |= self._has_evaluated
         if self._has_seen_enough():
             self._precision.after_backward(leaves)

@@ -49,6 +49,11 @@ class Training:
         """Leave out the tensors of an optimizer that was dropped unused."""
         return {tensor: held for tensor, held in self.held.items() if held.steps or held.optimizer()}
 
+    def held_among(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """In the optimizers' order."""
+        given = set(tensors)
+        return [tensor for tensor in self.held if tensor in given]
+
     def hold(self, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
         """Note and return its trainable tensors. Frozen ones are often passed along, and it skips them."""
         every = (tensor for group in optimizer.param_groups for tensor in group["params"])

@@ -80,7 +80,8 @@ class NonfiniteWatcher(Watcher):
         """An fp16 gradient may overflow while the loss scale adapts, as long as the step is skipped."""
         scaler, self._scaled = self._scaled[1] if self._scaled else None, None
         self._timeline.clear()
-        bad = _with_bad_gradient(leaves)
+        # Gradients that no optimizer clears pile up and may overflow, without harm.
+        bad = _with_bad_gradient(self.training.held_among(leaves) or leaves)
         self._bad_backwards = self._bad_backwards + 1 if bad else 0
         may_adapt = (
             scaler.get_scale() > 1 if scaler else self.training.uses_fp16 and self._bad_backwards < MOST_BAD_PASSES

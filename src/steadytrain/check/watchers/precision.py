@@ -33,7 +33,7 @@ class PrecisionWatcher(Watcher):
 
     def after_backward(self, leaves: list[torch.Tensor]) -> None:
         """The step may never come, if the loss scaler skips it."""
-        self.before_step([leaf for leaf in leaves if leaf in self.training.held])
+        self.before_step(self.training.held_among(leaves))
 
     def before_step(self, tensors: list[torch.Tensor]) -> None:
         half = [tensor for tensor in with_gradient(tensors) if tensor.dtype in HALF_COSTS]
