@@ -60,11 +60,12 @@ def test_the_script_gets_its_own_flags_and_finds_the_modules_beside_it(command, 
         ("sys.exit('--data is missing')", "--data is missing"),
         ("sys.exit(1)", "code 1"),
         ("print('done')", "No torch optimizer took a step"),
+        ("torch.multiprocessing.spawn(print, nprocs=2)", "single device"),
         ("os._exit(0)", "ended abruptly"),
         (TRAINING + "raise KeyError('caption')", "KeyError: 'caption'"),
         (TRAINING + "os.kill(os.getpid(), 9)", "was killed"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_script_that_cannot_be_run_gives_exit_code_2_and_its_error(command, write_script, capfd, script, words):
     code, report = command(write_script(script))

@@ -80,6 +80,11 @@ VARIANTS = {
     "clipping_misses_weights": {
         "one layer": (loop(BACKWARD, "clip_grad_norm_(model[0].parameters(), 1)", UPDATE), LAST, "2 of the 4"),
         "by value": (loop(BACKWARD, "nn.utils.clip_grad_value_(model[2].parameters(), 1)", UPDATE), FIRST, "misses"),
+        "in a closure": (
+            loop("optimizer.step(lambda: (loss_of(model).backward(), clip_grad_norm_(model[0].parameters(), 1)))"),
+            LAST,
+            "2 of the 4",
+        ),
         "too late": (
             loop(BACKWARD, "optimizer.step(); clip_grad_norm_(model.parameters(), 1); optimizer.zero_grad()"),
             FIRST + LAST,

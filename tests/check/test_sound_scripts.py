@@ -95,11 +95,31 @@ SOUND = {
         for _ in range(3): optimizer.step(closure)
         model.half()
     """,
+    "accumulation whose last pass is in a closure, as in Lightning": """
+        model = two_layers()
+        optimizer = torch.optim.AdamW(model.parameters())
+        def closure():
+            loss_of(model).backward(); clip_grad_norm_(model.parameters(), 1)
+        while True:
+            optimizer.zero_grad(); loss_of(model).backward(); optimizer.step(closure=closure)
+    """,
     "a step inside the backward pass": """
         model = two_layers()
         optimizers = {p: torch.optim.Adam([p]) for p in model.parameters()}
         for p in optimizers: p.register_post_accumulate_grad_hook(lambda p: update(optimizers[p]))
         while True: loss_of(model).backward()
+    """,
+    "a probe of the whole model before a part is trained": """
+        model = two_layers()
+        loss_of(model).backward(); model.zero_grad(); model[0].requires_grad_(False)
+        optimizer = torch.optim.AdamW(model.parameters())
+        while True: loss_of(model).backward(); update(optimizer)
+    """,
+    "a process for each device": """
+        def main(rank, model):
+            optimizer = torch.optim.AdamW(model.parameters())
+            for _ in range(20): loss_of(model).backward(); update(optimizer)
+        if __name__ == "__main__": torch.multiprocessing.spawn(main, (two_layers(),), nprocs=1)
     """,
     "transformers' Trainer": """
         from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments

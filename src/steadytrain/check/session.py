@@ -58,6 +58,8 @@ class Session:
         intercept(torch.nn.Module, "_call_impl", self._forward)
         intercept(torch.autograd, "backward", self._backward)
         intercept(torch.optim.Optimizer, "add_param_group", self._add_group)
+        for name in ("spawn", "start_processes"):
+            intercept(torch.multiprocessing, name, _run_here)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
         os.register_at_fork(after_in_child=lambda: setattr(training, "is_watched", False))
@@ -83,7 +85,8 @@ class Session:
         findings = [result for result in results if isinstance(result, Finding)]
         unchecked = [result for result in results if isinstance(result, Unchecked)]
         unchecked = unchecked if steps else []  # without a step, their reasons would mislead
-        silent = [kind for kind in KINDS if all(result.kind != kind for result in (*findings, *unchecked))]
+        mentioned = {finding.kind for finding in findings} | {item.kind for item in unchecked}
+        silent = [kind for kind in KINDS if kind not in mentioned]
         if is_cut_short := bool(error or not steps or self._nonfinite.finding):
             unchecked += [Unchecked(kind, "The run ended too early to tell.") for kind in silent]
         error = error or (None if steps or findings else NO_STEP)
@@ -166,11 +169,25 @@ class Session:
         add(optimizer, *args, **kwargs)
         self._training.hold(optimizer)
 
-    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        """One optimizer may call another, or its base class. A fused one is called even for a step that it skips."""
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """One optimizer may call another, or its base class. With a closure, the gradients are yet to come."""
         self._stepping.append(optimizer)
         if len(self._stepping) > 1 or not self._training.is_watched:
-            return
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._before_update(optimizer)
+            return None
+
+        def watched(*given: Any, **named: Any) -> Any:
+            loss = closure(*given, **named)
+            self._before_update(optimizer)
+            return loss
+
+        return ((optimizer, watched, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": watched})
+
+    def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """A fused optimizer is called even for a step that it skips."""
         self._step_tensors = [] if getattr(optimizer, "found_inf", False) else self._training.hold(optimizer)
         if self._step_tensors and self._training.steps >= 2 * (self._request.steps or MOST_STEPS):
             self._stop()  # its gradients come from elsewhere than a backward pass
@@ -187,6 +204,13 @@ class Session:
         self._passes_at_step = self._training.passes
         self._checkpoint.try_once()
         self._write_report(ABRUPT_END)  # in case the script takes the process down
+
+
+def _run_here(start: Any, fn: Any, args: tuple[Any, ...] = (), nprocs: int = 1, *rest: Any, **settings: Any) -> None:
+    """In a process of its own, training would be neither watched nor stopped."""
+    if nprocs != 1:
+        sys.exit(f"It asks for {nprocs} processes, and a check follows only one. Give it a single device.")
+    fn(0, *args)
 
 
 def _graph_of(roots: Iterable[Any]) -> Iterator[Any]:

@@ -25,7 +25,7 @@ class UntrainedWatcher(Watcher):
             if leaf not in self._learning and gradient_values(leaf).any():
                 if leaf in held:
                     self._learning.add(leaf)
-                elif isinstance(leaf, torch.nn.Parameter):  # and not an input, as for a gradient penalty
+                elif held and isinstance(leaf, torch.nn.Parameter):  # not a probe before training, nor an input
                     self._learning.add(leaf)
                     self._outside[leaf] = (_checksum(leaf), self.names.here())
         self.names.learn(self._outside)
