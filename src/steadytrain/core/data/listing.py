@@ -4,6 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import compress
+from operator import not_
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,14 +77,10 @@ class FolderListing:
         self.media: dict[str, list[str]] = {}  # names from the root
         self.others: dict[str, list[str]] = {}  # names inside the folder
         for prefix, files in walk_folder(root, suffixes, without):
-            names, self.others[prefix] = [], []
-            for name in files:
-                if file_suffix(name) in suffixes:
-                    names.append(prefix + name)
-                else:
-                    self.others[prefix].append(name)
-            if names:
-                self.media[prefix] = names
+            is_media = [name[name.rfind(".") :].lower() in suffixes for name in files]
+            self.others[prefix] = list(compress(files, map(not_, is_media)))
+            if any(is_media):
+                self.media[prefix] = [prefix + name for name in compress(files, is_media)]
         self.tables: list[FolderTable] = []
         self.other_tables: list[str] = []  # of other splits, unless they lie in such a split's own folder
         self._passed_over: set[str] = set()

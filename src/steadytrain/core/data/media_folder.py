@@ -6,24 +6,27 @@ import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain, filterfalse, islice
+from itertools import chain, compress, filterfalse, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import pyarrow
 import pyarrow.compute
 
 from steadytrain.core.data.listing import METADATA_NAMES, TEXT_FILE_SUFFIXES, FolderListing
-from steadytrain.core.data.tables import Column, place_in_table, read_table
+from steadytrain.core.data.tables import ROWS_AT_ONCE, Column, place_in_table, read_table_columns
 from steadytrain.core.data.walk import FileFinder, file_suffix
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import real_path
 from steadytrain.core.text import CodePage, read_text_file
 
-_SAMPLES_PACKED_AT_ONCE = 2048
-# The name, whether the file exists, its text file, and its row's cells, of which the first holds the name as written.
-_PairedFile = tuple[str, bool, str | None, tuple[tuple[str, ...], ...]]
+
+class _PairedFiles(NamedTuple):
+    names: Sequence[str]
+    exists: Sequence[bool]
+    text_files: Sequence[str | None]
+    cells: Sequence[Sequence[tuple[str, ...]]]  # by text column
 
 
 @dataclass(frozen=True)
@@ -153,30 +156,46 @@ class _Pairing:
         self.other_splits: list[str] = []
         self.outside_split = 0
 
-    def files_with_rows(self, unwanted: tuple[str, ...]) -> Iterator[_PairedFile]:
-        root, has_row = self.listing.root, self.has_row
-        find = FileFinder(root, has_row, self.listing.media).find
+    def files_with_rows(self, unwanted: tuple[str, ...]) -> Iterator[_PairedFiles]:
+        has_row = self.has_row
+        finder = FileFinder(self.listing.root, has_row, self.listing.media)
         for table in self.listing.tables:
-            path, prefix = root / table.prefix / table.name, table.prefix
+            path, prefix = self.listing.root / table.prefix / table.name, table.prefix
             elsewhere = () if table.is_of_split else self.listing.media.keys() - self.listing.chosen
-            for line, cells in read_table(path, self.columns, self.code_page):
-                if len(cells[0]) != 1:
-                    raise InputError(
-                        f"{place_in_table(path, line)}: a row needs one name in the column '{self.columns[0].name}', "
-                        f"but this has {len(cells[0]) or 'none'}."
-                    )
-                try:
-                    name, exists = find(cells[0][0], prefix)
-                except LookupError as error:
-                    raise InputError(f"{place_in_table(path, line)}: {error}") from error
-                if name.startswith(unwanted) or (elsewhere and name[: name.rfind("/") + 1] in elsewhere):
-                    continue
-                if name in has_row:
-                    has_row[name] = True
-                yield name, exists, None, cells
+            for lines, (written, *cells) in read_table_columns(path, self.columns, self.code_page):
+                names = [prefix + cell[0] if len(cell) == 1 else "" for cell in written]
+                exists = list(map(has_row.__contains__, names))
+                for at in (at for at, is_exact in enumerate(exists) if not is_exact):
+                    try:
+                        if written[at] or any(column[at] for column in cells):
+                            names[at], exists[at] = finder.find(self._only_name(written[at]), prefix)
+                    except LookupError as error:
+                        raise InputError(f"{place_in_table(path, lines[at])}: {error}") from error
+                if unwanted or elsewhere or "" in names:
+                    folders = (name[: name.rfind("/") + 1] for name in names)
+                    kept = [
+                        name and not name.startswith(unwanted) and folder not in elsewhere
+                        for name, folder in zip(names, folders, strict=True)
+                    ]
+                    names, exists = list(compress(names, kept)), list(compress(exists, kept))
+                    cells = [list(compress(column, kept)) for column in cells]
+                has_row.update(dict.fromkeys(filter(has_row.__contains__, names), True))
+                yield _PairedFiles(names, exists, [None] * len(names), cells)
 
-    def files_without_rows(self, keep_without_text: bool) -> Iterator[_PairedFile]:
-        listing, no_cells = self.listing, ((),) * len(self.columns)
+    def files_without_rows(self, keep_without_text: bool) -> Iterator[_PairedFiles]:
+        pairs = self._files_with_text_files(keep_without_text)
+        while held := list(islice(pairs, ROWS_AT_ONCE)):
+            names, text_files = zip(*held, strict=True)
+            yield _PairedFiles(names, [True] * len(held), text_files, [[()] * len(held)] * (len(self.columns) - 1))
+
+    def _only_name(self, cell: tuple[str, ...]) -> str:
+        if len(cell) != 1:
+            column = self.columns[0].name
+            raise LookupError(f"a row needs one name in the column '{column}', but this has {len(cell) or 'none'}.")
+        return cell[0]
+
+    def _files_with_text_files(self, keep_without_text: bool) -> Iterator[tuple[str, str | None]]:
+        listing = self.listing
         for prefix, all_names in listing.media.items():
             names = list(filterfalse(self.has_row.get, all_names))
             if prefix not in listing.chosen and (len(names) == len(all_names) or listing.other_tables):
@@ -189,7 +208,7 @@ class _Pairing:
                 self.text_files.update(text_files.values())
                 for name in names:
                     if name in text_files or keep_without_text:
-                        yield name, True, text_files.get(name), no_cells
+                        yield name, text_files.get(name)
                     else:
                         self.without_text.append(name)
 
@@ -204,15 +223,14 @@ class _PackedSamples:
         self._types: dict[Any, pyarrow.DataType] = {"exists": pyarrow.bool_(), **names, **texts}
         self._chunks: dict[str | int, list[pyarrow.Array]] = {key: [] for key in self._types}
 
-    def add(self, samples: Iterable[_PairedFile]) -> None:
-        while held := list(islice(samples, _SAMPLES_PACKED_AT_ONCE)):
-            names, exists, text_files, cells = zip(*held, strict=True)
-            self.count += len(held)
+    def add(self, samples: Iterable[_PairedFiles]) -> None:
+        for names, exists, text_files, cells in samples:
+            self.count += len(names)
             self._append("exists", exists)
             self._append("text file", [name and os.fsencode(name) for name in text_files])
             for column in self._texts:
-                self._append(column, [row[column + 1] for row in cells])
-            if all(map(str.isascii, names)):
+                self._append(column, cells[column])
+            if "".join(names).isascii():
                 self._append("name", names)
                 for key in ("composed", "spelled"):
                     self._chunks[key].append(self._chunks["name"][-1])

@@ -21,6 +21,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.text import MAX_TEXT_CHARACTERS, CodePage, read_lines, tidy_text
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
+ROWS_AT_ONCE = 512
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
 _FILE_NAME = re.compile(r".+\.[A-Za-z]\w{1,3}")
@@ -64,7 +65,15 @@ class TableRow(NamedTuple):
 
 
 def read_table(path: Path, columns: Sequence[Column], code_page: CodePage | None = None) -> Iterator[TableRow]:
-    """Stream the rows that are not blank.
+    """Stream the rows that are not blank."""
+    for lines, cells in read_table_columns(path, columns, code_page):
+        yield from (TableRow(*row) for row in zip(lines, zip(*cells, strict=True), strict=True) if any(row[1]))
+
+
+def read_table_columns(
+    path: Path, columns: Sequence[Column], code_page: CodePage | None = None
+) -> Iterator[tuple[Sequence[int], list[list[tuple[str, ...]]]]]:
+    """Stream some rows at a time, as their line numbers and each column's cells, which is faster than row by row.
 
     The header is the line that names the first column. LJSpeech's `id|text` lines have no header, and fill the
     first two columns.
@@ -76,13 +85,18 @@ def read_table(path: Path, columns: Sequence[Column], code_page: CodePage | None
         rows = _json_rows(path, columns, (_json_list if suffix == ".json" else _json_lines)(path, lines))
     else:
         rows = _delimited_rows(path, columns, lines)
-    for line, values in rows:
-        try:
-            cells = tuple(map(cell_texts, values))
-        except ValueError as error:
-            raise InputError(f"{place_in_table(path, line)}: {error}") from error
-        if any(cells):
-            yield TableRow(line, cells)
+    while held := list(islice(rows, ROWS_AT_ONCE)):
+        numbers, values = zip(*held, strict=True)
+        yield numbers, [_column_texts(path, numbers, column) for column in zip(*values, strict=True)]
+
+
+def _column_texts(path: Path, numbers: Sequence[int], values: Sequence[Any]) -> list[tuple[str, ...]]:
+    cells: list[tuple[str, ...]] = []
+    try:
+        cells.extend(map(cell_texts, values))
+    except ValueError as error:
+        raise InputError(f"{place_in_table(path, numbers[len(cells)])}: {error}") from error
+    return cells
 
 
 def place_in_table(path: Path, line: int) -> str:
@@ -138,7 +152,8 @@ def _json_lines(path: Path, lines: _Lines) -> Iterator[tuple[int, Any]]:
     decode = _json_decoder().raw_decode
     for number, line in enumerate(lines(), 1):
         # Brackets and trailing commas are left over from a JSON list that was written one object a line.
-        if (line := line.strip().removesuffix(",")) in ("", "[", "]") or line.startswith(REMARK_OPENINGS):
+        line = line.strip().removesuffix(",")
+        if line[:1] != "{" and (line in ("", "[", "]") or line.startswith(REMARK_OPENINGS)):
             continue
         try:
             row, end = decode(line)
