@@ -191,12 +191,12 @@ def test_errors_name_file_line_and_cause(read, fault):
 
 def test_rows_are_streamed(tmp_path):
     table = tmp_path / "metadata.csv"
-    table.write_text("file_name,text\n" + f"a.png,{'word ' * 400}\n" * 4000)
+    table.write_text("file_name,text\n" + f"a.png,{'word ' * 400}\n" * 10_000)
     tracemalloc.start()
     count = sum(1 for _ in read_table(table, COLUMNS))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert count == 4000
+    assert count == 10_000
     assert peak < table.stat().st_size / 4
 
 
