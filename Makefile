@@ -7,7 +7,7 @@ READY := .venv/.ready
 # DeepSpeed looks for the ninja that it installed.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup demo test test-slow test-gpu test-upstream test-python lint standalone
+.PHONY: setup demo test test-slow test-oldest test-gpu test-upstream test-python lint standalone
 
 setup: $(READY)
 
@@ -24,6 +24,24 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -n $(JOBS) -m "slow and not cuda"
+	$(MAKE) test-oldest
+
+OLDEST_TESTS := \
+	tests/examples/test_adapters.py::test_stock_diffusers_reproduces_the_trained_model \
+	tests/examples/test_adapters.py::test_every_trainable_tensor_gets_a_gradient \
+	tests/examples/test_resume.py::test_workers_validation_and_an_empty_cache_change_nothing \
+	tests/examples/test_run_parler_tts_training.py::test_a_model_comes_from_the_hub_and_the_result_goes_back_whole \
+	tests/examples/test_downloads.py::test_a_cached_run_outlasts_any_fault_of_the_hub \
+	tests/diffusion/test_base_model.py::test_the_demos_model_loads \
+	tests/test_docs.py::test_the_fixes_work_one_by_one_in_a_loop_of_ones_own \
+	tests/core/test_role_hooks.py tests/diffusion/test_safe_vae.py
+
+.venv/oldest/.ready: $(READY) scripts/oldest_environment.py
+	$(BIN)/python scripts/oldest_environment.py $(@D)
+	touch $@
+
+test-oldest: .venv/oldest/.ready
+	.venv/oldest/bin/python -m pytest -n $(JOBS) -m "not slow and not cuda" $(OLDEST_TESTS)
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -m cuda --require-gpu
@@ -31,7 +49,7 @@ test-gpu: $(READY)
 # The options rest on how Python stores annotations, and need no torch to test.
 test-python:
 	$(NEWEST_PYTHON) -m venv --clear .venv/newest
-	.venv/newest/bin/python -m pip install --quiet pytest tqdm
+	.venv/newest/bin/python -m pip install --quiet pytest filelock tqdm xxhash
 	PYTHONPATH=src .venv/newest/bin/python -m pytest --noconftest tests/core/test_command_line.py
 
 # Upstream's scripts import torchvision, which is kept apart so that the other tests still run without it.

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
 from diffusers.optimization import get_cosine_schedule_with_warmup
 from PIL import Image
+from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 from tokenizers.trainers import BpeTrainer
 from tqdm.auto import trange
@@ -182,6 +183,15 @@ def save_plain_pipeline(pipeline: StableDiffusionPipeline, folder: Path) -> None
     models.to(memory_format=torch.contiguous_format)
     pipeline.save_pretrained(folder)
     models.to(memory_format=torch.channels_last)
+    save_for_transformers_4(pipeline, folder)
+
+
+def save_for_transformers_4(pipeline: StableDiffusionPipeline, folder: Path) -> None:
+    """Store the text side as published models do, since transformers 4 cannot read what transformers 5 writes."""
+    pipeline.tokenizer.backend_tokenizer.model.save(str(folder / "tokenizer"))
+    tensors = pipeline.text_encoder.state_dict()
+    named = {"text_model." + name.removeprefix("text_model."): tensor.clone() for name, tensor in tensors.items()}
+    save_file(named, folder / "text_encoder" / "model.safetensors", {"format": "pt"})
 
 
 def make_demo_model() -> None:

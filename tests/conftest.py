@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import socket
 import sys
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
@@ -136,9 +137,17 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setenv(name, str(value))
     constants = huggingface_hub.constants
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(
-        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    )
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    for module in ("constants", "file_download"):  # older releases read a copy in the second
+        monkeypatch.setattr(f"huggingface_hub.{module}.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+    look_up = socket.getaddrinfo
+
+    def only_loopback(host, *arguments, **settings):
+        if host not in ("127.0.0.1", "localhost"):
+            pytest.fail(f"{host} would have been contacted")
+        return look_up(host, *arguments, **settings)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf" / "hub"))
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
     monkeypatch.setattr("datasets.config.HF_ENDPOINT", server.url)

@@ -4,9 +4,13 @@ import shutil
 
 import diffusers
 import pytest
+import torch
 
+from steadytrain.api import Runtime
+from steadytrain.api.images import SD
 from steadytrain.core.errors import InputError
-from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
+from steadytrain.demo.shipped import DEMO_BASE_MODEL
+from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline, import_pipeline_class
 from tests.support.image_models import sd_pipeline
 from tests.support.training import assert_identical
 from tests.support.watching import count_calls
@@ -63,3 +67,29 @@ def test_a_cache_that_holds_only_the_needed_files_serves_offline(train, models, 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
     assert_identical(online, train(pretrained_model_name_or_path="me/base"))
+
+
+def test_a_class_from_a_later_release_names_the_library_to_upgrade(train, models, tmp_path):
+    base = shutil.copytree(models["lora"], tmp_path / "base")
+    index = base / "model_index.json"
+    index.write_text(index.read_text().replace("CLIPTextModel", "LaterTextModel"))
+
+    with pytest.raises(InputError, match=r"transformers\.LaterTextModel.*pip install --upgrade transformers"):
+        train(pretrained_model_name_or_path=base)
+    with pytest.raises(InputError, match=f"LaterPipeline. It needs a newer diffusers than {diffusers.__version__}"):
+        import_pipeline_class("LaterPipeline")
+
+
+@pytest.mark.parametrize("flag", ["resolution", "num_validation_images"])
+def test_an_absurd_size_is_refused_at_once(train, flag):
+    with pytest.raises(InputError, match=f"--{flag} must be at most"):
+        train(aspect_buckets=True, **{flag: 10**9})
+
+
+def test_the_demos_model_loads():
+    pipeline = diffusers.StableDiffusionPipeline.from_pretrained(DEMO_BASE_MODEL)
+    stock = pipeline.encode_prompt("a photo of trousers", "cpu", 1, False)[0]
+
+    ours = SD.from_pretrained(DEMO_BASE_MODEL, Runtime.local(device="cpu")).encode_text(["a photo of trousers"])
+
+    torch.testing.assert_close(ours["prompt_embeds"], stock)

@@ -36,7 +36,8 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 def hosted(hub, models, monkeypatch):
     hub.host("me/base", models["lora"])
     monkeypatch.setattr("steadytrain.core.downloads.RETRY_PAUSES", (0, 0))
-    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
+    monkeypatch.setattr("steadytrain.core.downloads.LONGEST_HUB_WAIT", 1)
     monkeypatch.setattr("steadytrain.core.downloads.HUB_PATIENCE_WITH_CACHE", 0.9)
 
 
@@ -61,10 +62,11 @@ def test_a_cached_run_outlasts_any_fault_of_the_hub(train, hub, capsys):
         assert capsys.readouterr().err.count("the cached copy is used") == 1
 
 
-@pytest.mark.parametrize("where", ["/api/", "tokenizer.json"])
+@pytest.mark.parametrize("where", ["/api/", "tokenizer_config.json"])
 def test_a_busy_hub_is_asked_again(hub, where):
     hub.fail(429, times=1, where=where)
-    assert (ModelSource("me/base").provide(["tokenizer/*"], needs_all=False) / "tokenizer/tokenizer.json").is_file()
+    folder = ModelSource("me/base").provide(["tokenizer/*"], needs_all=False)
+    assert (folder / "tokenizer/tokenizer_config.json").is_file()
 
 
 @pytest.mark.parametrize("fault", [503, SILENCE])
@@ -78,7 +80,7 @@ def test_an_outage_is_named_as_the_cause(train, hub, fault, monkeypatch):
 def test_an_outage_is_not_taken_for_a_missing_vocabulary(train, hub):
     ModelSource("me/base").provide(["*config.json", "*.safetensors"])
     hub.fail(429)
-    with pytest.raises(InputError, match=r"tokenizer\.json of me/base is not cached.*busy"):
+    with pytest.raises(InputError, match=r"tokenizer/\S+ of me/base is not cached.*busy"):
         train(**ON_THE_HUB)
 
 

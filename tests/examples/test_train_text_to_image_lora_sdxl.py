@@ -67,8 +67,8 @@ def test_an_upstream_checkpoint_keeps_encoder_1_under_either_key_spelling(train,
         layers = ["to_q", "to_k", "to_v", "to_out.0"] if role == "unet" else ["q_proj", "k_proj", "v_proj", "out_proj"]
         model.add_adapter(LoraConfig(r=4, lora_alpha=4, target_modules=layers, init_lora_weights=False))
         parameters += [parameter for parameter in model.parameters() if parameter.requires_grad]
-        prefix = f"{role}.{level}" if role == "text_encoder" else f"{role}."
-        tensors |= {prefix + key: tensor for key, tensor in get_peft_model_state_dict(model).items()}
+        for key, tensor in get_peft_model_state_dict(model).items():
+            tensors[f"{role}.{level + key.removeprefix('text_model.') if role == 'text_encoder' else key}"] = tensor
     optimizer = torch.optim.AdamW(parameters, lr=0)
     sum(parameter.sum() for parameter in parameters).backward()
     optimizer.step()

@@ -91,6 +91,8 @@ def test_parallel_lists(parse):
         (["--train_dataset_name="], "--train_dataset_name is required"),
         (["--codebook_weights", "0", "0"], "all zero"),
         (["--hub_private_repo"], "--hub_private_repo is not supported"),
+        ([f"--max_steps={10**20}"], "--max_steps must be at most"),
+        (["--max_prompt_token_length=1000000000"], "--max_prompt_token_length must be at most"),
         (["--per_device_train_batch_size=0"], "--per_device_train_batch_size must be at least 1"),
     ],
 )

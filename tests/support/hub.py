@@ -110,7 +110,9 @@ class _HubHandler(BaseHTTPRequestHandler):
             return self.reply({"error": "forbidden"}, 403)
         if path == "/api/repos/create":
             request = json.loads(body)
-            return self.reply({"url": f"{hub.url}/{request.get('organization') or 'me'}/{request['name']}"})
+            name = f"{request.get('organization') or 'me'}/{request['name']}"
+            hub.revisions.setdefault((name, "main"), {})
+            return self.reply({"url": f"{hub.url}/{name}"})
         if match := re.fullmatch(r"/api/datasets/(.+)/paths-info/(.+)", path):
             _, files = hub.find(match[1], match[2])
             return self.reply(_listing({name: files[name] for name in files if name in unquote(body.decode())}))

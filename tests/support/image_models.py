@@ -2,9 +2,12 @@
 
 import json
 import string
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
+import transformers
 from diffusers import (
     AutoencoderKL,
     DDIMScheduler,
@@ -19,6 +22,8 @@ from diffusers import (
     UNet2DConditionModel,
 )
 from PIL import Image
+from tokenizers import SentencePieceUnigramTokenizer, Tokenizer
+from tokenizers.models import Unigram
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import (
     CLIPTextConfig,
@@ -36,12 +41,20 @@ BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_line
 def clip_tokenizer():
     alphabet = sorted(ByteLevel.alphabet())
     tokens = [*alphabet, *(f"{letter}</w>" for letter in alphabet), "<|startoftext|>", "<|endoftext|>"]
-    return CLIPTokenizer(vocab={token: n for n, token in enumerate(tokens)}, merges=[], model_max_length=77)
+    with tempfile.TemporaryDirectory() as folder:  # the published form, which every release of transformers reads
+        Path(folder, "vocab.json").write_text(json.dumps({token: n for n, token in enumerate(tokens)}))
+        Path(folder, "merges.txt").write_text("#version: 0.2\n")
+        return CLIPTokenizer.from_pretrained(folder, model_max_length=77)
 
 
 def t5_tokenizer():
     pieces = ["<pad>", "</s>", "<unk>", "\u2581", *string.ascii_letters, *string.digits]
-    return T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
+    vocabulary = [(piece, -1.0) for piece in pieces]
+    if transformers.__version__.startswith("4."):
+        unigram = SentencePieceUnigramTokenizer(vocabulary)
+        unigram.model = Unigram(vocabulary, unk_id=2)
+        return transformers.T5TokenizerFast(tokenizer_object=Tokenizer.from_str(unigram.to_str()), extra_ids=0)
+    return T5Tokenizer(vocab=vocabulary, extra_ids=0)
 
 
 def clip(width, kind=CLIPTextModelWithProjection):

@@ -21,9 +21,15 @@ from steadytrain.core.files import write_atomically
 HubAnswer = TypeVar("HubAnswer")
 
 RETRY_PAUSES = (1, 2, 4, 8)
-# Seconds within which a failed request is made again. HF_HUB_ETAG_TIMEOUT limits each one.
+# Seconds within which a failed request is made again.
 HUB_PATIENCE = 30
 HUB_PATIENCE_WITH_CACHE = 3
+LONGEST_HUB_WAIT = 10
+
+
+def hub_timeout(patience: float = 0) -> float:
+    """Seconds to wait for one answer. HF_HUB_ETAG_TIMEOUT is often set to for ever, for the sake of slow mirrors."""
+    return min(constants.HF_HUB_ETAG_TIMEOUT, max(patience, LONGEST_HUB_WAIT))
 
 
 def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -92,10 +98,10 @@ def load_hub_dataset(name: str, token: str | None, load: Callable[[], HubAnswer]
     """Call `load`, which asks `datasets` for `name`. Alone, that waits on a silent Hub and fails on a busy one."""
     import datasets
 
-    def online() -> HubAnswer:
+    def online(patience: float) -> HubAnswer:
         if not name.startswith("hf://") and not constants.HF_HUB_OFFLINE and not datasets.config.HF_HUB_OFFLINE:
             try:
-                HfApi(token=token).dataset_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+                HfApi(token=token).dataset_info(name, timeout=hub_timeout(patience))
             except Exception as error:
                 if is_hub_outage(error):  # `datasets` has the better words for any other answer
                     raise
@@ -103,7 +109,7 @@ def load_hub_dataset(name: str, token: str | None, load: Callable[[], HubAnswer]
             return load()
 
     try:
-        return with_retries(online, HUB_PATIENCE_WITH_CACHE)
+        return with_retries(lambda: online(HUB_PATIENCE_WITH_CACHE), HUB_PATIENCE_WITH_CACHE)
     except Exception as error:
         if not is_hub_outage(error):
             raise
@@ -115,7 +121,7 @@ def load_hub_dataset(name: str, token: str | None, load: Callable[[], HubAnswer]
             cached = load()
             warn_of_cached_copy(name, error)
             return cached
-    return with_retries(online, HUB_PATIENCE)
+    return with_retries(lambda: online(HUB_PATIENCE), HUB_PATIENCE)
 
 
 class HubSnapshot:
@@ -123,7 +129,7 @@ class HubSnapshot:
 
     def __init__(self, name: str, revision: str | None, cache_dir: str | None, token: str | None) -> None:
         self._name, self._revision, self._token = name, revision or "main", token
-        self._cache = Path(cache_dir or constants.HF_HUB_CACHE).expanduser().resolve()
+        self._cache = Path(os.path.realpath(Path(cache_dir or constants.HF_HUB_CACHE).expanduser()))
         self._home = self._cache / repo_folder_name(repo_id=name, repo_type="model")
         self._reference = self._home / "refs" / self._revision
         self._is_announced = False
@@ -161,7 +167,7 @@ class HubSnapshot:
         return self.folder
 
     def _ask(self, revision: str, patience: float) -> tuple[str, list[str]]:
-        api, timeout = HfApi(token=self._token), constants.HF_HUB_ETAG_TIMEOUT
+        api, timeout = HfApi(token=self._token), hub_timeout(patience)
         info = with_retries(lambda: api.model_info(self._name, revision=revision, timeout=timeout), patience)
         return str(info.sha), [file.rfilename for file in info.siblings or ()]
 

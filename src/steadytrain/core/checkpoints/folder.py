@@ -50,7 +50,8 @@ class OutputFolder:
         with contextlib.ExitStack() as held:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
-                held.enter_context(file_lock(self.path / ".lock", timeout=0))
+                # Under filelock 3, the workers of a killed run hold its lock until they have ended too.
+                held.enter_context(file_lock(self.path / ".lock", timeout=2))
                 remove_tree(self._staging)
                 remove_tree(self._discard)
                 self._rehearse_saving()

@@ -24,9 +24,12 @@ def create_adamw(parameters: Iterable[Any], options: RunOptions) -> torch.optim.
         "weight_decay": options.adam_weight_decay,
         "eps": options.adam_epsilon,
     }
-    if options.use_8bit_adam:
-        return import_extra("bitsandbytes", "--use_8bit_adam").optim.AdamW8bit(parameters, **settings)
     first = parameters[0]["params"][0] if isinstance(parameters[0], dict) else parameters[0]
+    if options.use_8bit_adam:
+        bitsandbytes = import_extra("bitsandbytes", "--use_8bit_adam")
+        if first.is_cpu and bitsandbytes.__version__.startswith("0.4"):
+            raise InputError(f"--use_8bit_adam on a CPU needs bitsandbytes 0.50, not {bitsandbytes.__version__}.")
+        return bitsandbytes.optim.AdamW8bit(parameters, **settings)
     return torch.optim.AdamW(parameters, fused=first.device.type in ("cpu", "cuda") or None, **settings)
 
 

@@ -104,6 +104,7 @@ def write_adapter(path: Path, tensors: Mapping[str, torch.Tensor], rank: int, al
         for layer in sorted(key.removesuffix(".lora_A.weight") for key in tensors if key.endswith(".lora_A.weight")):
             role, _, name = layer.partition(".")
             config |= {f"{role}.r": rank, f"{role}.lora_alpha": alpha}
+            config[f"{role}.rank_pattern"] = {}  # diffusers 0.35 fails without it
             config[f"{role}.use_dora"] = f"{layer}.lora_magnitude_vector" in tensors
             config.setdefault(f"{role}.target_modules", []).append(name.removeprefix("text_model."))
         metadata = {ADAPTER_METADATA_KEY: json.dumps(config)}

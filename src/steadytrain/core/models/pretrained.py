@@ -102,5 +102,5 @@ class ModelSource:
             return {}
         try:
             return json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise InputError(f"{path} cannot be read as JSON ({error}). Restore the file.") from error

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, HfApi, ModelCardData, constants
+from huggingface_hub import CommitOperationAdd, HfApi, ModelCardData
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import say, warn
-from steadytrain.core.downloads import HUB_PATIENCE, with_retries
+from steadytrain.core.downloads import HUB_PATIENCE, hub_timeout, with_retries
 from steadytrain.core.errors import InputError, without_token
 from steadytrain.core.files import write_atomically
 
@@ -68,7 +68,7 @@ def _repository_name(options: RunOptions) -> str:
 def _require_an_answer(options: RunOptions) -> None:
     """Creating a repository has no time limit, and this question has. Any answer will do."""
     with contextlib.suppress(HfHubHTTPError):
-        HfApi(token=options.hub_token).model_info(_repository_name(options), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        HfApi(token=options.hub_token).model_info(_repository_name(options), timeout=hub_timeout())
 
 
 def _create_repository(options: RunOptions) -> str:

@@ -53,10 +53,11 @@ class T5ByBlocks:
             with self._loaded("shared") as embed:
                 states = [embed(row) for row in tokens.split(1)]
             bias = None  # the first block computes it for all
+            places = torch.arange(tokens.shape[1], device=self._device)  # transformers 4 needs them
             for number in range(self._model.config.num_layers):
                 with self._loaded(f"encoder.block.{number}") as block:
                     for row, hidden in enumerate(states):
-                        states[row], bias = block(hidden, position_bias=bias)[:2]
+                        states[row], bias = block(hidden, position_bias=bias, cache_position=places)[:2]
             with self._loaded("encoder.final_layer_norm") as normalize:
                 return [normalize(states.pop(0)) for _ in tokens]
 

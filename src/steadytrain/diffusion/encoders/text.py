@@ -1,5 +1,6 @@
 """One text encoder with its tokenizer: cached while it is frozen, live while it is trained."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -74,8 +75,9 @@ class CachedTextEncoder:
         model = self._model.get()
         if gradient_checkpointing:
             recompute_activations(model)
-            # That also asks for gradients of the embeddings, which only the reentrant kind needs.
-            model.disable_input_require_grads()
+            # transformers 5 then asks for gradients of the embeddings, which only the reentrant kind needs.
+            with contextlib.suppress(AttributeError):
+                model.disable_input_require_grads()
         return model
 
     def __call__(self, texts: Sequence[str]) -> Encoded:

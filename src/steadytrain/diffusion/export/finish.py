@@ -23,7 +23,8 @@ def finish_image_run(run: Run, options: ImageOptions, validator: Validator, trig
         run.ranks.on_main(lambda: export_adapter(folder, folder / kohya, imported_families()))
         say(f"In kohya's format: {folder / kohya}")
     elif (folder / kohya).exists():
-        say(f"{folder / kohya} is from an earlier run. --export_kohya would renew it.")
+        advice = " --export_kohya would renew it." if isinstance(options, ImageAdapterOptions) else ""
+        say(f"{folder / kohya} is from an earlier run.{advice}")
     samples = validator.finish()
     run.publish(lambda: image_model_card(options, samples, trigger), exports + [path for _, path in samples])
 

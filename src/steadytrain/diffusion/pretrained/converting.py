@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 from accelerate import init_empty_weights
 from diffusers import ModelMixin
@@ -19,6 +20,8 @@ def load_converting(kind: Any, folder: Path, files: Sequence[Path], dtype: torch
     Returns None for what is better left to it: files that it need not convert, and any that do not fit the model.
     """
     if not issubclass(kind, ModelMixin) or files[0].suffix != ".safetensors":
+        return None
+    if safetensors.__version__.startswith(("0.6.", "0.7.")):  # they can only map a file
         return None
     stored = {name: file.get_slice(name) for name, file in _stored_tensors(files)}
     config = kind.load_config(folder)

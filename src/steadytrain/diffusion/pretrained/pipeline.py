@@ -90,6 +90,8 @@ class PretrainedPipeline:
             return kind.from_pretrained(folder)
         except (OSError, ValueError) as error:
             raise InputError(f"{MODEL_FLAG}: cannot load the {role}: {error}") from error
+        except (TypeError, AttributeError) as error:  # as from transformers 4, given what transformers 5 has saved
+            raise InputError(f"{MODEL_FLAG}: cannot load the {role} ({error}). {_too_old(transformers)}") from error
 
     @stage("loading a model")
     def load(self, role: str, dtype: torch.dtype, revision: str | None = None) -> Any:
@@ -169,10 +171,16 @@ class PretrainedPipeline:
         if not self.has(role):
             raise InputError(f"{MODEL_FLAG}: {self.options.pretrained_model_name_or_path} has no {role}.")
         library, name = self.index[role]
-        found = getattr({"diffusers": diffusers, "transformers": transformers}.get(library), name, None)
-        if found is None:
-            raise InputError(f"{MODEL_FLAG}: its {role} is a {library}.{name}, which diffusers does not know.")
+        module = {"diffusers": diffusers, "transformers": transformers}.get(library)
+        if (found := getattr(module, name, None)) is None:
+            remedy = _too_old(module) if module else "Only classes of diffusers and transformers are loaded."
+            raise InputError(f"{MODEL_FLAG}: its {role} is a {library}.{name}, which is not known here. {remedy}")
         return found
+
+
+def _too_old(library: Any) -> str:
+    name = library.__name__
+    return f"It needs a newer {name} than {library.__version__}: run `pip install --upgrade {name}`."
 
 
 def import_pipeline_class(name: str) -> Any:
@@ -181,5 +189,7 @@ def import_pipeline_class(name: str) -> Any:
     transformers.logging.set_verbosity_error()
     try:
         return getattr(diffusers, name)
+    except AttributeError:
+        raise InputError(f"This trainer uses {name}. {_too_old(diffusers)}") from None
     finally:
         transformers.logging.set_verbosity(verbosity)

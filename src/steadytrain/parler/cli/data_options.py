@@ -11,6 +11,8 @@ from steadytrain.core.cli.run_options import MOST_WORKERS
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 
+MOST_TOKENS = 2**16  # --pad_to_max_length would allocate any more
+
 
 def same_place(name: str, other: str) -> bool:
     """Compare two folders however they are spelled, or two names on the Hub."""
@@ -95,8 +97,12 @@ class ClipFilterOptions(BaseOptions):
     min_duration_in_seconds: float = option(0.0, "Keep clips that last longer than this.", at_least=0)
     max_duration_in_seconds: float = option(35.0, "Keep clips that are shorter than this.", above=0)
     max_text_length: int = option(500, "Keep clips whose description has fewer characters than this.", at_least=1)
-    max_description_token_length: int | None = option(None, "The same for the description's tokens.", at_least=1)
-    max_prompt_token_length: int | None = option(None, "The same for the tokens of the spoken words.", at_least=1)
+    max_description_token_length: int | None = option(
+        None, "The same for the description's tokens.", at_least=1, at_most=MOST_TOKENS
+    )
+    max_prompt_token_length: int | None = option(
+        None, "The same for the tokens of the spoken words.", at_least=1, at_most=MOST_TOKENS
+    )
 
 
 @dataclass(kw_only=True)
