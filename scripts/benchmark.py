@@ -19,11 +19,11 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from benchmark_contenders import COMPARISONS, OURS, PEERS, Comparison, Contender, contenders
+from benchmark_contenders import OURS, PEERS, VARIANTS, Contender, contenders
 
 SCRIPTS = Path(__file__).resolve().parent
 WORKLOADS = ("sd", "sd3", "parler")
-UNTIMED_STEPS = 3  # the first epoch of the image runs, in which caches fill
+UNTIMED_STEPS = 4  # the first epoch of the image runs, in which caches fill
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
 
 
@@ -32,6 +32,7 @@ class Measurement(NamedTuple):
     first_step: float  # seconds from the launch to the end of the first step
     peak_gb: float
     trained: int  # parameters
+    operators: int  # of a step; 0 if it is compiled
     platform: str
 
 
@@ -44,6 +45,8 @@ def parse_arguments() -> argparse.Namespace:
             f"{flag}_python", type=existing_path, default=sys.executable, metavar="PYTHON", help="default: this one"
         )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["plain"], help="of our runs")
+    parser.add_argument("--batch_size", type=int, choices=(1, 2, 4), help="default: 1 image, or 4 clips")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--precision", choices=("no", "bf16"), default="no", help="mixed precision, for all contenders")
     parser.add_argument("--size", choices=("toy", "quarter", "full"), default="quarter", help="of SD3 and Parler")
@@ -124,6 +127,7 @@ def measure(name: str, contender: Contender, options: argparse.Namespace, work_d
         first_step=ends[0] - launched,
         peak_gb=found["peak_bytes"] / 1e9,
         trained=found["trained"],
+        operators=found["operators"],
         platform=f"{found['device']}, torch {found['torch']}",
     )
 
@@ -137,24 +141,15 @@ def combined(runs: list[Measurement]) -> Measurement:
 
 
 def contender_row(name: str, result: Measurement) -> list[str]:
-    step = f"{median(result.steps):.2f} ({min(result.steps):.2f} to {max(result.steps):.2f})"
-    return [name, step, f"{result.first_step:.0f}", f"{result.peak_gb:.2f}", f"{result.trained:,}"]
+    step = f"{median(result.steps):.3g} ({min(result.steps):.3g} to {max(result.steps):.3g})"
+    operators = f"{result.operators:,}" if result.operators else ""
+    return [name, step, operators, f"{result.first_step:.0f}", f"{result.peak_gb:.2f}", f"{result.trained:,}"]
 
 
-def comparison_row(comparison: Comparison, ours: Measurement, theirs: Measurement) -> list[str]:
-    """Speed is their time over ours, so more is better. Memory is ours over theirs, so less is."""
-    target = comparison.target
-    if comparison.of_memory:
-        ratio = ours.peak_gb / theirs.peak_gb
-        figures = [f"{ours.peak_gb:.2f} GB", f"{theirs.peak_gb:.2f} GB", f"{ratio:.2f}x the memory"]
-    else:
-        ratio = median(theirs.steps) / median(ours.steps)
-        figures = [f"{median(ours.steps):.2f} s", f"{median(theirs.steps):.2f} s", f"{ratio:.2f}x the speed"]
-    verdict = ""
-    if target is not None:
-        is_met = ratio <= target if comparison.of_memory else ratio >= target
-        verdict = f"{target}x, {'met' if is_met else 'missed'}"
-    return [comparison.title, comparison.theirs.partition(", ")[2], *figures, verdict]
+def ratios(ours: Measurement, theirs: Measurement) -> list[str]:
+    """Speed is their time over ours, so more is better. The others are ours over theirs, so less is."""
+    operators = f"{ours.operators / theirs.operators:.2f}x" if ours.operators else ""
+    return [f"{median(theirs.steps) / median(ours.steps):.2f}x", operators, f"{ours.peak_gb / theirs.peak_gb:.2f}x"]
 
 
 def print_markdown(header: list[str], rows: list[list[str]]) -> None:
@@ -163,24 +158,42 @@ def print_markdown(header: list[str], rows: list[list[str]]) -> None:
         print(f"| {' | '.join(row)} |")
 
 
-def print_report(results: dict[str, Measurement]) -> None:
+def print_report(results: dict[str, Measurement], present: dict[str, Contender]) -> None:
     print("; ".join(sorted({result.platform for result in results.values()})))
-    header = ["Run", "Step in s: median (range)", "First step done after, s", "Peak GB", "Trained parameters"]
+    header = [
+        "Run",
+        "Step in s: median (range)",
+        "Operators",
+        "First step done after, s",
+        "Peak GB",
+        "Trained parameters",
+    ]
     print_markdown(header, [contender_row(name, result) for name, result in results.items()])
-    measured = [pair for pair in COMPARISONS if pair.ours in results and pair.theirs in results]
-    if rows := [comparison_row(pair, results[pair.ours], results[pair.theirs]) for pair in measured]:
-        print_markdown(["Work", "Peer", OURS, "The peer", "Ratio", "Target"], rows)
+    pairs = [(name, ours.against) for name, ours in present.items() if ours.against and ours.against in results]
+    if rows := [[ours, theirs, *ratios(results[ours], results[theirs])] for ours, theirs in pairs]:
+        print_markdown(["Run", "Against", "Speed", "Operators", "Peak memory"], rows)
 
 
-def run_benchmark(options: argparse.Namespace, work_dir: Path) -> dict[str, Measurement]:
-    folders = {workload: work_dir / f"{workload}-{options.size}" for workload in WORKLOADS}
+def choose_contenders(options: argparse.Namespace, folders: dict[str, Path]) -> dict[str, Contender]:
+    everyone = contenders(options, folders, UNTIMED_STEPS + options.steps + 1)  # in the last, operators are counted
+    chosen = [
+        item for item in everyone.values() if item.workload in options.workloads and item.variant in options.variants
+    ]
+    if not chosen:
+        sys.exit("error: none of these --workloads has any of these --variants.")
     present = {}
-    for name, contender in contenders(options, folders, UNTIMED_STEPS + options.steps).items():
+    for name, contender in everyone.items():
         checkout, _ = checkout_and_python(contender.tool, options)
-        if checkout and contender.workload in options.workloads:
-            if not (checkout / contender.script).is_file():
-                sys.exit(f"error: {checkout} is no checkout of {contender.tool}: it lacks {contender.script}.")
+        if checkout and not (checkout / contender.script).is_file() and contender.workload in options.workloads:
+            sys.exit(f"error: {checkout} is no checkout of {contender.tool}: it lacks {contender.script}.")
+        if checkout and any(contender is item or name == item.against for item in chosen):
             present[name] = contender
+    return present
+
+
+def run_benchmark(options: argparse.Namespace, work_dir: Path) -> None:
+    folders = {workload: work_dir / f"{workload}-{options.size}" for workload in WORKLOADS}
+    present = choose_contenders(options, folders)
     for workload in options.workloads:
         build_workload(workload, options.size, folders[workload])
 
@@ -191,13 +204,13 @@ def run_benchmark(options: argparse.Namespace, work_dir: Path) -> dict[str, Meas
         for name in reversed(names) if number % 2 else names:
             runs[name].append(measure(name, present[name], options, work_dir))
             print(f"Round {number + 1}:", *contender_row(name, runs[name][-1]), sep="  ", file=sys.stderr)
-    return {name: combined(measurements) for name, measurements in runs.items()}
+    print_report({name: combined(measurements) for name, measurements in runs.items()}, present)
 
 
 def main() -> None:
     options = parse_arguments()
     with tempfile.TemporaryDirectory() as temporary:
-        print_report(run_benchmark(options, (options.work_dir or Path(temporary)).expanduser().absolute()))
+        run_benchmark(options, (options.work_dir or Path(temporary)).expanduser().absolute())
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ PEERS = ("diffusers", "sd-scripts", "parler-tts")
 # sd-scripts cannot narrow its choice of layers to ours, so ours is widened to match.
 SD_SCRIPTS_LAYERS = "to_q,to_k,to_v,to_out.0,proj_in,proj_out,ff.net.0.proj,ff.net.2"
 PARLER_DTYPES = {"no": "float32", "bf16": "bfloat16"}
+VARIANTS = ("plain", "no_cpu_kernels", "no_cache", "compile", "nf4", "wide", "random_crops", "phone_photos")
 
 
 class Contender(NamedTuple):
@@ -16,32 +17,22 @@ class Contender(NamedTuple):
     workload: str
     script: str  # within the tool's checkout
     flags: list[str]
-
-
-class Comparison(NamedTuple):
-    title: str
-    ours: str
-    theirs: str
-    of_memory: bool = False
-    target: float | None = None
-
-
-COMPARISONS = [
-    Comparison("SD LoRA step", "sd", "sd, diffusers", target=1.6),
-    Comparison("SD LoRA step, same layers as sd-scripts", "sd wide", "sd wide, sd-scripts", target=1.1),
-    Comparison("SD3 LoRA step with captions", "sd3", "sd3, diffusers", target=1.25),
-    Comparison("SD3 peak memory", "sd3", "sd3, diffusers", of_memory=True, target=0.6),
-    Comparison("SD LoRA peak memory", "sd", "sd, diffusers", of_memory=True, target=0.9),
-    Comparison("Parler step", "parler", "parler, parler-tts", target=1.15),
-    Comparison("SD LoRA step with `--no_cache`", "sd uncached", "sd, diffusers"),
-]
+    variant: str | None = None  # ours have one; a peer runs for those of ours that are `against` it
+    against: str | None = None
 
 
 def contenders(options: Namespace, folders: dict[str, Path], steps: int) -> dict[str, Contender]:
     """Wherever a peer takes the same flags as we do, both get the very same list."""
-    image_flags = {"train_batch_size": 1, "max_train_steps": steps, "mixed_precision": options.precision, "seed": 0}
+    image_flags = {
+        "train_batch_size": options.batch_size or 1,
+        "max_train_steps": steps,
+        "mixed_precision": options.precision,
+        "seed": 0,
+    }
     sd_model = {"pretrained_model_name_or_path": folders["sd"] / "model", "resolution": options.sd_resolution}
-    sd = as_flags(**image_flags, **sd_model, train_data_dir=folders["sd"] / "photos", center_crop=True, rank=4)
+    crops = as_flags(**image_flags, **sd_model, train_data_dir=folders["sd"] / "photos", rank=4)
+    phone = as_flags(**image_flags, **sd_model, train_data_dir=folders["sd"] / "phone_photos", rank=4)
+    sd = [*crops, "--center_crop"]
     sd_scripts = as_flags(
         **image_flags,
         **sd_model,
@@ -66,11 +57,11 @@ def contenders(options: Namespace, folders: dict[str, Path], steps: int) -> dict
         center_crop=True,
         rank=4,
     )
-    # One batch holds all the clips, so the trainers see the same batches however they shuffle.
+    # By default one batch holds all the clips, so the trainers see the same batches however they shuffle.
     parler = as_flags(
         model_name_or_path=folders["parler"] / "model",
         save_to_disk=folders["parler"] / "clips",
-        per_device_train_batch_size=4,
+        per_device_train_batch_size=options.batch_size or 4,
         max_steps=steps,
         dtype=PARLER_DTYPES[options.precision],
         do_train=True,
@@ -82,16 +73,28 @@ def contenders(options: Namespace, folders: dict[str, Path], steps: int) -> dict
     )
     sd_script = "examples/text_to_image/train_text_to_image_lora.py"
     sd3_script = "examples/dreambooth/train_dreambooth_lora_sd3.py"
-    return {
-        "sd": Contender(OURS, "sd", sd_script, sd),
-        "sd, diffusers": Contender("diffusers", "sd", sd_script, sd),
-        "sd uncached": Contender(OURS, "sd", sd_script, [*sd, "--no_cache"]),
-        "sd wide": Contender(OURS, "sd", sd_script, [*sd, f"--lora_layers={SD_SCRIPTS_LAYERS}"]),
+    parler_script = "examples/text_to_speech/run_parler_tts_training.py"
+    everyone = {}
+    for workload, script, flags, peer, peers_script in (
+        ("sd", sd_script, sd, "diffusers", sd_script),
+        ("sd3", sd3_script, sd3, "diffusers", sd3_script),
+        ("parler", parler_script, parler, "parler-tts", "training/run_parler_tts_training.py"),
+    ):
+        against = f"{workload}, {peer}"
+        everyone[workload] = Contender(OURS, workload, script, flags, "plain", against)
+        everyone[against] = Contender(peer, workload, peers_script, flags)
+        extras = {"no_cpu_kernels": "--no_cpu_kernels", "compile": "--compile"}
+        extras |= {} if workload == "parler" else {"no_cache": "--no_cache", "nf4": "--quantize_base=nf4"}
+        for variant, flag in extras.items():
+            everyone[f"{workload} {variant}"] = Contender(OURS, workload, script, [*flags, flag], variant, against)
+    wide = [*sd, f"--lora_layers={SD_SCRIPTS_LAYERS}"]
+    return everyone | {
+        "parler nf4": Contender(OURS, "parler", parler_script, [*parler, "--use_lora", "--quantize_base=nf4"], "nf4"),
+        "sd wide": Contender(OURS, "sd", sd_script, wide, "wide", "sd wide, sd-scripts"),
         "sd wide, sd-scripts": Contender("sd-scripts", "sd", "train_network.py", sd_scripts),
-        "sd3": Contender(OURS, "sd3", sd3_script, sd3),
-        "sd3, diffusers": Contender("diffusers", "sd3", sd3_script, sd3),
-        "parler": Contender(OURS, "parler", "examples/text_to_speech/run_parler_tts_training.py", parler),
-        "parler, parler-tts": Contender("parler-tts", "parler", "training/run_parler_tts_training.py", parler),
+        "sd random_crops": Contender(OURS, "sd", sd_script, crops, "random_crops", "sd random_crops, diffusers"),
+        "sd random_crops, diffusers": Contender("diffusers", "sd", sd_script, crops),
+        "sd phone_photos": Contender(OURS, "sd", sd_script, phone, "phone_photos", "sd random_crops"),
     }
 
 

@@ -13,7 +13,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class OperatorCount(TorchDispatchMode):
+    """Counts what torch dispatches, views aside. At small batches a GPU waits while the host launches each."""
+
+    total = 0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.total += not operator.is_view and "_unsafe_view" not in str(operator)
+        return operator(*args, **(kwargs or {}))
 
 
 def peak_bytes(on_gpu: bool) -> int:
@@ -23,7 +34,10 @@ def peak_bytes(on_gpu: bool) -> int:
 
 
 def main(report: str, steps: str, script: str, *flags: str) -> None:
+    """Time `steps` steps, and count the operators of one more."""
     step_ends: list[float] = []
+    findings: dict[str, Any] = {}
+    count = OperatorCount()
 
     def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         trained = [tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.requires_grad]
@@ -32,18 +46,24 @@ def main(report: str, steps: str, script: str, *flags: str) -> None:
         step_ends.append(time.time())
         if len(step_ends) < int(steps):
             return
-        findings = {
-            "step_ends": step_ends,
-            "peak_bytes": peak_bytes(on_gpu),
-            "trained": sum(tensor.numel() for tensor in trained),
-            "device": torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads",
-            "torch": torch.__version__,
-        }
-        Path(report).write_text(json.dumps(findings))
-        # What follows the last step is not training: some trainers load a second pipeline there.
-        os._exit(0)
+        findings.update(
+            step_ends=step_ends,
+            peak_bytes=peak_bytes(on_gpu),
+            trained=sum(tensor.numel() for tensor in trained),
+            device=torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads",
+            torch=torch.__version__,
+        )
+        if "--compile" not in flags:  # a compiled kernel is no operator
+            count.__enter__()
+
+    def before_step(*_: Any) -> None:
+        if findings:
+            Path(report).write_text(json.dumps(findings | {"operators": count.total}))
+            # What follows the last step is not training: some trainers load a second pipeline there.
+            os._exit(0)
 
     register_optimizer_step_post_hook(after_step)
+    register_optimizer_step_pre_hook(before_step)
     sys.argv, sys.path[0] = [script, *flags], str(Path(script).parent)
     runpy.run_path(script, run_name="__main__")
 

@@ -23,7 +23,8 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from steadytrain.parler import ParlerTTS
 
-PICTURES = 3
+PICTURES = 4
+PHONE_PHOTO = (4032, 3024)
 CLIP_SECONDS = (3.0, 3.3, 3.7, 4.0)  # close together, as in a batch that was grouped by length
 DESCRIPTION_TOKENS = 40
 PROMPT_TOKENS_A_SECOND = 4
@@ -61,6 +62,7 @@ def write_sd(folder: Path, size: str) -> None:
         requires_safety_checker=False,
     ).save_pretrained(folder / "model")
     write_photos(folder)
+    write_photos(folder, "phone_photos", size=PHONE_PHOTO)
 
     # sd-scripts needs CLIP's tensors under their published names, its tokenizer under its name on the Hub, and each
     # caption beside its picture.
@@ -195,12 +197,14 @@ def clip_tokenizer(folder: Path) -> Any:
     return transformers.CLIPTokenizer.from_pretrained(folder)
 
 
-def write_photos(parent: Path, name: str = "photos", captions_beside: bool = False) -> None:
+def write_photos(
+    parent: Path, name: str = "photos", captions_beside: bool = False, size: tuple[int, int] = (1024, 768)
+) -> None:
     folder, rng, rows = parent / name, np.random.default_rng(0), []
     folder.mkdir(parents=True)
     for number in range(PICTURES):
         path, caption = folder / f"{number}.jpg", f"a photo of thing number {number}"
-        Image.fromarray(rng.integers(0, 256, (24, 32, 3), dtype=np.uint8)).resize((1024, 768)).save(path)
+        Image.fromarray(rng.integers(0, 256, (24, 32, 3), dtype=np.uint8)).resize(size).save(path)
         rows.append(json.dumps({"file_name": path.name, "text": caption}) + "\n")
         if captions_beside:
             path.with_suffix(".caption").write_text(caption)

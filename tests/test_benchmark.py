@@ -1,4 +1,5 @@
 import importlib
+import re
 import sys
 
 import pytest
@@ -21,8 +22,8 @@ def benchmark_script(monkeypatch):
 def test_it_measures_our_trainer_without_a_peer(workload, device, tmp_path):
     flags = [f"--workloads={workload}", f"--device={device}", f"--work_dir={tmp_path}"]
     report = run_command([*BENCHMARK, *TINY_PICTURES, *flags]).stdout
-    assert f"\n| {workload} | " in report
-    assert "Ratio" not in report
+    assert re.search(rf"\n\| {workload} \| [^|]+ \| [1-9][\d,]{{2,}} \|", report)
+    assert "Against" not in report
 
 
 def test_a_wrong_checkout_is_refused_before_any_model_is_built(tmp_path):
@@ -31,13 +32,13 @@ def test_a_wrong_checkout_is_refused_before_any_model_is_built(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_contenders_alternate_and_misses_are_reported(benchmark_script, monkeypatch, capsys):
+def test_contenders_alternate_and_are_compared(benchmark_script, monkeypatch, capsys):
     order = []
 
     def measure(name, contender, options, work_dir):
         order.append(contender.tool)
-        steps, peak = ([1.0, 2.0, 9.0], 7.0) if contender.tool == "steadytrain" else ([3.0, 3.0, 3.0], 10.0)
-        return benchmark_script.Measurement(steps, 20.0, peak, 100, "a machine")
+        steps, peak, operators = ([1, 2, 9], 7, 60) if contender.tool == "steadytrain" else ([3, 3, 3], 10, 80)
+        return benchmark_script.Measurement(steps, 20.0, peak, 100, operators, "a machine")
 
     monkeypatch.setattr(benchmark_script, "measure", measure)
     monkeypatch.setattr(benchmark_script, "build_workload", lambda *_: None)
@@ -45,6 +46,4 @@ def test_contenders_alternate_and_misses_are_reported(benchmark_script, monkeypa
     benchmark_script.main()
 
     assert order == ["steadytrain", "diffusers", "diffusers", "steadytrain"]
-    report = capsys.readouterr().out
-    assert "| 2.00 s | 3.00 s | 1.50x the speed | 1.25x, met |" in report
-    assert "| 7.00 GB | 10.00 GB | 0.70x the memory | 0.6x, missed |" in report
+    assert "| sd3 | sd3, diffusers | 1.50x | 0.75x | 0.70x |" in capsys.readouterr().out

@@ -124,6 +124,7 @@ def test_the_flag_and_the_command_export_the_same_kohya_file(train, tmp_path):
 
 @pytest.mark.parametrize(("trainer", "bits"), [("lora", "nf4"), ("lora", "int8"), ("sdxl", "int8"), ("sd3", "nf4")])
 def test_a_quantized_base_trains_resumes_and_gives_an_ordinary_adapter(device, train, monkeypatch, trainer, bits):
+    pytest.importorskip("bitsandbytes")
     plain = train(trainer, "plain")
     passes = watch_passes(monkeypatch)
     output = train(trainer, quantize_base=bits, checkpointing_steps=1)

@@ -42,13 +42,6 @@ TRAINERS = {
 }
 
 
-@pytest.fixture
-def two_devices(device):
-    if device == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    return device
-
-
 def die_before_the_fourth_update():
     update = Run.update
     Run.update = lambda run: os.kill(os.getpid(), signal.SIGKILL) if run.step == 3 else update(run)
@@ -57,10 +50,10 @@ def die_before_the_fourth_update():
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["ddp", "deepspeed"])
 @pytest.mark.parametrize("trainer", TRAINERS)
-def test_train_validate_save_kill_resume(two_devices, start, flags, train, tmp_path, trainer, backend):
+def test_train_validate_save_kill_resume(device, start, flags, train, tmp_path, trainer, backend):
     run = {"max_train_steps": 5, "checkpointing_steps": 2, "eval_steps": 5, "max_grad_norm": 0.01, **TRAINERS[trainer]}
     run |= {"lr_scheduler": "linear", "lr_warmup_steps": 1, "gradient_accumulation_steps": 2}
-    job = {"ranks": 2, "environment": deepspeed(two_devices) if backend == "deepspeed" else {}}
+    job = {"ranks": 2, "environment": deepspeed(device) if backend == "deepspeed" else {}}
     unbroken, killed = tmp_path / "unbroken", tmp_path / "out"
 
     output = start(trainer, flags(trainer, "unbroken", train_batch_size=1, **run), **job).succeed().output
@@ -79,11 +72,11 @@ def test_train_validate_save_kill_resume(two_devices, start, flags, train, tmp_p
 
 
 @pytest.mark.slow
-def test_deepspeed_in_bf16_keeps_float32_weights_and_its_own_settings(two_devices, start, flags, train, tmp_path):
+def test_deepspeed_in_bf16_keeps_float32_weights_and_its_own_settings(device, start, flags, train, tmp_path):
     config = {"zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}, "bf16": {"enabled": True}}
     config |= {"gradient_accumulation_steps": 2, "gradient_clipping": 0.01, "train_micro_batch_size_per_gpu": "auto"}
     (tmp_path / "ds.json").write_text(json.dumps(config))
-    job = {"ranks": 2, "environment": deepspeed(two_devices, deepspeed_config_file=tmp_path / "ds.json")}
+    job = {"ranks": 2, "environment": deepspeed(device, deepspeed_config_file=tmp_path / "ds.json")}
     run = {"train_batch_size": 1, "max_train_steps": 4, "checkpointing_steps": 2, **TRAINERS["sdxl"]}
 
     output = start("sdxl", flags("sdxl", **run), **job).succeed().output
@@ -121,9 +114,19 @@ def test_deepspeed_in_fp16_resumes_with_its_loss_scale(start, flags, tmp_path, m
     assert_alike(tmp_path / "out", tmp_path / "resumed")
 
 
-def test_a_checkpoint_of_two_ranks_resumes_on_one(two_devices, flags, train, tmp_path):
+@pytest.mark.slow
+def test_two_ranks_can_share_one_device(device, start, flags, train, tmp_path):
+    job = start("lora", flags(train_batch_size=1, adam_epsilon=1e-5), ranks=2, share_device=True).succeed()
+
+    assert "2 x " in job.output
+    assert_alike(tmp_path / "out", train(name="alone", adam_epsilon=1e-5))
+
+
+def test_a_checkpoint_of_two_ranks_resumes_on_one(device, flags, train, tmp_path):
+    if device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("torchrun needs two GPUs")
     run = {"max_train_steps": 5, "checkpointing_steps": 2, "lr_scheduler": "cosine", "lr_warmup_steps": 1}
-    tolerance = 2e-5 if two_devices == "cpu" else 2e-3  # the launched half keeps cuDNN's TF32
+    tolerance = 2e-5 if device == "cpu" else 2e-3  # the launched half keeps cuDNN's TF32
     done = run_command([*torchrun(), script_path("lora"), *flags(train_batch_size=1, **run)])
     two = tmp_path / "out"
 
@@ -160,9 +163,9 @@ def test_two_machines_with_caches_of_their_own_match_one_process(flags, train, t
 @pytest.mark.parametrize(
     "settings", [{"deepspeed_zero_stage": 1}, {"deepspeed_offload_optimizer_device": "cpu"}], ids=["ZeRO-1", "offload"]
 )
-def test_other_deepspeed_set_ups_resume_and_match_one_process(two_devices, start, flags, train, tmp_path, settings):
+def test_other_deepspeed_set_ups_resume_and_match_one_process(device, start, flags, train, tmp_path, settings):
     run = {"max_train_steps": 4, "checkpointing_steps": 2, "max_grad_norm": 0.01, "gradient_accumulation_steps": 2}
-    job = {"ranks": 2, "environment": deepspeed(two_devices, **settings)}
+    job = {"ranks": 2, "environment": deepspeed(device, **settings)}
     resume = {"name": "resumed", "resume_from_checkpoint": tmp_path / "out" / "checkpoint-2"}
 
     start("lora", flags(train_batch_size=1, **run), **job).succeed()

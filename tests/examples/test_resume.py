@@ -58,6 +58,8 @@ def test_workers_validation_and_an_empty_cache_change_nothing(device, train, tmp
     "extra", [{"mixed_precision": "fp16"}, {"mixed_precision": "bf16"}, {"use_8bit_adam": True}], ids=str
 )
 def test_scalers_and_other_optimizers_resume_exactly(device, train, extra):
+    if "use_8bit_adam" in extra:
+        pytest.importorskip("bitsandbytes")
     run = {"max_train_steps": 4, "checkpointing_steps": 2, "rank": 160, **extra}  # large enough for 8-bit moments
     unbroken = train(**run)
 

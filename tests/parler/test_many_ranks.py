@@ -29,8 +29,6 @@ def announce_encoding_and_die_at_the_third_update():
 @pytest.mark.parametrize("trained", [{}, {"use_lora": True}], ids=["whole", "lora"])
 @pytest.mark.parametrize("backend", ["ddp", "deepspeed"])
 def test_two_ranks_share_the_encoding_resume_and_match_one(backend, trained, device, start, tmp_path):
-    if device == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
     clips = write_clips(tmp_path / "clips", count=8)
     (clips / "clip06.wav").write_bytes(b"not sound")  # which the second rank finds
     flags = trained | {

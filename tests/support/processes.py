@@ -16,7 +16,7 @@ PRELOADED = ["steadytrain.examples." + script.replace("/", ".") for script in SC
 PRELOADED.append("tests.support.image_models")  # for the model classes, which the libraries import on first use
 
 
-def _run_script(path, arguments, environment, log, prelude):
+def _run_script(path, arguments, environment, log, prelude, share_device):
     os.environ.clear()
     os.environ.update(environment)
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -26,6 +26,9 @@ def _run_script(path, arguments, environment, log, prelude):
     multiprocessing.set_start_method("fork", force=True)
     if torch.cuda.device_count():
         make_cuda_reproducible()
+    if share_device:  # NCCL refuses two ranks on one GPU. accelerate joins a group that is there already.
+        os.environ["LOCAL_RANK"] = "0"
+        torch.distributed.init_process_group("gloo")
     if prelude:
         prelude()
     sys.argv = [str(path), *arguments]
@@ -35,11 +38,20 @@ def _run_script(path, arguments, environment, log, prelude):
 class Job:
     """A script on one process or several, with the environment that a launcher would give them.
 
-    `prelude` is a picklable function that each process calls first.
+    `prelude` is a picklable function that each process calls first. Ranks share the first device over gloo if
+    `share_device` says so, or if there are too few GPUs.
     """
 
-    def __init__(self, trainer, arguments, log, ranks=1, environment=None, prelude=None):
+    def __init__(self, trainer, arguments, log, ranks=1, environment=None, prelude=None, share_device=False):
         environment = dict(os.environ) | (environment or {})
+        if (
+            environment["ACCELERATE_USE_CPU"] != "true"
+            and ranks > max(1, torch.cuda.device_count())
+            and environment.get("DS_ACCELERATOR") != "cpu"
+        ):
+            if "ACCELERATE_USE_DEEPSPEED" in environment:
+                pytest.skip(f"DeepSpeed needs {ranks} GPUs")
+            share_device = True
         context = multiprocessing.get_context("forkserver" if os.environ["ACCELERATE_USE_CPU"] == "true" else "spawn")
         multiprocessing.set_forkserver_preload(PRELOADED)
         if ranks > 1 or "ACCELERATE_USE_DEEPSPEED" in environment:
@@ -48,7 +60,7 @@ class Job:
         self._log, self.processes = log, []
         for rank in range(ranks):
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if "WORLD_SIZE" in environment else {}
-            work = (script_path(trainer), arguments, environment | place, log, prelude)
+            work = (script_path(trainer), arguments, environment | place, log, prelude, share_device)
             self.processes.append(context.Process(target=_run_script, args=work))
             self.processes[-1].start()
 
