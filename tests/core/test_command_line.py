@@ -183,3 +183,9 @@ def test_any_name_can_be_printed(monkeypatch, encoding, shown):
     say("写真 \udcff")
 
     assert sys.stdout.buffer.getvalue().strip() == shown
+
+
+def test_only_the_polynomial_schedule_needs_a_rate_above_its_end():
+    assert parse_options(Trainer, ["--lr_scheduler=cosine", "--learning_rate=1e-8"]).learning_rate == 1e-8
+    with pytest.raises(InputError, match="polynomial ends at 1e-7"):
+        parse_options(Trainer, ["--lr_scheduler=polynomial", "--learning_rate=1e-8"])

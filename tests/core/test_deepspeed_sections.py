@@ -53,6 +53,15 @@ def test_what_cannot_be_followed_is_refused(changes, message):
         take_deepspeed_sections(sections(**changes), RunOptions())
 
 
+@pytest.mark.parametrize("has_sections", [True, False])
+def test_a_warm_up_is_called_idle_only_if_it_is(monkeypatch, capsys, has_sections):
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+
+    take_deepspeed_sections(sections() if has_sections else {}, RunOptions(lr_warmup_steps=7))
+
+    assert capsys.readouterr().out.count("--lr_warmup_steps has no effect") == (not has_sections)
+
+
 @pytest.mark.slow
 def test_a_template_trains_as_the_flags_would(start, flags, train, tmp_path):
     config = sections(adam={"eps": 1e-5}) | {"gradient_accumulation_steps": 1, "gradient_clipping": "auto"}

@@ -63,8 +63,8 @@ class OptimizerOptions(BaseOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         reason = f"with {self.flag('lr_scheduler')} {self.lr_scheduler}"
-        if self.lr_scheduler == "constant" and self.lr_warmup_steps:
-            self.note_unused(f"{reason}; constant_with_warmup uses it", "lr_warmup_steps")
+        if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() != "true":  # its config may name another schedule
+            self.note_unused_warmup()
         if self.lr_scheduler != "cosine_with_restarts":
             self.note_unused(reason, "lr_num_cycles")
         if self.lr_scheduler != "polynomial":
@@ -73,6 +73,11 @@ class OptimizerOptions(BaseOptions):
             raise InputError(
                 f"{self.flag('lr_scheduler')} polynomial ends at 1e-7, so the learning rate must be higher."
             )
+
+    def note_unused_warmup(self) -> None:
+        if self.lr_scheduler == "constant" and self.lr_warmup_steps:
+            reason = f"with {self.flag('lr_scheduler')} constant; constant_with_warmup uses it"
+            self.note_unused(reason, "lr_warmup_steps")
 
     def warmup_steps(self, total_steps: int) -> int:
         return self.lr_warmup_steps

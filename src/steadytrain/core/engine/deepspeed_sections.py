@@ -56,6 +56,8 @@ def take_deepspeed_sections(config: dict[str, Any], options: RunOptions) -> dict
             f"as {options.flag('lr_warmup_steps')} {settled.get('lr_warmup_steps', options.lr_warmup_steps)} gives. "
             "Without the config's scheduler section, the flags decide."
         )
+    else:
+        options.note_unused_warmup()
     return settled
 
 
