@@ -48,7 +48,7 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     "core.sampling": "core.data.sampler",
     "core.schedule": ("core.engine.optimizer",),
     "core.signals": "core.loop.stopping",
-    "core.step": "core.loop.step",
+    "core.step": ("core.loop.step", "core.loop.losses"),
     "core.tables": "core.data.tables",
     "core.text_files": "core.text",
     "core.time_limit": "core.loop.stopping",

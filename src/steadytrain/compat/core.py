@@ -1,12 +1,14 @@
 """What 0.1's scripts used of the core, and has since changed its form."""
 
 import contextlib
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 
 import torch
 from accelerate import Accelerator
 
 from steadytrain.core.cli.run_options import MachineOptions, RunOptions
+from steadytrain.core.console import warn
 from steadytrain.core.engine.accelerator import take_over_compiling
 from steadytrain.core.engine.deepspeed import settle_deepspeed_config
 from steadytrain.core.loop.run import Run
@@ -14,7 +16,11 @@ from steadytrain.core.models.transforms import compile_models
 
 
 class RunWithOpenOptions(Run):
-    """A 0.1 script may change its options while it runs."""
+    """A 0.1 script may change its options while it runs, and do what is now refused but could work then."""
+
+    @functools.cached_property
+    def _doubt(self) -> Callable[[str], None]:  # type: ignore[override]
+        return functools.cache(warn)  # each once
 
     def _guard_options(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -13,8 +13,8 @@ from PIL import Image
 from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import say
 from steadytrain.core.engine.optimizer import create_optimizer
+from steadytrain.core.loop.losses import LossFunction
 from steadytrain.core.loop.run import Run
-from steadytrain.core.loop.step import LossFunction
 from steadytrain.core.lora.adapters import Adapters
 from steadytrain.core.randomness import derive_seed, seeded_generator
 from steadytrain.core.stages import stage

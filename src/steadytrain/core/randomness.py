@@ -1,9 +1,12 @@
 """Randomness as a function of (seed, what it is for), so that there is no state to save or to disturb."""
 
+import contextlib
 import hashlib
 import random
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 
@@ -15,6 +18,32 @@ def derive_seed(*parts: int | str) -> int:
 def seeded_generator(*parts: int | str) -> torch.Generator:
     """Return a generator for these parts. It lives on the CPU, so that every kind of device sees the same numbers."""
     return torch.Generator().manual_seed(derive_seed(*parts))
+
+
+def seed_globally(seed: int, devices: bool = True) -> None:
+    """Seed the generators that code draws from when it names none: torch's, NumPy's and Python's."""
+    (torch.manual_seed if devices else torch.default_generator.manual_seed)(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+def global_random_state() -> tuple[object, ...]:
+    """Return a value that changes with any draw from those generators."""
+    _, keys, *place = np.random.get_state()
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    return random.getstate(), bytes(keys), place, [state.numpy().tobytes() for state in states]  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def preserved_randomness() -> Iterator[None]:
+    """Let a block draw from the CPU's global generators, or seed them, without moving them for what follows."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 class Draw(NamedTuple):

@@ -16,7 +16,7 @@ from steadytrain.core.engine.deepspeed import DeepSpeedEngine
 from steadytrain.core.engine.optimizer import LRSchedule, adopt_optimizer_state, optimized_parameters
 from steadytrain.core.errors import InputError
 from steadytrain.core.models.nonfinite import require_finite_weights
-from steadytrain.core.models.weights import Weights
+from steadytrain.core.models.weights import EXTRA_FILE, Weights
 
 
 class TrainingState:
@@ -43,6 +43,10 @@ class TrainingState:
             moments, scaler = self._read(resumed, optimizer) if resumed else (None, None)
         except InputError as error:
             raise InputError(f"Cannot resume from {resumed and resumed.path}: {error}.") from error
+        if not resumed:
+            weights.start_afresh()
+        if accelerator.ddp_handler and weights.extra_tensors():
+            accelerator.ddp_handler.find_unused_parameters = True  # a script's own modules may sit out a batch
         self.models = TrainedModels(weights.models, accelerator)
         self.engine: Engine
         if uses_deepspeed(accelerator):
@@ -61,6 +65,7 @@ class TrainingState:
         def write(folder: Path) -> None:
             require_finite_weights(self.parameters, step)
             self.weights.save(folder)
+            self._save_additions(folder)
             self.progress.write_seen(folder)
             torch.save(moments, folder / OPTIMIZER_FILE)
             torch.save(self.schedule.state_dict(step), folder / SCHEDULER_FILE)
@@ -72,10 +77,19 @@ class TrainingState:
     def write_result(self, folder: Path) -> None:
         require_finite_weights(self.parameters, self.progress.step)
         self.weights.export(folder)
+        with self.weights.ema_weights():
+            self._save_additions(folder)
+
+    def _save_additions(self, folder: Path) -> None:
+        """A script's own subclass of `Weights` need not pass its calls on to the base class."""
+        if self.weights.added and not (folder / EXTRA_FILE).exists():
+            Weights.save(self.weights, folder)
 
     def _read(self, checkpoint: Checkpoint, optimizer: torch.optim.Optimizer) -> tuple[Any, Any]:
         """Load the weights in place, and return the optimizer's and the loss scaler's state."""
         self.weights.load(checkpoint.path)
+        if self.weights.added:
+            Weights.load(self.weights, checkpoint.path)  # see `_save_additions`
         if not checkpoint.has_optimizer:
             return None, None
         saved = checkpoint.read(OPTIMIZER_FILE)

@@ -19,6 +19,7 @@ from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.cli.suggestions import suggest_flag
 from steadytrain.core.console import escape_unprintable, say
 from steadytrain.core.errors import InputError, RunError, Stopped
+from steadytrain.core.randomness import derive_seed, seed_globally
 from steadytrain.core.stages import is_out_of_memory, stage_of
 from steadytrain.core.text import CodePage, read_lines
 
@@ -183,7 +184,10 @@ def run_script(
     escape_unprintable()
     faulthandler.enable()  # a crash in native code would otherwise leave no trace of where it happened
     try:
-        main(parse_options(options_class, description=description))
+        options = parse_options(options_class, description=description)
+        if (seed := getattr(options, "seed", None)) is not None:
+            seed_globally(derive_seed(seed, "before the run"))
+        main(options)
     except Stopped as stop:
         _exit_with(stop.exit_code, f"Stopped by {stop.signal_name}.")
     except RunError as error:

@@ -7,14 +7,16 @@ An epoch shows every sample once, so its last step may be short.
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from steadytrain.core.data.fingerprints import fingerprint_rows
-from steadytrain.core.randomness import Draw, derive_seed
+from steadytrain.core.errors import InputError
+from steadytrain.core.randomness import Draw, derive_seed, seed_globally
 
 BatchType = TypeVar("BatchType")
 
@@ -33,7 +35,7 @@ class Samples(ABC, Generic[BatchType]):
 
     @abstractmethod
     def batch(self, draws: Sequence[Draw]) -> BatchType:
-        """Read one micro-batch, on the CPU. All randomness must come from the draws."""
+        """Read one micro-batch, on the CPU. Randomness must come from the draws, or the global generators."""
 
     def fingerprint(self) -> dict[str, str]:
         """Digest each part of the data, so that a resumed run can say which has changed."""
@@ -54,6 +56,56 @@ class Samples(ABC, Generic[BatchType]):
     def padded_length(self, step: Sequence[Draw]) -> int:
         """For a model whose result depends on padding: the length for the whole step, however it is then split."""
         return 0
+
+
+class DatasetSamples(Samples[Any]):
+    """A map-style torch Dataset, or any sequence."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] = default_collate) -> None:
+        if isinstance(dataset, DataLoader | IterableDataset) or not hasattr(dataset, "__len__"):
+            raise InputError(
+                f"A run cannot resume exactly on a {type(dataset).__name__}. Give it a Dataset with a length and "
+                "`__getitem__`: the run shuffles, batches and reads ahead by itself."
+            )
+        if not len(dataset):
+            raise InputError(f"The {type(dataset).__name__} has no items.")
+        self.dataset, self.collate = dataset, collate
+        self.description = f"{len(dataset):,} items of {type(dataset).__name__}"
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def name(self, index: int) -> str:
+        return f"item {index}"
+
+    def batch(self, draws: Sequence[Draw]) -> Any:
+        return self.collate([self.dataset[draw.sample] for draw in draws])
+
+
+def as_samples(data: Any) -> Samples[Any]:
+    return data if hasattr(data, "arrange") else DatasetSamples(data)
+
+
+class _SeedingDraws(list[Draw]):
+    """A loop over these seeds the global generators for each, so a sample is the same in whatever batch it comes."""
+
+    loops: int | None = 0  # each gets other numbers; None once the batch is read
+
+    def __iter__(self) -> Iterator[Draw]:
+        if (loop := self.loops) is not None:
+            self.loops = loop + 1
+        for draw in super().__iter__():
+            if loop is not None:
+                seed_globally(derive_seed(draw.seed, "read", loop), devices=False)
+            yield draw
+
+
+def read_batch(samples: Samples[BatchType], draws: Sequence[Draw]) -> BatchType:
+    """Read a micro-batch such that even augmentations which know nothing of draws follow the run's seed."""
+    seed_globally(derive_seed("read", *(draw.seed for draw in draws)), devices=False)
+    batch = samples.batch(seeding := _SeedingDraws(draws))
+    seeding.loops = None
+    return batch
 
 
 class Position(NamedTuple):

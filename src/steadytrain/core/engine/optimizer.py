@@ -38,12 +38,15 @@ def create_optimizer(weights: Weights, options: RunOptions) -> torch.optim.Optim
     by_role: dict[str, list[torch.nn.Parameter]] = {}
     for name, parameter in weights.parameters().items():
         by_role.setdefault(name.partition(".")[0], []).append(parameter)
-    settings = {role: options.group_settings(role) for role in by_role}
+    rates = {role: {"lr": added.lr, "unscaled": True} for role, added in weights.added.items() if added.lr is not None}
+    settings = {role: options.group_settings(role) | rates.get(role, {}) for role in by_role}
     groups: list[dict[str, Any]] = [{"params": list(weights.parameters().values())}]
     if any(settings.values()):
         groups = [{"params": parameters, **settings[role]} for role, parameters in by_role.items()]
     if not (isinstance(options, ProdigyOptions) and options.uses_prodigy):
         return create_adamw(groups, options)
+    if rates:
+        raise InputError(f"Prodigy finds one learning rate for all. Give {next(iter(rates))} none of its own.")
     return import_extra("prodigyopt", "--optimizer prodigy").Prodigy(
         groups,
         lr=options.learning_rate,

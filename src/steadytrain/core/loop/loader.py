@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils.pin_memory import pin_memory as pin_tensors
 
-from steadytrain.core.data.sampler import MicroBatch, Position, Samples
+from steadytrain.core.data.sampler import MicroBatch, Position, Samples, read_batch
 from steadytrain.core.errors import InputError
 from steadytrain.core.loop.stopping import STOP_SIGNALS
 from steadytrain.core.stages import stage
@@ -35,7 +35,7 @@ class StepReader(Dataset[LoadedStep]):
     def __getitem__(self, step: tuple[list[MicroBatch], Position]) -> LoadedStep:
         plan, end = step
         try:
-            return LoadedStep(plan, end, [self.samples.batch(part.draws) for part in plan])
+            return LoadedStep(plan, end, [read_batch(self.samples, part.draws) for part in plan])
         except InputError as error:
             return LoadedStep(plan, end, [], str(error))
 

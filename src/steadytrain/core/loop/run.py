@@ -3,13 +3,13 @@
 import contextlib
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
 from accelerate import Accelerator
+from torch.utils.data import Dataset
 
 from steadytrain.core.checkpoints.folder import OutputFolder
 from steadytrain.core.checkpoints.format import Checkpoint
@@ -19,27 +19,30 @@ from steadytrain.core.checkpoints.state import TrainingState
 from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import first_few, say, warn
 from steadytrain.core.data.fingerprints import fingerprint_weights
-from steadytrain.core.data.sampler import Samples, StepPlan, deal_to_rank, split_step
+from steadytrain.core.data.sampler import Samples, StepPlan, as_samples, deal_to_rank, read_batch, split_step
 from steadytrain.core.engine.accelerator import (
     create_accelerator,
     describe_devices,
     describe_precision,
     take_over_compiling,
+    uses_deepspeed,
 )
 from steadytrain.core.engine.optimizer import create_optimizer
 from steadytrain.core.engine.ranks import Ranks
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import CallOrderError, InputError, NumericalError, OutOfTime, Stopped, import_extra, set_by
+from steadytrain.core.loop.edits import EditWatch
 from steadytrain.core.loop.loader import load_steps
+from steadytrain.core.loop.losses import LossFunction, LossSums, loss_sums, mean_losses, named_losses
 from steadytrain.core.loop.resolve import resolve_options
-from steadytrain.core.loop.step import DivergenceWatch, LossFunction, Step, named_losses, weighted_sums
+from steadytrain.core.loop.step import DivergenceWatch, Step
 from steadytrain.core.loop.stopping import Paced, StopSignals, TimeLimit
 from steadytrain.core.models.cpu_kernels import use_cpu_kernels
 from steadytrain.core.models.precision import COMPUTE_DTYPES, autocast_to
 from steadytrain.core.models.pretrained import hide_loading_bars
 from steadytrain.core.models.transforms import compile_models
 from steadytrain.core.models.weights import Weights
-from steadytrain.core.randomness import Draw, derive_seed
+from steadytrain.core.randomness import Draw, derive_seed, preserved_randomness, seed_globally
 from steadytrain.core.stages import stage
 from steadytrain.core.tracking.hub import check_hub_access, upload_result
 from steadytrain.core.tracking.reporter import Reporter, describe_steps, print_table
@@ -53,7 +56,7 @@ OptimizerFactory = Callable[[Any, Any], torch.optim.Optimizer]
 class RankReport(NamedTuple):
     """What each rank tells the others at the end of a step."""
 
-    losses: dict[str, float]
+    losses: LossSums
     details: dict[str, float]
     signal: int | None
     out_of_time: bool
@@ -117,6 +120,7 @@ class Run:
             resolve_options(options, self.accelerator, self.ranks, self.resumed, self.checkpoints.earlier)
             cleanup.enter_context(self._guard_options())
             self.seed = options.seed or 0
+            seed_globally(self.seed)  # for the modules that a script creates
             if options.push_to_hub:
                 self.ranks.on_main(lambda: check_hub_access(options))
             cleanup.callback(self._reporter.finish)
@@ -154,9 +158,9 @@ class Run:
     def frozen(self) -> dict[str, torch.nn.Module]:
         return self.runtime.loaded
 
-    def plan(self, samples: Samples[Any]) -> None:
+    def plan(self, samples: Samples[Any] | Dataset[Any]) -> None:
         """Lay out the steps over the training data, and print the run's summary."""
-        options = self.options
+        options, samples = self.options, as_samples(samples)
         step_size = options.train_batch_size * options.gradient_accumulation_steps * self.ranks.count
         if self.resumed:
             say(f"Resuming from {self.resumed.path}, at step {self.resumed.step}.")
@@ -179,14 +183,20 @@ class Run:
         return (draw for draws, _ in self.progress.remaining_steps() for draw in draws)
 
     def prepare(self, weights: Weights, optimizer: torch.optim.Optimizer | OptimizerFactory = create_optimizer) -> None:
-        """Restore the checkpoint, if any, and get the models ready to train. They must be on `device` by now.
+        """Restore the checkpoint, if any, and get the models ready to train.
 
         Give an optimizer or a function that makes one from the weights and the options, or leave it to the flags.
         """
         if not weights.parameters():
             raise CallOrderError("`run.prepare` has nothing to train. `model.attach(adapters)` must come first.")
+        if "state" in vars(self) or isinstance(optimizer, list | tuple | dict):
+            raise CallOrderError(
+                "A run has one optimizer. `weights.add(name, module, lr=...)` sets a module's own rate."
+            )
+        weights.move_to(self.device)
         if callable(optimizer):
             optimizer = optimizer(weights, self.options)
+        self._edits = EditWatch(weights, optimizer, self._doubt)
         for model in weights.models.values():
             model.train()
             if self.runtime.cpu_kernels:
@@ -247,6 +257,8 @@ class Run:
                     raise InputError(loaded.problem)
             self._step = Step(self.step + 1, loaded, derive_seed(self.seed, self.step, ranks.index), started)
             self._step.waited = waited
+            self._edits.begin_step()
+            seed_globally(derive_seed(self.seed, self.step, ranks.index, "step"))
             yield self._step
             if self.step < self._step.number:
                 raise CallOrderError(f"Step {self._step.number} was left without `run.update()`.")
@@ -258,7 +270,7 @@ class Run:
         # Until the update, the state is still that of the last step, so a lone process can drop this one and save.
         with self._signals.interruptible(self.ranks.count == 1):
             engine = self.state.engine
-            self._step.backward(engine, loss_of, batch)
+            self._step.backward(engine, loss_of, batch, self._edits)
 
     def track(self, values: Mapping[str, float]) -> None:
         """Send further values of the step under way to the trackers, from any rank."""
@@ -269,13 +281,14 @@ class Run:
         """End the step: check, clip, update the weights, log, and write a checkpoint if one is due."""
         progress, state, step = self.progress, self.state, self._step
         step.end()
+        self._edits.end_step(can_see_gradients=not uses_deepspeed(self.accelerator))
         self._is_whole = False
         out_of_time = not self.time_limit.allows_steps_of(step.seconds)
         usage = step.waited, peak_memory_gb(self.device)
         reports = self.ranks.gather(
-            RankReport(step.losses(), step.details, self._signals.received, out_of_time, *usage)
+            RankReport(step.loss_sums(), step.details, self._signals.received, out_of_time, *usage)
         )
-        losses = _added_up([report.losses for report in reports])
+        losses = mean_losses([report.losses for report in reports])
         self._divergence.check_loss(step, losses["loss"], self.runtime.loaded)
 
         rates = state.schedule.rates(self.step)
@@ -312,10 +325,12 @@ class Run:
             with (
                 self.ranks.together(),
                 torch.no_grad(),
+                preserved_randomness(),
                 torch.compiler.set_stance("force_eager"),
                 autocast_to(self.dtype, self.device),
                 self._signals.interruptible(),
             ):
+                seed_globally(derive_seed("evaluation"))
                 yield
         finally:
             for module, training in modes:
@@ -326,14 +341,18 @@ class Run:
         return self.time_limit.pace(work) if self.step else work
 
     @stage("evaluation")
-    def evaluate(self, loss_of: LossFunction, samples: Samples[Any], batch_size: int) -> dict[str, float]:
+    def evaluate(
+        self, loss_of: LossFunction, samples: Samples[Any] | Dataset[Any], batch_size: int
+    ) -> dict[str, float]:
         """Return the mean losses over `samples`, as `eval_loss` and so on. Every call draws the same numbers."""
+        samples, parts = as_samples(samples), []
         draws = [Draw(index, derive_seed("evaluation", index)) for index in range(len(samples))]
-        mine = split_step(samples, draws, batch_size)[self.ranks.index :: self.ranks.count]
         with self.evaluating():
-            parts = self.paced(mine)
-            sums = weighted_sums([(named_losses(loss_of(samples.batch(part.draws))), part.share) for part in parts])
-        return {f"eval_{name}": value for name, value in _added_up(self.ranks.gather(sums)).items()}
+            for part in self.paced(split_step(samples, draws, batch_size)[self.ranks.index :: self.ranks.count]):
+                batch = read_batch(samples, part.draws)
+                seed_globally(part.draws[0].seed)
+                parts.append((named_losses(loss_of(batch)), part.share))
+        return {f"eval_{name}": value for name, value in mean_losses(self.ranks.gather(loss_sums(parts))).items()}
 
     def log(self, values: Mapping[str, float]) -> None:
         """Add a row for the present step to metrics.jsonl and the trackers."""
@@ -365,6 +384,9 @@ class Run:
 
     def _guard_options(self) -> contextlib.AbstractContextManager[None]:
         return self.options.read_only()
+
+    def _doubt(self, message: str) -> None:
+        raise CallOrderError(message)
 
     def _records(self) -> dict[str, Any]:
         return {
@@ -403,10 +425,3 @@ class Run:
             is_here = (self._folder.path / f"checkpoint-{self.step}").is_dir()
             where = "latest" if is_here or not self.resumed else self.resumed.path
             say(f"Step {self.step} is saved. To continue, use --resume_from_checkpoint {where}")
-
-
-def _added_up(parts: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    totals: Counter[str] = Counter()
-    for part in parts:
-        totals.update(part)
-    return dict(totals)

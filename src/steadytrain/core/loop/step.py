@@ -15,30 +15,15 @@ from steadytrain.core.data.sampler import BatchType, Samples
 from steadytrain.core.engine.ddp import Engine, Losses, TrainedModels
 from steadytrain.core.engine.ranks import Ranks
 from steadytrain.core.errors import CallOrderError, NumericalError
+from steadytrain.core.loop.edits import EditWatch
 from steadytrain.core.loop.loader import LoadedStep
+from steadytrain.core.loop.losses import LossFunction, LossSums, loss_sums, named_losses
 from steadytrain.core.models.nonfinite import find_first_nonfinite, first_nonfinite_tensor
-from steadytrain.core.randomness import derive_seed
+from steadytrain.core.randomness import derive_seed, seed_globally
 from steadytrain.core.stages import stage
 
-# A script's loss function returns the batch's mean loss, alone or under "loss" beside other means to log.
-LossFunction = Callable[[Any], torch.Tensor | Losses]
 # A dynamic loss scale reaches 1 sooner than this; a fixed one never would.
 MOST_OVERFLOWS_IN_A_ROW = 50
-
-
-def named_losses(result: torch.Tensor | Losses) -> Losses:
-    return result if isinstance(result, dict) else {"loss": result}
-
-
-def weighted_sums(parts: list[tuple[Losses, float]]) -> dict[str, float]:
-    """Add up the micro-batches' means by their shares, in one transfer from the device."""
-    if not parts:
-        return {}
-    names = list(parts[0][0])
-    table = torch.stack([losses[name].detach().float() for losses, _ in parts for name in names]).view(len(parts), -1)
-    columns = zip(names, table.T.tolist(), strict=True)
-    shares = [share for _, share in parts]
-    return {name: sum(value * share for value, share in zip(column, shares, strict=True)) for name, column in columns}
 
 
 class Step(Generic[BatchType]):
@@ -53,14 +38,16 @@ class Step(Generic[BatchType]):
         self._passes: list[tuple[Callable[[], Losses], Losses]] = []
 
     def __iter__(self) -> Iterator[BatchType]:
-        return iter(self.loaded.batches)
+        for place, batch in enumerate(self.loaded.batches):
+            seed_globally(derive_seed(self._dropout_seed, place, "loop"))  # for what a script draws outside its loss
+            yield batch
 
     @property
     def seconds(self) -> float:
         return time.perf_counter() - self._started
 
     @stage("the forward and backward pass")
-    def backward(self, engine: Engine, loss_of: LossFunction, batch: BatchType) -> None:
+    def backward(self, engine: Engine, loss_of: LossFunction, batch: BatchType, watch: EditWatch | None = None) -> None:
         if (place := len(self._passes)) == len(self.loaded.plan):
             raise CallOrderError(
                 "`run.backward` was called more often than the step has batches. Call it once for each, with a "
@@ -68,10 +55,12 @@ class Step(Generic[BatchType]):
             )
 
         def compute() -> Losses:
-            torch.manual_seed(derive_seed(self._dropout_seed, place))  # dropout draws from the global generators
+            seed_globally(derive_seed(self._dropout_seed, place))  # dropout draws from the global generators
             return named_losses(loss_of(batch))
 
-        losses = engine.backward(compute, self.loaded.plan[place].share, is_last=place + 1 == len(self.loaded.plan))
+        share, is_last = self.loaded.plan[place].share, place + 1 == len(self.loaded.plan)
+        backward = functools.partial(engine.backward, share=share, is_last=is_last)
+        losses = watch.backward(backward, compute) if watch else backward(compute)
         self._passes.append((compute, {name: value.detach() for name, value in losses.items()}))
 
     def end(self) -> None:
@@ -86,8 +75,12 @@ class Step(Generic[BatchType]):
 
     def losses(self) -> dict[str, float]:
         """Return this rank's part of the step's means."""
-        shares = [part.share for part in self.loaded.plan]
-        return weighted_sums([(losses, share) for (_, losses), share in zip(self._passes, shares, strict=True)])
+        return self.loss_sums().sums
+
+    def loss_sums(self) -> LossSums:
+        return loss_sums(
+            [(losses, part.share) for (_, losses), part in zip(self._passes, self.loaded.plan, strict=True)]
+        )
 
     def sample_names(self, samples: Samples[Any]) -> list[str]:
         return [samples.name(draw.sample) for part in self.loaded.plan if part.share for draw in part.draws]

@@ -14,10 +14,17 @@ from steadytrain.core.checkpoints.format import Checkpoint
 from steadytrain.core.cli.run_options import AdapterOptions
 from steadytrain.core.console import did_you_mean, first_few, say
 from steadytrain.core.errors import InputError, import_extra
-from steadytrain.core.lora.format import ADAPTER_FILE, AdapterFile, canonical_adapter_key, read_adapter, write_adapter
+from steadytrain.core.lora.format import (
+    ADAPTER_FILE,
+    ADAPTER_KEY,
+    AdapterFile,
+    canonical_adapter_key,
+    read_adapter,
+    write_adapter,
+)
 from steadytrain.core.lora.forward import fold_adapters
 from steadytrain.core.models.precision import keep_trainable_in_float32
-from steadytrain.core.models.weights import Weights, copy_strictly
+from steadytrain.core.models.weights import EXTRA_FILE, Weights, copy_strictly, read_extra_weights
 from steadytrain.core.randomness import seeded_generator
 
 CLIP_ATTENTION_LAYERS = ("q_proj", "k_proj", "v_proj", "out_proj")
@@ -100,7 +107,11 @@ class Adapters(Weights):
             use_dora=options.use_dora,
             target_modules=names,
         )
+        # What is trainable in a model that was loaded frozen, the script has made so.
+        unfrozen = [item for item in model.parameters() if item.requires_grad and vars(model).get("_loaded_frozen")]
         inject_adapter_in_model(config, model.requires_grad_(False))
+        for parameter in unfrozen:
+            parameter.requires_grad_(True)
         keep_trainable_in_float32(model)
         fold_adapters(model)
         for name in names:
@@ -111,6 +122,16 @@ class Adapters(Weights):
 
     def parameters(self) -> dict[str, torch.nn.Parameter]:
         return {canonical_adapter_key(name): parameter for name, parameter in super().parameters().items()}
+
+    def adapter_tensors(self) -> dict[str, torch.nn.Parameter]:
+        """Return what the adapter file holds, whatever else a script trains or has frozen."""
+        models = self.models.items()
+        named = (item for role, model in models for item in model.named_parameters(role) if ".lora_" in item[0])
+        keyed = ((canonical_adapter_key(name), parameter) for name, parameter in named)
+        return {key: parameter for key, parameter in keyed if ADAPTER_KEY.fullmatch(key)}
+
+    def saved_parameters(self) -> set[torch.nn.Parameter]:
+        return set(self.adapter_tensors().values())
 
     def parameters_of(self, role: str) -> list[torch.nn.Parameter]:
         return [parameter for parameter in self.models[role].parameters() if parameter.requires_grad]
@@ -133,11 +154,30 @@ class Adapters(Weights):
             )
 
     def save(self, folder: Path) -> None:
-        write_adapter(folder / ADAPTER_FILE, self.parameters(), self.options.rank, self.alpha)
+        self.save_adapter(folder)
+        super().save(folder)
 
     def load(self, folder: Path) -> None:
+        self.load_adapter(folder)
+        super().load(folder)
+
+    def start_afresh(self) -> None:
+        """With `--init_lora`, what was trained beside that adapter continues too."""
+        if self.start and (saved := read_extra_weights(self.start.path.parent)):
+            try:
+                copy_strictly({name: item for name, item in self.extra_tensors().items() if name in saved}, saved)
+            except InputError as error:
+                raise InputError(
+                    f"Cannot continue from {self.start.path.with_name(EXTRA_FILE)}, beside --init_lora: {error}. "
+                    "To take the adapter alone, copy it to another folder."
+                ) from error
+
+    def save_adapter(self, folder: Path) -> None:
+        write_adapter(folder / ADAPTER_FILE, self.adapter_tensors(), self.options.rank, self.alpha)
+
+    def load_adapter(self, folder: Path) -> None:
         saved = self.start if self.start and self.start.path.parent == folder else read_adapter(folder)
-        targets = self.parameters()
+        targets = self.adapter_tensors()
         targets = {key: tensor for key, tensor in targets.items() if key.partition(".")[0] not in self.fresh_roles}
         copy_strictly(targets, self._in_use(saved))
 

@@ -1,50 +1,192 @@
 """What a run trains: models known by role, and the files that hold their weights."""
 
 import contextlib
-from abc import ABC, abstractmethod
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
 
 from steadytrain.core.console import first_few
-from steadytrain.core.errors import InputError
+from steadytrain.core.errors import CallOrderError, InputError
+from steadytrain.core.models.ema import MovingAverage
 from steadytrain.core.models.nonfinite import first_nonfinite_tensor
+from steadytrain.core.models.precision import keep_trainable_in_float32
+
+EXTRA_FILE = "extra_weights.safetensors"
+EXTRA_EMA_FILE = "extra_weights_ema.safetensors"
+AddedModule = TypeVar("AddedModule", bound=torch.nn.Module | torch.nn.Parameter)
 
 
-class Weights(ABC):
-    """The trained models by role, such as `unet` or `text_encoder_2`. Two roles may well share a class and a width."""
+class Addition(NamedTuple):
+    """None leaves a setting as it is for the main model."""
+
+    lr: float | None = None
+    ema: bool | None = None
+
+
+class Weights:
+    """The trained models by role, such as `unet` or `text_encoder_2`. Two roles may well share a class and a width.
+
+    A subclass writes the formats that other tools read. All that those do not hold is "extra", and is kept here.
+    """
 
     models: dict[str, torch.nn.Module]
+    _extra_ema: MovingAverage | None = None
+    _shows_ema = False
+
+    def __init__(self, **models: torch.nn.Module) -> None:
+        self.models = models
+
+    @cached_property
+    def added(self) -> dict[str, Addition]:
+        return {}
+
+    def add(self, role: str, module: AddedModule, lr: float | None = None, ema: bool | None = None) -> AddedModule:
+        """Train, save and resume a module or a parameter too. One that is wholly frozen is unfrozen."""
+        if role in self.models or not role.isidentifier() or hasattr(torch.nn.ModuleDict, role):
+            raise InputError(f"`weights.add`: {role!r} is taken, or is no plain word. Give it another name.")
+        if not isinstance(module, torch.nn.Module | torch.nn.Parameter):
+            raise InputError(f"`weights.add`: {role} is a {type(module).__name__}. Make it a Module or a Parameter.")
+        model = torch.nn.ParameterDict({"weight": module}) if isinstance(module, torch.nn.Parameter) else module
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            model.requires_grad_(True)
+        self.models[role], self.added[role] = model, Addition(lr, ema)
+        return module
 
     def parameters(self) -> dict[str, torch.nn.Parameter]:
         """Return the trainable parameters under the names by which checkpoints know them."""
-        return {
-            f"{role}.{name}": parameter
+        for role, model in self.models.items():
+            if not isinstance(model, torch.nn.Module):
+                raise CallOrderError(f"weights.models[{role!r}] is no Module. Use `weights.add({role!r}, parameter)`.")
+        names = {  # one that two roles share belongs to the later
+            parameter: f"{role}.{name}"
             for role, model in self.models.items()
             for name, parameter in model.named_parameters()
             if parameter.requires_grad
         }
+        return {name: parameter for parameter, name in names.items()}
 
-    @abstractmethod
+    def saved_parameters(self) -> set[torch.nn.Parameter]:
+        """Return the parameters that a subclass's own files hold. One that does not say holds all but the added."""
+        if type(self).save is Weights.save:
+            return set()
+        return {item for role, model in self.models.items() if role not in self.added for item in model.parameters()}
+
+    def extra_tensors(self) -> dict[str, torch.Tensor]:
+        """Return each further model whole, and of the others what is trained and not held, with the buffers by it."""
+        held, extra = self.saved_parameters(), {}
+        for role, model in self.models.items():
+            tensors = stored_tensors(role, model)
+            if not held.isdisjoint(model.parameters()):
+                trained = {name for name, item in tensors.items() if item.requires_grad and item not in held}
+                owners = {name.rpartition(".")[0] for name in trained}
+                buffers = {name for name, item in tensors.items() if not isinstance(item, torch.nn.Parameter)}
+                kept = trained | {name for name in buffers if name.rpartition(".")[0] in owners}
+                tensors = {name: item for name, item in tensors.items() if name in kept}
+            extra |= tensors
+        return extra
+
+    def move_to(self, device: torch.device) -> None:
+        """Bring what a script has added to the device, and all that is trained to float32."""
+        for model in self.models.values():
+            if any(item.device.type != device.type for item in (*model.parameters(), *model.buffers())):
+                model.to(device)
+        keep_trainable_in_float32(*self.models.values())
+
     def save(self, folder: Path) -> None:
         """Write a checkpoint's weights."""
+        if tensors := self.extra_tensors():
+            save_file(_detached(tensors), folder / EXTRA_FILE)
+        if not self._shows_ema and (ema := self._started_extra_ema()):
+            save_file(_detached(ema.tensors()), folder / EXTRA_EMA_FILE, {"ema": json.dumps(ema.settings())})
 
-    @abstractmethod
     def load(self, folder: Path) -> None:
         """Read what `save` or `export` wrote, strictly and in place. Raise InputError with the reason if it misfits."""
+        copy_strictly(self.extra_tensors(), read_extra_weights(folder))
+        if ema := self._started_extra_ema():
+            copy_strictly(ema.tensors(), ema.parameters)
+            with contextlib.suppress(FileNotFoundError), safe_open(folder / EXTRA_EMA_FILE, "pt") as file:
+                copy_strictly(ema.tensors(), load_file(folder / EXTRA_EMA_FILE))
+                ema.load_settings(json.loads(file.metadata()["ema"]))
+
+    def start_afresh(self) -> None:
+        """Take the place of `load` in a run that does not resume."""
 
     def export(self, folder: Path) -> None:
-        """Write the run's result."""
-        self.save(folder)
+        """Write the run's result, in which the EMA stands for whatever has one."""
+        with self.ema_weights():
+            self.save(folder)
 
-    def after_update(self) -> None:  # noqa: B027
+    def after_update(self) -> None:
         """Follow an optimizer step, before any checkpoint of it is written."""
+        if ema := self._started_extra_ema():
+            ema.step()
+
+    @contextlib.contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        """Open a block in which whatever has an EMA holds it."""
+        with contextlib.ExitStack() as swaps:
+            for ema in self._averages():
+                swaps.enter_context(swapped_values(ema.parameters.values(), ema.on_device()))
+            swaps.callback(setattr, self, "_shows_ema", self._shows_ema)
+            self._shows_ema = True
+            yield
 
     def upstream_order(self, group_sizes: Sequence[int]) -> Sequence[str | None]:
         """Name the tensors of an optimizer that an upstream script saved without names. None marks a lost one."""
         return list(self.parameters())
+
+    def _averages(self) -> list[MovingAverage]:
+        return [self._extra_ema] if self._extra_ema else []
+
+    def _started_extra_ema(self) -> MovingAverage | None:
+        """Start it late, as a script may add modules after it has asked for an EMA. Its first step only copies."""
+        by_default = any(ema is not self._extra_ema for ema in self._averages())
+        if self._extra_ema is None and (by_default or any(addition.ema for addition in self.added.values())):
+            wanted = {role: by_default if added.ema is None else added.ema for role, added in self.added.items()}
+            averaged = {
+                name: item
+                for name, item in self.extra_tensors().items()
+                if isinstance(item, torch.nn.Parameter)
+                and item.requires_grad
+                and wanted.get(name.partition(".")[0], by_default)
+            }
+            self._extra_ema = MovingAverage(averaged) if averaged else None
+        return self._extra_ema
+
+
+def stored_tensors(role: str, model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Return a model's live tensors, named alike whether or not it is adapted or compiled."""
+    tensors = model.state_dict(prefix=f"{role}.", keep_vars=True).items()
+    plain = ((name.replace(".base_layer.", ".").replace("._orig_mod.", "."), item) for name, item in tensors)
+    return {name: item for name, item in plain if isinstance(item, torch.Tensor)}
+
+
+def read_extra_weights(folder: Path) -> dict[str, torch.Tensor]:
+    try:
+        return load_file(folder / EXTRA_FILE) if (folder / EXTRA_FILE).exists() else {}
+    except SafetensorError as error:
+        raise InputError(f"{folder / EXTRA_FILE} is not a whole safetensors file ({error})") from error
+
+
+def load_extra_weights(folder: str | PathLike[str], **models: torch.nn.Module) -> None:
+    """Copy what a run saved beside its adapter or model into these modules, each under the role that it had."""
+    saved = read_extra_weights(Path(folder))
+    for role, model in models.items():
+        if not (theirs := {name: item for name, item in saved.items() if name.startswith(f"{role}.")}):
+            raise InputError(f"{Path(folder, EXTRA_FILE)} is missing, or holds nothing of {role}.")
+        copy_strictly({name: item for name, item in stored_tensors(role, model).items() if name in theirs}, theirs)
+
+
+def _detached(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Copy them too, as safetensors refuses tied ones."""
+    return {name: item.detach().to("cpu", copy=True).contiguous() for name, item in tensors.items()}
 
 
 class TensorMismatch(NamedTuple):

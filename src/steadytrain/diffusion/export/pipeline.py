@@ -1,92 +1,100 @@
-"""The weights of full fine-tuning: the denoiser, its EMA, and the pipeline that they end up in."""
+"""The weights of a diffusers model that is trained whole: the model, its EMA, and the pipeline that it ends up in."""
 
-import contextlib
 import json
 from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers.training_utils import EMAModel
 from safetensors.torch import load_file
 
+from steadytrain.core.checkpoints.format import OPTIMIZER_FILE
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
-from steadytrain.core.models.weights import Weights, copy_strictly, swapped_values
+from steadytrain.core.models.ema import MovingAverage
+from steadytrain.core.models.weights import Weights, copy_strictly
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 
 
-class PipelineWeights(Weights):
-    """Checkpoints hold `unet/` and `unet_ema/`. The result is a whole pipeline, with the EMA if there is one."""
+class ModelWeights(Weights):
+    """Checkpoints hold `<role>/` and `<role>_ema/`. The result is the model's folder, with the EMA if there is one."""
 
-    def __init__(self, base: PretrainedPipeline, unet: Any, **scheduling: Any) -> None:
-        base.fetch_all()
-        self.models = {"unet": unet}
-        self._base, self._unet, self._scheduling = base, unet, scheduling
-        self._ema: Any = None
-        self._offload = False
+    def __init__(self, role: str, model: Any) -> None:
+        self.models, self._role, self._model = {role: model}, role, model
+        self._ema: MovingAverage | None = None
 
-    def start_ema(self, foreach: bool, offload: bool, from_base: bool) -> None:
-        """Keep an exponential moving average. `from_base` starts it at the base model's UNet, not the trained one."""
-        device = self._unet.device
-        initial = self._base.load("unet", torch.float32) if from_base else self._unet
-        self._ema = EMAModel(initial.parameters(), foreach=foreach)
-        self._offload = offload and device.type != "cpu"
-        self._ema.to("cpu" if self._offload else device)
-        if self._offload and device.type == "cuda":
-            self._ema.pin_memory()
+    def start_ema(self, foreach: bool = False, offload: bool = False) -> None:
+        """Keep an exponential moving average, of all that is added too."""
+        self._ema = MovingAverage(dict(self._model.named_parameters()), None, foreach, offload)
 
-    def ema_weights(self) -> contextlib.AbstractContextManager[None]:
-        """Open a block in which the UNet holds the EMA."""
-        if self._ema is None:
-            return contextlib.nullcontext()
-        # Moving a parameter to another device, even briefly, would cut it off from DDP's hooks.
-        values = [shadow.to(self._unet.device) for shadow in self._ema.shadow_params]
-        return swapped_values(self._unet.parameters(), values)
+    def saved_parameters(self) -> set[torch.nn.Parameter]:
+        return set(self._model.parameters())
 
     def after_update(self) -> None:
-        if self._ema is None:
-            return
-        resting = self._ema.shadow_params
-        if self._offload:
-            self._ema.to(self._unet.device, non_blocking=self._unet.device.type == "cuda")
-        self._ema.step(self._unet.parameters())
-        if self._offload:
-            torch._foreach_copy_(resting, self._ema.shadow_params)
-            self._ema.shadow_params = resting
+        super().after_update()
+        if self._ema:
+            if set(self._ema.parameters.values()) != self.saved_parameters():
+                raise InputError(f"The script changes the {self._role}'s layers after starting its EMA. Do it before.")
+            self._ema.step()
 
     def save(self, folder: Path) -> None:
-        self._unet.save_pretrained(folder / "unet")
-        if self._ema is not None:
+        super().save(folder)
+        self._model.save_pretrained(folder / self._role)
+        if self._ema:
             with self.ema_weights():
-                self._unet.save_pretrained(folder / "unet_ema")
+                self._model.save_pretrained(folder / f"{self._role}_ema")
             # `EMAModel.from_pretrained` looks for the EMA's settings in the model's config.
-            settings = {key: value for key, value in self._ema.state_dict().items() if key != "shadow_params"}
-            config = folder / "unet_ema" / "config.json"
-            config.write_text(json.dumps(json.loads(config.read_bytes()) | settings, indent=2))
+            config = folder / f"{self._role}_ema" / "config.json"
+            config.write_text(json.dumps(json.loads(config.read_bytes()) | self._ema.settings(), indent=2))
 
     def load(self, folder: Path) -> None:
-        copy_strictly(self._unet.state_dict(), _read_model_folder(folder / "unet"))
+        is_result = not (folder / OPTIMIZER_FILE).exists()  # whose model is the EMA
+        home = folder / self._role if (folder / self._role).is_dir() or not is_result else folder
+        copy_strictly(self._model.state_dict(), _read_model_folder(home))
+        super().load(folder)
         if self._ema is None:
             return
-        names = [name for name, _ in self._unet.named_parameters()]
-        ema = dict(zip(names, self._ema.shadow_params, strict=True))
-        if (folder / "unet_ema").is_dir():
-            copy_strictly(ema, _read_model_folder(folder / "unet_ema"))
-            self._ema.load_state_dict(json.loads((folder / "unet_ema" / "config.json").read_bytes()))
+        if (averaged := folder / f"{self._role}_ema").is_dir():
+            saved = _read_model_folder(averaged)
+            copy_strictly(self._ema.tensors(), {name: saved[name] for name in saved.keys() & self._ema.parameters})
+            self._ema.load_settings(json.loads((averaged / "config.json").read_bytes()))
         else:
-            if not (folder / "model_index.json").exists():  # a result's UNet is the EMA
-                say(f"{folder} has no unet_ema, so the EMA starts from its UNet.")
-            copy_strictly(ema, dict(self._unet.named_parameters()))
+            if not is_result:
+                say(f"{folder} has no {averaged.name}, so the EMA starts from its {self._role}.")
+            copy_strictly(self._ema.tensors(), self._ema.parameters)
 
     def export(self, folder: Path) -> None:
-        self._base.copy_to(folder, leaving_out=("unet", "scheduler"))
-        self._base.scheduler(**self._scheduling).save_pretrained(folder / "scheduler")
+        self._export(folder, folder)
+
+    def _export(self, folder: Path, model_folder: Path) -> None:
         with self.ema_weights():
-            self._unet.save_pretrained(folder / "unet")
+            self._model.save_pretrained(model_folder)
+            super().save(folder)
+
+    def _averages(self) -> list[MovingAverage]:
+        return super()._averages() + ([self._ema] if self._ema else [])
+
+
+class PipelineWeights(ModelWeights):
+    """The result is a whole pipeline around the trained denoiser."""
+
+    def __init__(self, base: PretrainedPipeline, unet: Any, **scheduling: Any) -> None:
+        super().__init__(base.denoiser, unet)
+        base.fetch_all()
+        self._base, self._scheduling = base, scheduling
+
+    def start_ema(self, foreach: bool = False, offload: bool = False, from_base: bool = False) -> None:
+        """`from_base` starts the EMA at the base model's denoiser, not the trained one."""
+        initial = self._base.load(self._role, torch.float32).parameters() if from_base else None
+        self._ema = MovingAverage(dict(self._model.named_parameters()), initial, foreach, offload)
+
+    def export(self, folder: Path) -> None:
+        self._base.copy_to(folder, leaving_out=(self._role, "scheduler"))
+        self._base.scheduler(**self._scheduling).save_pretrained(folder / "scheduler")
+        self._export(folder, folder / self._role)
 
 
 def _read_model_folder(folder: Path) -> dict[str, torch.Tensor]:
-    tensors = {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
-    if not tensors:
+    paths = folder.glob("diffusion_pytorch_model*.safetensors")
+    if not (tensors := {name: tensor for path in paths for name, tensor in load_file(path).items()}):
         raise InputError(f"it has no weights in {folder.name}/, so it may be from another trainer")
     return tensors

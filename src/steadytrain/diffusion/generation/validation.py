@@ -12,8 +12,8 @@ from PIL import Image
 
 from steadytrain.core.console import say, warn
 from steadytrain.core.files import write_atomically
+from steadytrain.core.loop.losses import LossFunction
 from steadytrain.core.loop.run import Run
-from steadytrain.core.loop.step import LossFunction
 from steadytrain.core.randomness import derive_seed
 from steadytrain.diffusion.data.splits import ImageData
 from steadytrain.diffusion.grids import labelled_grid

@@ -18,6 +18,7 @@ from steadytrain.core.console import first_few, say
 from steadytrain.core.data.cache import TensorCache, cache_root, files_identity
 from steadytrain.core.errors import InputError
 from steadytrain.core.models.pretrained import locate_model, refuse_lfs_pointers, require_vocabulary
+from steadytrain.core.randomness import preserved_randomness
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.options import BaseModelOptions
 from steadytrain.diffusion.pretrained.components import ModelFiles
@@ -94,6 +95,7 @@ class PretrainedPipeline:
             raise InputError(f"{MODEL_FLAG}: cannot load the {role} ({error}). {_too_old(transformers)}") from error
 
     @stage("loading a model")
+    @preserved_randomness()  # whether an encoder loads depends on the cache, which must not change a script's draws
     def load(self, role: str, dtype: torch.dtype, revision: str | None = None) -> Any:
         """Load a component straight into `dtype`, frozen and on the CPU. A missing tensor is an error."""
         files, component = (replace(self._files, revision=revision), role) if revision else self._whereabouts(role)
@@ -119,6 +121,7 @@ class PretrainedPipeline:
             raise InputError(f"The {role} in {folder} lacks weights: {first_few(missing, 3)}.")
         if hasattr(model, "register_to_config"):
             model.register_to_config(_name_or_path=role)  # or saving it would publish a local path
+        model._loaded_frozen = True  # by which `Adapters.attach` knows what a script has unfrozen
         return model.requires_grad_(False).eval()
 
     def assemble(self, pipeline_class: str, denoiser: Any, downscale: int, **scheduling: Any) -> Any:

@@ -51,6 +51,7 @@ def load_trainable(runtime: Runtime, pipeline: PretrainedPipeline, role: str, re
         runtime.weight_files[role] = pipeline.weight_files(role)
     model = pipeline.load(role, torch.float32, revision)
     skip_divisions_by_one(model)
+    model._loaded_frozen = False
     return model.to(runtime.device).requires_grad_(True)
 
 

@@ -9,8 +9,8 @@ import soundfile
 import torch
 
 from steadytrain.core.console import warn, with_progress
+from steadytrain.core.loop.losses import LossFunction
 from steadytrain.core.loop.run import Run
-from steadytrain.core.loop.step import LossFunction
 from steadytrain.core.randomness import Draw, derive_seed
 from steadytrain.core.stages import stage
 from steadytrain.parler.cli.options import ParlerOptions

@@ -10,6 +10,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
 from steadytrain.core.lora.adapters import Adapters, split_commas
 from steadytrain.core.models.transforms import quantize_blocks
+from steadytrain.core.randomness import preserved_randomness
 from steadytrain.parler.cli.options import ParlerOptions
 from steadytrain.parler.data.dataset import SpeechSamples
 from steadytrain.parler.data.splits import SpeechSplit
@@ -19,6 +20,7 @@ from steadytrain.parler.modeling.tensors import holds_model_weights
 from steadytrain.parler.training.weights import PARLER_LORA_LAYERS, PARLER_ROLE
 
 
+@preserved_randomness()  # the codec loads only if there are clips to encode, which must not change a script's draws
 def open_speech_data(run: Run, options: ParlerOptions) -> tuple[ParlerAssets, dict[str, SpeechSamples]]:
     """Return the model's config, tokenizers and codec, and the encoded clips under 'train' and 'eval'.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from steadytrain.core.checkpoints.format import OPTIMIZER_FILE
 from steadytrain.core.errors import InputError
 from steadytrain.core.lora.adapters import Adapters
-from steadytrain.core.lora.format import ADAPTER_FILE
+from steadytrain.core.lora.format import ADAPTER_FILE, canonical_adapter_key
 from steadytrain.core.models.weights import Weights, copy_strictly
 from steadytrain.parler.modeling.assets import T5_EMBEDDING_ALIAS, network_tensors, uncompiled_names
 from steadytrain.parler.modeling.model import ParlerTTS
@@ -24,28 +25,41 @@ class ParlerWeights(Weights):
 
     def __init__(self, model: ParlerTTS, base: dict[str, Tensor], adapters: Adapters | None = None) -> None:
         self.model, self.base, self.adapters = model, network_tensors(base), adapters
-        self.models = {PARLER_ROLE: model}
+        self.models = adapters.models if adapters and adapters.models else {PARLER_ROLE: model}
         self._saved_order: list[str] = []
 
     def parameters(self) -> dict[str, torch.nn.Parameter]:
-        return self.adapters.parameters() if self.adapters else super().parameters()
+        named = super().parameters()
+        return {canonical_adapter_key(name): item for name, item in named.items()} if self.adapters else named
+
+    def saved_parameters(self) -> set[torch.nn.Parameter]:
+        return self.adapters.saved_parameters() if self.adapters else set(self._trained_in_base().values())
 
     def trained(self) -> dict[str, Tensor]:
-        return {name.removeprefix(f"{PARLER_ROLE}."): tensor for name, tensor in self.parameters().items()}
+        """Return the adapter's tensors, or without one those of the model's file that are trained."""
+        if self.adapters:
+            return {key.removeprefix(f"{PARLER_ROLE}."): item for key, item in self.adapters.adapter_tensors().items()}
+        return self._trained_in_base()
+
+    def _trained_in_base(self) -> dict[str, Any]:
+        named = ((name.replace(".base_layer.", "."), item) for name, item in self.model.named_parameters())
+        return {name: item for name, item in named if item.requires_grad and name in self.base}
 
     def save(self, folder: Path) -> None:
+        super().save(folder)
         if self.adapters:
-            self.adapters.save(folder)
-        changed = self.merged(self.adapters) if self.adapters else self.trained()
+            self.adapters.save_adapter(folder)
+        changed = self._trained_in_base() | (self.merged(self.adapters) if self.adapters else {})
         self.model.assets.write(folder, self.base | changed)
 
     def merged(self, adapters: Adapters) -> dict[str, Tensor]:
         """The adapted layers' weights with their updates added, in float32 and without touching the live ones."""
         tensors = {name: tensor.detach().cpu().float() for name, tensor in self.trained().items()}
+        base = self.base | {name: item.detach().cpu() for name, item in self._trained_in_base().items()}
         merged = {}
         for layer in (name.removesuffix(".lora_A.weight") for name in tensors if name.endswith(".lora_A.weight")):
             update = tensors[f"{layer}.lora_B.weight"] @ tensors[f"{layer}.lora_A.weight"]
-            weight = self.base[f"{layer}.weight"].float() + update * (adapters.alpha / adapters.options.rank)
+            weight = base[f"{layer}.weight"].float() + update * (adapters.alpha / adapters.options.rank)
             if (magnitude := tensors.get(f"{layer}.lora_magnitude_vector")) is not None:
                 weight *= (magnitude / weight.norm(dim=1))[:, None]
             merged[f"{layer}.weight"] = weight
@@ -57,7 +71,7 @@ class ParlerWeights(Weights):
         stored = uncompiled_names(PretrainedFiles(str(folder.absolute())).tensors())
         saved = {name: tensor for name, tensor in network_tensors(stored).items() if "embed_positions" not in name}
         trained = self.trained()
-        changing = {name.replace(".lora_A.", ".") for name in trained}
+        changing = {name.replace(".lora_A.", ".") for name in trained} | self._trained_in_base().keys()
         for name, tensor in self.base.items():
             if name in changing or "embed_positions" in name:
                 continue
@@ -66,8 +80,9 @@ class ParlerWeights(Weights):
                     f"its {name} is not that of --model_name_or_path, and this run does not train it. Resume with the "
                     "model and the --freeze_text_encoder that it was trained with"
                 )
+        super().load(folder)
         if self.adapters:
-            self.adapters.load(folder)
+            self.adapters.load_adapter(folder)
             self.require_same_merge(self.adapters, saved)
         else:
             copy_strictly(trained, saved)
