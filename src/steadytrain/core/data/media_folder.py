@@ -171,6 +171,9 @@ class _Pairing:
                             names[at], exists[at] = finder.find(self._only_name(written[at]), prefix)
                     except LookupError as error:
                         raise InputError(f"{place_in_table(path, lines[at])}: {error}") from error
+                for at in (at for at, column in enumerate(self.columns[1:]) if column.names_files):
+                    rows = zip(cells[at], written, names, strict=True)
+                    cells[at] = [self._second_files(finder, prefix, *row) for row in rows]
                 if unwanted or elsewhere or "" in names:
                     folders = (name[: name.rfind("/") + 1] for name in names)
                     kept = [
@@ -187,6 +190,21 @@ class _Pairing:
         while held := list(islice(pairs, ROWS_AT_ONCE)):
             names, text_files = zip(*held, strict=True)
             yield _PairedFiles(names, [True] * len(held), text_files, [[()] * len(held)] * (len(self.columns) - 1))
+
+    def _second_files(
+        self, finder: FileFinder, prefix: str, cell: Sequence[str], own_cell: Sequence[str], own: str
+    ) -> tuple[str, ...]:
+        """Give a row's further files their names in the folder. A guess must not lead back to the row's own file."""
+        names = []
+        for written in cell:
+            try:
+                name, _ = finder.find(written, prefix)
+            except LookupError:
+                name = own
+            names.append(name if name != own or cell == own_cell else prefix + written)
+            if name in self.has_row:
+                self.has_row[name] = True
+        return tuple(names)
 
     def _only_name(self, cell: tuple[str, ...]) -> str:
         if len(cell) != 1:

@@ -38,6 +38,7 @@ class Column:
     flag: str | None = None  # the option that chooses it, for messages
     required: bool = True
     other_names: tuple[str, ...] = ()
+    names_files: bool = False  # so that a folder looks its cells up as it does the first column's
 
     def find(self, header: Sequence[str], source: object) -> int | None:
         """Give the column's position in a header, if it is there."""

@@ -1,17 +1,22 @@
 """A micro-batch of images, and the random numbers that belong to its rows."""
 
-from typing import NamedTuple
+import weakref
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import torch
+import xxhash
 
 from steadytrain.core.models.transfer import to_device
 from steadytrain.core.randomness import Draw
 from steadytrain.diffusion.data.crops import View
 
+# A batch comes from a loader worker, and cannot bring the data that it was read from.
+BATCH_SOURCES: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-class ImageBatch(NamedTuple):
-    """Each row comes either as pixels or, from the cache, already encoded. `CachedVAE` puts them together."""
 
+class _ImageBatchFields(NamedTuple):
     draws: list[Draw]
     names: list[str]
     captions: list[str]
@@ -22,6 +27,30 @@ class ImageBatch(NamedTuple):
     pixels: torch.Tensor | None  # uint8, for the rows that are not cached
     moments: torch.Tensor | None  # for those that are
     fixed_levels: list[float] | None  # noise levels in [0, 1), in evaluation only
+    columns: Mapping[str, Any] = {}  # the further columns that the script asked for
+    checksums: Sequence[int] = ()  # of the pixels that the cache keys stand for
+    source: int = 0  # in BATCH_SOURCES
+
+
+class ImageBatch(_ImageBatchFields):
+    """Each row comes either as pixels or, from the cache, already encoded. `CachedVAE` puts them together."""
+
+    @cached_property
+    def pixels(self) -> torch.Tensor:  # type: ignore[override]
+        """Every row in uint8. Those that came from the cache are read only now."""
+        if (held := self.pixels_at_hand()) is not None and len(held) == len(self.draws):
+            return held
+        source, fresh = BATCH_SOURCES[self.source], iter(() if held is None else held)
+        rows = enumerate(self.is_cached)
+        return torch.stack([source.pixels_of(self.draws, row) if cached else next(fresh) for row, cached in rows])
+
+    def pixels_at_hand(self) -> torch.Tensor | None:
+        """Return every row's pixels if they have been read, and otherwise those of the rows that are not cached."""
+        return vars(self).get("pixels", super().pixels)
+
+    def pixel_values(self, device: torch.device) -> torch.Tensor:
+        """Return the images in [-1, 1], as the VAE takes and gives them."""
+        return to_device(self.pixels, device) / 127.5 - 1
 
     def noise_like(self, like: torch.Tensor, purpose: str = "noise") -> torch.Tensor:
         """Draw standard normal noise. Each row has its own, whatever batch it is in; each purpose gives another."""
@@ -35,4 +64,16 @@ class ImageBatch(NamedTuple):
 
     def mean(self, losses: torch.Tensor) -> torch.Tensor:
         """Reduce one loss a row to the batch's. Class images count by the prior's weight, on top of the others."""
+        if losses.shape not in ((), self.weights.shape):  # it would broadcast, and add up all its elements
+            losses = losses.flatten(1).mean(dim=1) if len(losses) == len(self.weights) else losses
         return (losses * to_device(self.weights, losses.device)).sum()
+
+    def _replace(self, **changes: Any) -> Self:  # type: ignore[override]
+        return super()._replace(**{"pixels": self.pixels_at_hand()} | changes)
+
+
+def pixel_checksum(pixels: torch.Tensor) -> int:
+    """Tell whether a script has changed a row since it was read."""
+    if not pixels.is_cpu or pixels.dtype != torch.uint8:
+        return -1
+    return xxhash.xxh3_64_intdigest(pixels.contiguous().numpy().data) >> 1

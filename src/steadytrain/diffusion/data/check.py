@@ -12,6 +12,7 @@ import numpy
 
 from steadytrain.core.console import first_few, say, with_progress
 from steadytrain.core.errors import InputError
+from steadytrain.diffusion.data.columns import PairedImage
 from steadytrain.diffusion.data.decode import BadImageError, ImageFacts, verify_image
 from steadytrain.diffusion.data.sources import ImageSet
 from steadytrain.diffusion.options import ImageDataOptions
@@ -120,7 +121,11 @@ def _inspect_images(images: ImageSet, indices: Sequence[int]) -> _Findings:
 
 def _inspect_image(images: ImageSet, index: int) -> tuple[ImageFacts, bool] | str:
     try:
-        return verify_image(images.read(index), images.name(index)), not images.lacks_caption(index)
+        facts = verify_image(images.read(index), name := images.name(index))
+        for column, cell in images.columns(index).items():
+            if isinstance(cell, PairedImage):
+                verify_image(cell.data, f"{name}: its '{column}', {cell.name}")
+        return facts, not images.lacks_caption(index)
     except BadImageError as error:
         return str(error)
 

@@ -5,7 +5,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +14,14 @@ from PIL import Image, ImageColor
 
 from steadytrain.core.console import warn
 from steadytrain.core.data.cache import TensorCache, cache_key, cache_root
+from steadytrain.core.data.code_identity import code_identity
 from steadytrain.core.data.fingerprints import ROW_ORDER
 from steadytrain.core.data.sampler import Samples
 from steadytrain.core.errors import InputError
-from steadytrain.core.randomness import Draw, derive_seed
-from steadytrain.diffusion.data.batch import ImageBatch
+from steadytrain.core.randomness import Draw, derive_seed, global_random_state
+from steadytrain.diffusion.data.batch import BATCH_SOURCES, ImageBatch, pixel_checksum
 from steadytrain.diffusion.data.buckets import assign_buckets, group_by_bucket
+from steadytrain.diffusion.data.columns import collate_columns
 from steadytrain.diffusion.data.crops import Size, View, choose_view, crop_slack
 from steadytrain.diffusion.data.decode import BadImageError, decode_image, image_size
 from steadytrain.diffusion.data.sources import ImageSet
@@ -27,6 +30,11 @@ from steadytrain.diffusion.options import ImageOptions
 MOST_BAD_IMAGES_IN_A_ROW = 100
 LEAST_EVALUATION_SAMPLES = 32
 LEAST_SHRINKING_STORED = 2  # by area; a smaller file decodes about as fast as its resized copy is read
+# What reading a row touches, and is either part of the cache key anyway or has no bearing on its pixels.
+BESIDE_THE_PIXELS = (
+    *("_caption", "_columns", "_latents_recur", "_view", "_visits", "lookup", "reading_identity"),
+    *("_prepare_pillow", "global_random_state", "name"),
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,8 @@ class _ImageRow(NamedTuple):
     key: str | None
     is_cached: bool
     content: torch.Tensor  # moments or pixels
+    checksum: int
+    columns: dict[str, Any]
 
 
 class TrainingImages(Samples[ImageBatch]):
@@ -65,6 +75,9 @@ class TrainingImages(Samples[ImageBatch]):
         self.images, self.options, self.sizes, self.repeats = images, options, sizes, repeats
         self.class_images, self.prior_weight = class_images, prior_weight
         self.lookup: LatentLookup | None = None
+        self.keeps_pixels = False  # whether rows come as pixels even if their latents are cached
+        self._source = id(self)
+        BATCH_SOURCES[self._source] = self
         store = None if options.no_cache else cache_root(options)
         self._buckets = (
             assign_buckets(images, sizes, store) if len(sizes) > 1 else np.zeros(len(images), dtype=np.int16)
@@ -99,7 +112,8 @@ class TrainingImages(Samples[ImageBatch]):
         return group_by_bucket(order, np.resize(self._buckets, len(self)), step_size, rng)
 
     def batch(self, draws: Sequence[Draw]) -> ImageBatch:
-        rows = [self._usable_row(images, draw) for images, draw in self._row_draws(draws)]
+        BATCH_SOURCES[self._source] = self  # a spawned worker has a copy, which was never constructed
+        rows = [self._usable_row(images, draw, self.keeps_pixels) for images, draw in self._row_draws(draws)]
         weights = [1.0] * len(draws) + [self.prior_weight] * (len(rows) - len(draws))
         pixels, moments = ([row.content for row in rows if row.is_cached == cached] for cached in (False, True))
         return ImageBatch(
@@ -113,7 +127,20 @@ class TrainingImages(Samples[ImageBatch]):
             pixels=torch.stack(pixels) if pixels else None,
             moments=torch.stack(moments) if moments else None,
             fixed_levels=None,
+            columns=collate_columns([row.columns for row in rows[: len(draws)]]),
+            checksums=[row.checksum for row in rows],
+            source=self._source,
         )
+
+    def pixels_of(self, draws: Sequence[Draw], row: int) -> torch.Tensor:
+        """Read one row of a batch again, past the cache of latents."""
+        images = self._sets()[row * len(self._sets()) // len(draws)]
+        return self._usable_row(images, draws[row], as_pixels=True).content
+
+    @cached_property
+    def reading_identity(self) -> str:
+        """Key the way from a file and a view to pixels, with any settings that an edit makes it read."""
+        return code_identity(self, View, calling=["_row"], ignoring=BESIDE_THE_PIXELS)
 
     def captions_of(self, draws: Sequence[Draw]) -> list[str]:
         """Foresee the captions that these draws will bring."""
@@ -154,33 +181,46 @@ class TrainingImages(Samples[ImageBatch]):
         crops = 1 if options.center_crop or options.cache_latents else 1 + max(crop_slack(original, target))
         return view, crops * (2 if options.random_flip else 1)
 
-    def _usable_row(self, images: ImageSet, draw: Draw) -> _ImageRow:
+    def _usable_row(self, images: ImageSet, draw: Draw, as_pixels: bool) -> _ImageRow:
         """Large sets are checked only now. With --skip_bad_samples the next image stands in for a bad one."""
         for shift in range(MOST_BAD_IMAGES_IN_A_ROW):
             try:
-                return self._row(images, (draw.sample + shift) % len(images), draw)
+                return self._row(images, (draw.sample + shift) % len(images), draw, as_pixels)
             except BadImageError as error:
                 if not self.options.skip_bad_samples:
                     raise InputError(f"{error}. Repair or remove it, or pass --skip_bad_samples.") from error
                 warn(f"Skipping {error}")
         raise InputError(f"{MOST_BAD_IMAGES_IN_A_ROW} images in a row are bad. Is {images.description} still there?")
 
-    def _row(self, images: ImageSet, index: int, draw: Draw) -> _ImageRow:
-        options, name, data = self.options, images.name(index), images.read(index)
+    def _row(self, images: ImageSet, index: int, draw: Draw, as_pixels: bool) -> _ImageRow:
+        name, data = images.name(index), images.read(index)
         caption = self._caption(images, index, draw)
         view, choices = self._view(image_size(data, name), index, draw)
-        key = None
+        columns, key = self._columns(images, index, view), None
         if self.lookup and self._latents_recur(self.lookup, images, choices):
-            rendering = (tuple(view), options.image_interpolation_mode, options.background_color)
-            key = cache_key(self.lookup.encoder_identity, data, rendering)
-            if found := self.lookup.cache.get(key):
-                return _ImageRow(draw, name, caption, view, key, True, found[0])
-        if self.lookup and choices > 2 and self._visits(self.lookup, images) > 1:
+            key = cache_key(self.lookup.encoder_identity, self.reading_identity, data, tuple(view))
+            if not as_pixels and (found := self.lookup.cache.get(key)):
+                return _ImageRow(draw, name, caption, view, key, True, found[0], int(found[1]), columns)
+        before = key and global_random_state()
+        pixels = self._pixels(images, data, name, view, recurs=choices > 2 or as_pixels)
+        if key and global_random_state() != before:
+            key = None  # an edit has made the pixels random, and the cache would freeze them
+        return _ImageRow(draw, name, caption, view, key, False, pixels, pixel_checksum(pixels) if key else 0, columns)
+
+    def _columns(self, images: ImageSet, index: int, view: View) -> dict[str, Any]:
+        columns = images.columns(index)
+        for column in images.extra.images:
+            name, data = columns[column]
+            columns[column] = self._pixels(images, data, name, view, recurs=True)
+        return columns
+
+    def _pixels(self, images: ImageSet, data: bytes, name: str, view: View, recurs: bool) -> torch.Tensor:
+        if recurs and self.lookup and self._visits(self.lookup, images) > 1:
             image = self._shrunk(self.lookup.cache, data, name, view)
         else:
             image = self._decode(data, name)
-        seen = view.render(image, options.image_interpolation_mode)
-        return _ImageRow(draw, name, caption, view, key, False, torch.from_numpy(np.array(seen)).permute(2, 0, 1))
+        seen = view.render(image, self.options.image_interpolation_mode)
+        return torch.from_numpy(np.array(seen)).permute(2, 0, 1)
 
     def _visits(self, lookup: LatentLookup, images: ImageSet) -> float:
         return lookup.epochs * len(self) / len(images)
@@ -192,12 +232,13 @@ class TrainingImages(Samples[ImageBatch]):
         """Decode and resize a large photo only once. For any other image, return the original."""
         if not view.is_resized_whole or math.prod(view.original) < LEAST_SHRINKING_STORED * math.prod(view.cover):
             return self._decode(data, name)
-        interpolation = self.options.image_interpolation_mode
-        key = cache_key("resized", data, view.cover, interpolation, self.options.background_color)
+        key = cache_key("resized", self.reading_identity, data, view.cover)
         if found := cache.get(key):
             return Image.fromarray(found[0].numpy())
-        image = view.resize(self._decode(data, name), interpolation)
-        cache.put(key, [torch.from_numpy(np.array(image))])
+        before = global_random_state()
+        image = view.resize(self._decode(data, name), self.options.image_interpolation_mode)
+        if global_random_state() == before:
+            cache.put(key, [torch.from_numpy(np.array(image))])
         return image
 
     def _decode(self, data: bytes, name: str) -> Image.Image:

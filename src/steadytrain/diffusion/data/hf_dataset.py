@@ -21,6 +21,7 @@ from steadytrain.core.data.tables import Column, cell_texts
 from steadytrain.core.data.walk import file_suffix, walk_folder
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import existing_folder, stamp_of_files
+from steadytrain.diffusion.data.columns import ExtraColumns, PairedImage
 from steadytrain.diffusion.data.decode import (
     IMAGE_SUFFIXES,
     BadImageError,
@@ -54,6 +55,32 @@ class _DatasetImages(ImageSet):
         self._caption_column = caption_column
         self._class_names = getattr(dataset.features.get(caption_column), "names", None)
         self._default_caption = default_caption or ""
+        self._extra_fields: dict[str, str] = {}
+        self._paired: dict[str, _DatasetImages] = {}
+
+    def read_too(self, dataset: Any, extra: ExtraColumns) -> None:
+        self.extra = extra
+        for column in extra.table_columns():
+            found = _dataset_field(self._table.schema, column, self.description)
+            self._extra_fields[column.name] = found.name
+            if column.names_files and not _holds_images(dataset, found):
+                raise InputError(f"The column '{found.name}' of {self.description} holds {found.type}, not images.")
+            if column.names_files:
+                self._paired[column.name] = _DatasetImages(
+                    dataset, self.description, found.name, None, None, self._home
+                )
+
+    def _texts(self, index: int, column: str) -> tuple[str, ...]:
+        try:
+            return cell_texts(self._cell(index, self._extra_fields[column]).as_py())
+        except ValueError as error:
+            raise BadImageError(f"{self.name(index)}: in its '{column}', {error}") from error
+
+    def _paired_image(self, index: int, column: str) -> PairedImage:
+        try:
+            return PairedImage(self._paired[column].name(index), self._paired[column].read(index))
+        except BadImageError as error:
+            raise BadImageError(f"{self.name(index)}: its '{column}', {error}") from error
 
     def __len__(self) -> int:
         return self._table.num_rows
@@ -141,6 +168,7 @@ def open_image_dataset(
     cache_dir: str | None,
     token: str | None,
     text_encoding: str | None = None,
+    extra: ExtraColumns = ImageSet.extra,
 ) -> ImageSet:
     """Open the train split of a data set on the hub or on disk. Captions are treated as in `open_image_folder`."""
     if config_name in (None, "default") and (folder := _plain_image_folder(name, data_dir)):
@@ -151,11 +179,14 @@ def open_image_dataset(
             caption_column=caption_column,
             default_caption=default_caption,
             text_encoding=text_encoding,
+            extra=extra,
         )
     dataset, image_column, caption_column = load_image_dataset(
         name, config_name, data_dir, image_column, caption_column, cache_dir, token, text_encoding
     )
-    return _DatasetImages(dataset, name, image_column, caption_column, default_caption, dataset_home(name, data_dir))
+    images = _DatasetImages(dataset, name, image_column, caption_column, default_caption, dataset_home(name, data_dir))
+    images.read_too(dataset, extra)
+    return images
 
 
 def _plain_image_folder(name: str, data_dir: str | None) -> str | None:

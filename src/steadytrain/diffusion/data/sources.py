@@ -4,13 +4,14 @@ import io
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy
 
 from steadytrain.core.console import first_few
+from steadytrain.core.data.cache import cache_key
 from steadytrain.core.data.fingerprints import fingerprint_rows
 from steadytrain.core.data.listing import NO_TEXTS_WANTED, unread_lines
 from steadytrain.core.data.media_folder import MediaFolder, open_media_folder
@@ -19,6 +20,7 @@ from steadytrain.core.data.walk import file_suffix
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import existing_folder, sampled_checksum, stamp_of_files
 from steadytrain.core.text import CodePage
+from steadytrain.diffusion.data.columns import ExtraColumns, PairedImage, require_same_shape
 from steadytrain.diffusion.data.decode import (
     IMAGE_SUFFIXES,
     MAX_IMAGE_BYTES,
@@ -49,6 +51,7 @@ class ImageSet(ABC):
     """Images and their captions in a fixed order. It holds no open file, so it can be sent to loader workers."""
 
     description: str
+    extra = ExtraColumns()
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -69,6 +72,23 @@ class ImageSet(ABC):
         """Give the upright width and height, without decoding the image."""
         return image_size(self.read(index), self.name(index))
 
+    def columns(self, index: int) -> dict[str, Any]:
+        """Give the row's `extra` columns, with images as `PairedImage`. Raises BadImageError if one does not fit."""
+        if not (self.extra.values or self.extra.images):
+            return {}
+        name = self.name(index)
+        row = {column: self.extra.value(column, self._texts(index, column), name) for column in self.extra.values}
+        for column in self.extra.images:
+            row[column] = self._paired_image(index, column)
+            require_same_shape(name, self.size(index), column, row[column])
+        return row
+
+    def _texts(self, index: int, column: str) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def _paired_image(self, index: int, column: str) -> PairedImage:
+        raise NotImplementedError
+
     def identity(self, index: int) -> str:
         """Give a key that all rows and copies of one image share, whatever else is in the set."""
         return sampled_checksum(io.BytesIO(self.read(index)))
@@ -80,7 +100,14 @@ class ImageSet(ABC):
             "the captions": self.captions,
             "the images": lambda index: index % stride == 0 and self.identity(index),
         }
+        if self.extra.values or self.extra.images:
+            columns["the other columns"] = lambda index: index % stride == 0 and self._columns_key(index)
         return fingerprint_rows(len(self), {title: unless_bad(read) for title, read in columns.items()})
+
+    def _columns_key(self, index: int) -> str:
+        return cache_key(
+            *(cell.data if isinstance(cell, PairedImage) else cell for cell in self.columns(index).values())
+        )
 
     def lacks_caption(self, index: int) -> bool:
         """Tell whether the image should have a caption of its own, and has none."""
@@ -113,7 +140,7 @@ def unless_bad(read: Callable[[int], object]) -> Callable[[int], object]:
 
 class _SelectedImages(ImageSet):
     def __init__(self, whole: ImageSet, indices: numpy.ndarray) -> None:
-        self.description = whole.description
+        self.description, self.extra = whole.description, whole.extra
         self._whole = whole
         self._indices = indices
 
@@ -134,6 +161,9 @@ class _SelectedImages(ImageSet):
 
     def identity(self, index: int) -> str:
         return self._whole.identity(int(self._indices[index]))
+
+    def columns(self, index: int) -> dict[str, Any]:
+        return self._whole.columns(int(self._indices[index]))
 
     def lacks_caption(self, index: int) -> bool:
         return self._whole.lacks_caption(int(self._indices[index]))
@@ -180,6 +210,18 @@ class _FolderImages(ImageSet):
         except InputError as error:
             raise BadImageError(f"{self.name(index)}: {error}") from error
 
+    def _texts(self, index: int, column: str) -> tuple[str, ...]:
+        return self._folder.texts(index, self._captioned + [*self.extra.values, *self.extra.images].index(column))
+
+    def _paired_image(self, index: int, column: str) -> PairedImage:
+        if len(names := self._texts(index, column)) != 1:
+            raise BadImageError(f"{self.name(index)}: its '{column}' must name one file, and names {len(names)}")
+        try:
+            with self._opened_file(names[0]) as file:
+                return PairedImage(names[0], file.read())
+        except BadImageError as error:
+            raise BadImageError(f"{self.name(index)}: its '{column}', {error}") from error
+
     def read(self, index: int) -> bytes:
         with self._opened(index) as file:
             return file.read()
@@ -207,15 +249,18 @@ class _FolderImages(ImageSet):
             folder.missing.tolist(), empty, left_out, folder.unread, self._default_caption, folder.code_page
         )
 
+    def _opened(self, index: int) -> AbstractContextManager[BinaryIO]:
+        return self._opened_file(self.name(index))
+
     @contextmanager
-    def _opened(self, index: int) -> Iterator[BinaryIO]:
+    def _opened_file(self, name: str) -> Iterator[BinaryIO]:
         try:
-            with open(self._start + self.name(index), "rb") as file:  # noqa: PTH123
+            with open(os.path.join(self._start, name), "rb") as file:  # noqa: PTH118, PTH123
                 if os.fstat(file.fileno()).st_size > MAX_IMAGE_BYTES:
-                    raise BadImageError(f"{self.name(index)}: larger than the limit of {MAX_IMAGE_BYTES:,} bytes")
+                    raise BadImageError(f"{name}: larger than the limit of {MAX_IMAGE_BYTES:,} bytes")
                 yield file
         except (OSError, ValueError) as error:
-            raise BadImageError(f"{self.name(index)}: {getattr(error, 'strerror', error)}") from error
+            raise BadImageError(f"{name}: {getattr(error, 'strerror', error)}") from error
 
 
 def open_image_folder(
@@ -227,6 +272,7 @@ def open_image_folder(
     default_caption: str | None = None,
     text_encoding: str | None = None,
     caption_advice: str = CAPTION_ADVICE,
+    extra: ExtraColumns = ImageSet.extra,
 ) -> ImageSet:
     """List a folder's images, with captions from metadata tables or text files. No image is opened.
 
@@ -235,18 +281,28 @@ def open_image_folder(
     """
     # `datasets` calls the column `file_name` "image", and the column `x_file_name` "x".
     names = ("file_name", "image_file_name") if image_column == "image" else (image_column, f"{image_column}_file_name")
+    captions = [] if caption_column is None else [Column(caption_column, "--caption_column")]
     folder = open_media_folder(
         existing_folder(path, flag),
         suffixes=IMAGE_SUFFIXES,
         file_column=Column(names[0], "--image_column", other_names=(names[1], image_column)),
-        text_columns=[] if caption_column is None else [Column(caption_column, "--caption_column")],
+        text_columns=captions + extra.table_columns(),
         keep_without_text=default_caption is not None,
         text_encoding=text_encoding,
     )
     if NO_TEXTS_WANTED in folder.unread:
         folder.unread[f"{NO_TEXTS_WANTED} ({caption_advice})"] = folder.unread.pop(NO_TEXTS_WANTED)
+    for place, column in enumerate(extra.table_columns(), len(captions)):
+        if len(folder.with_empty_cell(place)) == len(folder) and (len(folder) or folder.without_text):
+            titles = ", ".join(repr(title) for title in (names[0], *(item.name for item in captions), column.name))
+            raise InputError(
+                f"{flag}: no image in {path} has a '{column.name}'. Give each a row in a metadata.csv or "
+                f"metadata.jsonl with the columns {titles}."
+            )
     if len(folder):
-        return _FolderImages(folder, path, caption_column is not None, default_caption)
+        images = _FolderImages(folder, path, caption_column is not None, default_caption)
+        images.extra = extra
+        return images
     if folder.without_text:
         unread = {**folder.unread, "folders and tables outside the train split": folder.other_splits}
         raise InputError(

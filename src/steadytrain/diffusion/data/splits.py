@@ -16,6 +16,7 @@ from steadytrain.core.loop.run import Run
 from steadytrain.core.randomness import derive_seed
 from steadytrain.diffusion.data.buckets import bucket_sizes
 from steadytrain.diffusion.data.check import check_training_images
+from steadytrain.diffusion.data.columns import ExtraColumns
 from steadytrain.diffusion.data.crops import Size
 from steadytrain.diffusion.data.dataset import EvaluationImages, TrainingImages
 from steadytrain.diffusion.data.decode import BadImageError
@@ -57,10 +58,11 @@ def open_training_set(
     flag: str,
     default_caption: str | None = None,
     class_folder: str | None = None,
+    extra: ExtraColumns = ImageSet.extra,
 ) -> ImageSet:
     """Open `--dataset_name`, inside which `folder` is then a directory, or else the folder."""
     if options.dataset_name is None:
-        images = _open_folder(options, folder or "", flag, default_caption)
+        images = _open_folder(options, folder or "", flag, default_caption, extra)
     else:
         images = open_image_dataset(
             options.dataset_name,
@@ -71,6 +73,7 @@ def open_training_set(
             default_caption=default_caption,
             cache_dir=options.cache_dir,
             token=options.hub_token,
+            extra=extra,
             text_encoding=options.text_encoding,
         )
     root = real_path(Path(options.dataset_name or "", folder or "").expanduser())
@@ -88,9 +91,9 @@ def _without_folders(images: ImageSet, root: Path, folders: list[Path]) -> Image
     return images.select(kept)
 
 
-def open_captioned_images(options: TextToImageOptions, seed: int) -> ImageSet:
+def open_captioned_images(options: TextToImageOptions, seed: int, extra: ExtraColumns = ImageSet.extra) -> ImageSet:
     """Return the checked images of a text-to-image run."""
-    images = open_training_set(options, options.train_data_dir, "--train_data_dir")
+    images = open_training_set(options, options.train_data_dir, "--train_data_dir", extra=extra)
     if options.max_train_samples:
         order = np.random.default_rng(derive_seed(seed, "subset")).permutation(len(images))
         images = images.select(np.sort(order[: options.max_train_samples]))
@@ -109,7 +112,7 @@ def split_image_data(
     """Choose the images on which `eval_loss` is measured, and give each image one of the sizes."""
     held_out = None
     if options.eval_data_dir:
-        held_out = _open_folder(options, options.eval_data_dir, "--eval_data_dir", default_caption)
+        held_out = _open_folder(options, options.eval_data_dir, "--eval_data_dir", default_caption, images.extra)
         held_out = check_training_images(held_out, options)
     elif options.eval_fraction:
         choose = _held_out_by_position if options.eval_split == "position" else _held_out_by_image
@@ -149,9 +152,10 @@ def write_contact_sheet(run: Run, data: ImageData) -> None:
     draws = itertools.islice(run.upcoming_draws(), min(CONTACT_SHEET_SAMPLES, len(data.training)))
     tiles = []
     for batch in (data.training.batch([draw]) for draw in draws):
-        assert batch.pixels is not None  # nothing is cached before the encoder exists
-        for pixels, name, caption in zip(batch.pixels, batch.names, batch.captions, strict=True):
-            tiles.append((Image.fromarray(pixels.permute(1, 2, 0).numpy()), name, caption))
+        for row, (name, caption) in enumerate(zip(batch.names, batch.captions, strict=True)):
+            shown = [(batch.pixels[row], caption)]
+            shown += [(batch.columns[column][row], f"its {column}") for column in data.training.images.extra.images]
+            tiles += [(Image.fromarray(pixels.permute(1, 2, 0).numpy()), name, text) for pixels, text in shown]
     if tiles and run.ranks.is_main:
         path = Path(run.options.output_dir, "samples", "contact-sheet.png")
         path.parent.mkdir(exist_ok=True)
@@ -159,9 +163,12 @@ def write_contact_sheet(run: Run, data: ImageData) -> None:
         say(f"Dry run: nothing was trained. {path} shows what the model would see.")
 
 
-def _open_folder(options: ImageOptions, folder: str, flag: str, default_caption: str | None) -> ImageSet:
+def _open_folder(
+    options: ImageOptions, folder: str, flag: str, default_caption: str | None, extra: ExtraColumns
+) -> ImageSet:
     return open_image_folder(
         folder,
+        extra=extra,
         flag=flag,
         image_column=options.image_column,
         caption_column=options.caption_column,

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,15 +12,17 @@ from PIL import Image
 
 from steadytrain.core.console import with_progress
 from steadytrain.core.data.cache import cache_key
+from steadytrain.core.data.sampler import read_batch
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import NumericalError
 from steadytrain.core.models.precision import autocast_to
 from steadytrain.core.models.transfer import to_device
-from steadytrain.core.randomness import Draw
+from steadytrain.core.randomness import Draw, global_random_state, preserved_randomness
 from steadytrain.core.stages import stage
-from steadytrain.diffusion.data.batch import ImageBatch
+from steadytrain.diffusion.data.batch import ImageBatch, pixel_checksum
 from steadytrain.diffusion.data.dataset import LatentLookup, TrainingImages
 from steadytrain.diffusion.data.splits import ImageData
+from steadytrain.diffusion.encoders.identity import encoder_identity
 from steadytrain.diffusion.encoders.vae import encode_safely, has_tiled_for_memory, weights_cast_to
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 from steadytrain.diffusion.pretrained.placement import LazyModel
@@ -51,16 +54,38 @@ class CachedVAE:
         self._runtime, self.space = runtime, space
         self._vae = LazyModel(runtime, pipeline, "vae", runtime.dtype)
         self._cache = pipeline.cache
-        self._identity = cache_key(
-            "moments",
-            pipeline.identity("vae"),
-            runtime.dtype,
-            runtime.device.type,
-            runtime.deterministic,
-            runtime.cpu_kernels,
-        )
+        self._pipeline = pipeline
         self._rows_an_epoch = math.inf  # on this rank
         self._rows_without_vae = 0
+
+    @cached_property
+    def _identity(self) -> str:
+        code = encoder_identity(self, self._pipeline, self._runtime, calling=["_moments"])
+        return cache_key("moments", code, self._pipeline.identity("vae"))
+
+    @cached_property
+    def _differentiable_vae(self) -> Any:
+        """A copy of its own, as the other leaves memory. It is never in fp16, in which some VAEs overflow."""
+        runtime = self._runtime
+        vae = self._pipeline.load("vae", torch.float32 if runtime.dtype == torch.float16 else runtime.dtype)
+        if getattr(self._pipeline.options, "gradient_checkpointing", False):
+            vae.enable_gradient_checkpointing()
+        runtime.loaded["differentiable_vae"] = vae.to(runtime.device)
+        return vae
+
+    def encode_pixels(self, pixels: torch.Tensor, sample: bool = True) -> torch.Tensor:
+        """Turn any images, in [-1, 1] or in uint8, into normalised latents. Gradients pass, and nothing is cached."""
+        pixels = to_device(pixels, self._runtime.device)
+        pixels = pixels / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels
+        distribution = encode_safely(self._differentiable_vae, pixels)
+        return self.space.normalize(distribution.sample() if sample else distribution.mode())
+
+    @stage("VAE decoding")
+    def decode_latents(self, latents: torch.Tensor) -> torch.Tensor:
+        """Turn normalised latents into float32 images near [-1, 1]. Gradients pass."""
+        vae = self._differentiable_vae
+        with autocast_to(torch.float32, self._runtime.device):
+            return vae.decode(self.space.denormalize(latents.float()).to(vae.dtype)).sample.float()
 
     def precompute(self, data: ImageData, upcoming: Iterator[Draw], epochs: float) -> None:
         """Let the data's readers look in the cache before they decode an image. A small set is encoded right away."""
@@ -77,6 +102,7 @@ class CachedVAE:
             with ranks.together():
                 self._encode_ahead(training, list(itertools.islice(upcoming, ranks.index, count, ranks.count)))
 
+    @preserved_randomness()
     def _encode_ahead(self, training: TrainingImages, draws: list[Draw]) -> None:
         """Fill the cache, and leave memory before the denoiser takes it up, unless the steps need the VAE anyway."""
         passed_over = set()
@@ -84,7 +110,7 @@ class CachedVAE:
             if self._cache and self._cache.is_full:
                 return
             if draw.sample not in passed_over and training.latents_are_kept(draw):
-                self._encode_pixels(training.batch([draw]), alone=True)
+                self._encode_pixels(_as_it_stands(read_batch(training, [draw])), alone=True)
             else:
                 passed_over.add(draw.sample)
         if not passed_over:
@@ -93,6 +119,7 @@ class CachedVAE:
     def encode(self, batch: ImageBatch) -> torch.Tensor:
         """Sample each row's latent distribution, and scale the result as the denoiser expects it."""
         self._rows_without_vae += 0 if batch.fixed_levels else len(batch.draws)
+        batch = _as_it_stands(batch)
         cached = iter(() if batch.moments is None else to_device(batch.moments, self._runtime.device))
         # An evaluation may store what training then finds, and must not change its rounding.
         fresh = iter(self._encode_pixels(batch, alone=self._runtime.deterministic or bool(batch.fixed_levels)))
@@ -123,7 +150,7 @@ class CachedVAE:
 
     def _encode_pixels(self, batch: ImageBatch, alone: bool) -> list[torch.Tensor]:
         """Return the moments of the rows that came as pixels."""
-        if batch.pixels is None:
+        if (pixels := batch.pixels_at_hand()) is None:
             return []
         cache, device = self._cache, self._runtime.device
         keys = [key for key, is_cached in zip(batch.cache_keys, batch.is_cached, strict=True) if not is_cached]
@@ -133,14 +160,16 @@ class CachedVAE:
         known = {key: to_device(found[0], device) for key in new if cache and (found := cache.get(key))}
         new = {key: place for key, place in new.items() if key not in known}
         if new:
-            moments = self._moments(batch.pixels, list(new.values()), alone)
+            before = global_random_state()
+            moments = self._moments(pixels, list(new.values()), alone)
+            cache = cache if global_random_state() == before else None  # it would freeze an edit's augmentation
             known.update(zip(new, moments, strict=True))
             if cache and not cache.is_full and not has_tiled_for_memory(self._use_vae()):
                 for key, row in zip(new, moments.cpu(), strict=True):
                     if row.isfinite().all():
-                        cache.put(key, [row])
+                        cache.put(key, [row, torch.tensor(pixel_checksum(pixels[new[key]]))])
         # Apart from the others, so that their rounding is the same once those are cached.
-        passing = iter(self._moments(batch.pixels, crops, alone) if crops else ())
+        passing = iter(self._moments(pixels, crops, alone) if crops else ())
         return [known[key] if key else next(passing) for key in keys]
 
     def _moments(self, pixels: torch.Tensor, places: list[int], alone: bool) -> torch.Tensor:
@@ -148,6 +177,19 @@ class CachedVAE:
         pixels = pixels.contiguous(memory_format=torch.channels_last).float() / 127.5 - 1
         parts = pixels.split(1) if alone else [pixels]
         return torch.cat([encode_safely(self._use_vae(), part).parameters for part in parts])
+
+
+def _as_it_stands(batch: ImageBatch) -> ImageBatch:
+    """Let rows that a script has changed since they were read neither come from the cache nor enter it."""
+    if (pixels := batch.pixels_at_hand()) is None:
+        return batch
+    if len(pixels) == len(batch.draws):
+        batch = batch._replace(is_cached=[False] * len(pixels), moments=None)
+    keys, fresh = list(batch.cache_keys), (row for row, is_cached in enumerate(batch.is_cached) if not is_cached)
+    for row, image in zip(fresh, pixels, strict=True):
+        if keys[row] and (len(batch.checksums) != len(keys) or batch.checksums[row] != pixel_checksum(image)):
+            keys[row] = None
+    return batch._replace(cache_keys=keys)
 
 
 def _per_channel(values: float | list[float], device: torch.device) -> torch.Tensor:

@@ -2,18 +2,23 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from steadytrain.core.console import say, with_progress
 from steadytrain.core.data.cache import cache_key
+from steadytrain.core.data.code_identity import code_identity
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.models.precision import autocast_to
 from steadytrain.core.models.transfer import to_device
 from steadytrain.core.models.transforms import recompute_activations
+from steadytrain.core.randomness import global_random_state, preserved_randomness
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.encoders.blockwise import T5ByBlocks
+from steadytrain.diffusion.encoders.identity import encoder_identity
+from steadytrain.diffusion.encoders.tokens import add_learned_token
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 from steadytrain.diffusion.pretrained.placement import LazyModel
 
@@ -31,6 +36,10 @@ def penultimate_states_and_pooled(model: Any, tokens: torch.Tensor) -> Encoded:
 
 def penultimate_states(model: Any, tokens: torch.Tensor) -> Encoded:
     return penultimate_states_and_pooled(model, tokens)[:1]
+
+
+def _as_tuple(encoded: Encoded | torch.Tensor) -> Encoded:
+    return (encoded,) if isinstance(encoded, torch.Tensor) else tuple(encoded)
 
 
 def _rows_of(encoded: Encoded) -> Iterator[Encoded]:
@@ -56,17 +65,25 @@ class CachedTextEncoder:
         )
         self._model = LazyModel(runtime, pipeline, role, runtime.dtype)
         self._cache = pipeline.cache
-        files = pipeline.identity(role, tokenizer_role)
-        self._identity = cache_key(
-            files,
-            read.__name__,
-            self._length,
-            runtime.dtype,
-            runtime.device.type,
-            runtime.deterministic,
-            runtime.cpu_kernels,
-        )
-        self._is_trained = False
+        self._pipeline, self._files = pipeline, (role, tokenizer_role)
+        pipeline.identity(*self._files)  # so that missing files are found now
+        self._is_trained = self._is_random = False
+
+    @property
+    def tokenizer(self) -> Any:
+        """The script may change it, so from now on nothing is cached."""
+        self._cache = None
+        return self._tokenizer
+
+    @cached_property
+    def _identity(self) -> str:
+        code = encoder_identity(self, self._pipeline, self._runtime, calling=["_encode", "_encode_each"])
+        reader = code_identity(self._read, stateless=(Runtime,))
+        return cache_key(code, reader, self._pipeline.identity(*self._files))
+
+    def add_token(self, token: str, like: str) -> torch.nn.Parameter:
+        """Teach the tokenizer a new word, and return its embedding, for `weights.add`."""
+        return add_learned_token(self._tokenizer, self.for_training().get_input_embeddings(), token, like)
 
     def for_training(self, gradient_checkpointing: bool = False) -> Any:
         """Return the model, to be adapted. From now on every text goes through it."""
@@ -83,7 +100,7 @@ class CachedTextEncoder:
     def __call__(self, texts: Sequence[str]) -> Encoded:
         """Take what the cache has, and encode the rest as one batch."""
         cache, runtime = self._cache, self._runtime
-        if self._is_trained or (cache is None and not runtime.deterministic):
+        if self._is_trained or self._is_random or (cache is None and not runtime.deterministic):
             return self._encode(texts)
         distinct = dict.fromkeys(texts)
         known = {text: found for text in distinct if cache and (found := cache.get(self._key(text)))}
@@ -95,6 +112,7 @@ class CachedTextEncoder:
         columns = zip(*(known[text] for text in texts), strict=True)
         return tuple(torch.cat([to_device(row, runtime.device) for row in rows]) for rows in columns)
 
+    @preserved_randomness()
     def encode_ahead(self, texts: Sequence[str]) -> None:
         """Fill the cache and leave memory. Should an entry vanish later, the model is loaded again."""
         if (cache := self._cache) is None:
@@ -108,9 +126,9 @@ class CachedTextEncoder:
                     self._encode_each(new), f"Encoding captions ({self.role})", len(new)
                 ):
                     self._store([text], encoded)
-                    if cache.is_full:
+                    if cache.is_full or self._is_random:
                         break
-        if not cache.is_full:
+        if not cache.is_full and not self._is_random:
             self._model.release()
 
     def _encode_each(self, texts: Sequence[str]) -> Iterator[tuple[str, Encoded]]:
@@ -121,7 +139,7 @@ class CachedTextEncoder:
         return cache_key(self._identity, text)
 
     def _store(self, texts: Sequence[str], encoded: Encoded) -> None:
-        if self._cache and not self._cache.is_full:
+        if self._cache and not self._cache.is_full and not self._is_random:
             for text, row in zip(texts, _rows_of(tuple(part.cpu() for part in encoded)), strict=True):
                 if all(part.isfinite().all() for part in row):
                     self._cache.put(self._key(text), row)
@@ -132,12 +150,14 @@ class CachedTextEncoder:
 
     @stage("text encoding")
     def _encode(self, texts: Sequence[str]) -> Encoded:
-        tokens = self._tokenize(texts)
         if self._is_trained:
-            return self._read(self._model.get(), tokens)
+            return _as_tuple(self._read(self._model.get(), self._tokenize(texts)))
+        before = global_random_state()
         # Autocast would undo the float32 layers with which T5 avoids overflow.
         with torch.no_grad(), autocast_to(torch.float32, self._runtime.device):
-            return self._read(self._model.get(), tokens)
+            encoded = self._read(self._model.get(), self._tokenize(texts))
+        self._is_random |= global_random_state() != before  # by an edit, whose draws the cache would freeze
+        return _as_tuple(encoded)
 
 
 class BlockwiseTextEncoder(CachedTextEncoder):

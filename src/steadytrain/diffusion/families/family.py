@@ -5,6 +5,7 @@ and it predicts `noise - latents`. A denoising model's level is its timestep. Pa
 signs stay inside the family.
 """
 
+import contextlib
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -37,6 +38,7 @@ from steadytrain.diffusion.options import BaseModelOptions, ImageOptions
 from steadytrain.diffusion.pretrained.pipeline import MODEL_FLAG, PretrainedPipeline, import_pipeline_class
 from steadytrain.diffusion.pretrained.placement import load_frozen, load_trainable
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout, convert_single_file, single_file_keys
+from steadytrain.diffusion.pretrained.widening import widen_input, with_extra_input
 
 
 class KohyaNames(NamedTuple):
@@ -60,17 +62,21 @@ class Family(ABC):
     optional_roles: ClassVar[tuple[str, ...]] = ()  # those of them that a model may lack
     clip_roles: ClassVar[tuple[str, ...]] = ()  # those of them that can be adapted
     lora_layers: ClassVar[tuple[str, ...]]
+    input_layer: ClassVar[str | None] = None  # the convolution that takes the latents; None: it cannot be widened
     options_class: ClassVar[type[BaseModelOptions]] = BaseModelOptions
     single_file: ClassVar[SingleFileLayout | None] = None  # None: single files are refused
 
     denoiser: Any = set_by("model.attach(adapters)` or `model.load_denoiser()")
 
-    def __init__(self, runtime: Runtime, options: Any) -> None:
-        self.runtime, self.options = runtime, options
+    def __init__(self, runtime: Runtime, options: Any, extra_channels: int = 0) -> None:
+        """`extra_channels` widens the denoiser's input, unless the base model already takes that many more."""
+        self.runtime, self.options, self.extra_channels = runtime, options, extra_channels
+        if extra_channels and not self.input_layer:
+            raise InputError(f"The input of {self.title} cannot be widened.")
         self.pipeline = PretrainedPipeline(options, self.locate(options), self.denoiser_role, self.separate_vae())
         self.require_own(self.pipeline)
         self.space = self.latent_space()
-        require_input_channels(self.pipeline, self.input_channels())
+        require_input_channels(self.pipeline, self.input_channels(), extra_channels)
         self.scheduler = self.noise_scheduler()
         self.adapted_encoders: tuple[str, ...] = ()
         runtime.family = self.name
@@ -204,6 +210,8 @@ class Family(ABC):
             self.denoiser = load_trainable(self.runtime, self.pipeline, self.denoiser_role, revision)
         else:
             self.denoiser = load_frozen(self.runtime, self.pipeline, self.denoiser_role, quantize)
+        if self.input_layer and self.extra_channels:
+            widen_input(self.denoiser, self.input_layer, self.input_channels() + self.extra_channels)
         if self._recomputes:
             self.denoiser.enable_gradient_checkpointing()
         return self.denoiser
@@ -222,6 +230,14 @@ class Family(ABC):
         """Return a sample of each row's latents."""
         return self.vae.encode(batch)
 
+    def encode_pixels(self, pixels: Tensor, sample: bool = True) -> Tensor:
+        """Turn any images, in [-1, 1] or in uint8, into latents. Gradients pass."""
+        return self.vae.encode_pixels(pixels, sample)
+
+    def decode_latents(self, latents: Tensor) -> Tensor:
+        """Turn latents into images near [-1, 1]. Gradients pass."""
+        return self.vae.decode_latents(latents)
+
     def generate(self, prompt: str, seeds: Sequence[int], steps: int, **arguments: Any) -> list[Image.Image]:
         """Generate one image a seed. `arguments` go to the stock pipeline, such as `guidance_scale` or `width`."""
         denoiser = vars(self).get("denoiser") or self.load_denoiser()
@@ -231,13 +247,33 @@ class Family(ABC):
     @stage("generating images")
     @torch.no_grad()
     def generate_with(
-        self, denoiser: Any, prompt: str, seeds: Sequence[int], steps: int, **arguments: Any
+        self,
+        denoiser: Any,
+        prompt: str,
+        seeds: Sequence[int],
+        steps: int,
+        pipeline_class: str | None = None,
+        components: Mapping[str, Any] | None = None,
+        extra_input: Tensor | None = None,
+        **arguments: Any,
     ) -> list[Image.Image]:
-        """Run the stock pipeline's denoising loop between our own text encoding and VAE decoding."""
-        pipeline = self.pipeline.assemble(self.pipeline_class, denoiser, self.space.downscale, **self.scheduling())
+        """Run a stock pipeline's denoising loop between our own text encoding and VAE decoding.
+
+        `components` are the further models of another `pipeline_class`. `extra_input` fills a widened input.
+        """
+        kind, downscale = pipeline_class or self.pipeline_class, self.space.downscale
+        pipeline = self.pipeline.assemble(kind, denoiser, downscale, components, **self.scheduling())
+        if self.extra_channels and extra_input is None:
+            raise InputError("A widened model generates only with `extra_input`, the content of its further channels.")
+        if extra_input is not None:
+            arguments = {
+                "height": extra_input.shape[2] * downscale,
+                "width": extra_input.shape[3] * downscale,
+            } | arguments
         arguments = self.generation_arguments([prompt] * len(seeds)) | arguments
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]  # as a user of the stock pipeline would
-        output = pipeline(**arguments, generator=generators, num_inference_steps=steps, output_type="latent")
+        with contextlib.nullcontext() if extra_input is None else with_extra_input(denoiser, extra_input):
+            output = pipeline(**arguments, generator=generators, num_inference_steps=steps, output_type="latent")
         return self.vae.decode(self.generated_latents(output.images, arguments))
 
     @classmethod
@@ -295,9 +331,9 @@ def imported_families(parent: type[Family] = Family) -> list[type[Family]]:
     return [family for family in descendants if "name" in vars(family)]
 
 
-def require_input_channels(pipeline: PretrainedPipeline, given: int) -> None:
-    if (taken := pipeline.config(pipeline.denoiser).get("in_channels")) not in (None, given):
+def require_input_channels(pipeline: PretrainedPipeline, given: int, extra: int = 0) -> None:
+    if (taken := pipeline.config(pipeline.denoiser).get("in_channels")) not in (None, given, given + extra):
         raise InputError(
-            f"{MODEL_FLAG}: its {pipeline.denoiser} takes {taken} channels, and the VAE gives {given}. "
-            "Inpainting, depth and editing models cannot be trained here."
+            f"{MODEL_FLAG}: its {pipeline.denoiser} takes {taken} channels, and this script gives {given + extra}. "
+            "Inpainting, depth and editing models need an edited script that fills the others."
         )

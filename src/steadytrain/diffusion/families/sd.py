@@ -59,6 +59,7 @@ class SD(Family):
     text_encoder_roles: ClassVar[tuple[str, ...]] = ("text_encoder",)
     clip_roles = text_encoder_roles
     lora_layers = UNET_ATTENTION_LAYERS
+    input_layer = "conv_in"
     options_class: ClassVar[type[DenoisingModelOptions]] = DenoisingModelOptions
     single_file = SingleFileLayout(
         marks=("model.diffusion_model.input_blocks.",),

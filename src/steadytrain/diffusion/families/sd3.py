@@ -61,6 +61,7 @@ class SD3(Family):
         *("attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0"),  # the image's stream
         *("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj", "attn.to_add_out"),  # the text's
     )
+    input_layer = "pos_embed.proj"
     options_class = SD3Options
     single_file = SingleFileLayout(
         marks=("joint_blocks.",),

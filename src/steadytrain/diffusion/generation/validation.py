@@ -5,7 +5,7 @@ import io
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 from PIL import Image
@@ -14,9 +14,10 @@ from steadytrain.core.console import say, warn
 from steadytrain.core.files import write_atomically
 from steadytrain.core.loop.losses import LossFunction
 from steadytrain.core.loop.run import Run
-from steadytrain.core.randomness import derive_seed
+from steadytrain.core.randomness import derive_seed, seed_globally
 from steadytrain.diffusion.data.splits import ImageData
 from steadytrain.diffusion.grids import labelled_grid
+from steadytrain.diffusion.options import ImageOptions
 
 Gallery = list[tuple[str, list[Image.Image]]]
 
@@ -28,18 +29,25 @@ class ImageGenerator(Protocol):
 
 
 class Validator:
-    """`shown_weights` opens a block in which the models hold the weights to evaluate, such as their EMA."""
+    """Samples come from `model`, which may be a function of a prompt and a seed that returns one image.
+
+    With `inputs`, one image for each prompt, that function gets the image too, and the samples are shown beside it.
+    `shown_weights` opens a block in which the models hold the weights to evaluate; by default, their EMA.
+    """
 
     def __init__(
         self,
         run: Run,
-        data: ImageData,
+        data: ImageData | None,
         loss_of: LossFunction,
-        model: ImageGenerator,
-        shown_weights: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+        model: ImageGenerator | Callable[..., Image.Image],
+        shown_weights: Callable[[], contextlib.AbstractContextManager[Any]] | None = None,
+        inputs: Sequence[Image.Image] = (),
     ) -> None:
-        self._run, self._options, self._held_out = run, data.training.options, data.evaluation
-        self._loss_of, self._model, self._shown_weights = loss_of, model, shown_weights
+        self._options = data.training.options if data else cast(ImageOptions, run.options)
+        self._run, self._held_out, self._loss_of = run, data and data.evaluation, loss_of
+        self._model, self._inputs = model, inputs
+        self._shown_weights = shown_weights or (lambda: run.state.weights.ema_weights())
         self._first_step = run.step
 
     def check(self) -> None:
@@ -87,13 +95,20 @@ class Validator:
         run, options = self._run, self._options
         seeds = [self._seed(number) for number in range(options.num_validation_images)]
         gallery: Gallery = [(prompt, []) for prompt in options.sample_prompts]
-        for (prompt, images), seed in run.paced(itertools.product(gallery, seeds)):
-            images += self._model.generate(prompt, [seed], options.validation_inference_steps)
+        for (row, (prompt, images)), seed in run.paced(itertools.product(enumerate(gallery), seeds)):
+            seed_globally(seed)
+            if callable(self._model):
+                images.append(self._model(prompt, seed, *self._inputs[row : row + 1]))
+            else:
+                images += self._model.generate(prompt, [seed], options.validation_inference_steps)
         stem, stored = f"samples/step-{run.step:06d}", []
         for row, (prompt, images) in enumerate(gallery):
             for column, image in enumerate(images):
                 stored.append((prompt, f"{stem}-prompt-{row}-{column}.png"))
                 save_png(image, Path(options.output_dir, stored[-1][1]))
+        for row, image in enumerate(self._inputs):
+            gallery[row][1].insert(0, image)
+            save_png(image, Path(options.output_dir, f"{stem}-input-{row}.png"))
         save_png(labelled_grid(gallery), grid := Path(options.output_dir, f"{stem}.png"))
         say(f"Step {run.step}: samples in {grid}")
         run.trackers.each(lambda tracker: _send_gallery(tracker, title, gallery, run.step))
@@ -113,7 +128,9 @@ def save_png(image: Image.Image, path: Path) -> None:
 def _send_gallery(tracker: Any, title: str, gallery: Sequence[tuple[str, list[Image.Image]]], step: int) -> None:
     captioned = [(prompt, image) for prompt, images in gallery for image in images]
     if tracker.name == "tensorboard":
-        tracker.log_images({title: np.stack([np.asarray(image) for _, image in captioned])}, step, dataformats="NHWC")
+        width, height = (max(sides) for sides in zip(*(image.size for _, image in captioned), strict=True))
+        padded = [np.asarray(image.convert("RGB").crop((0, 0, width, height))) for _, image in captioned]
+        tracker.log_images({title: np.stack(padded)}, step, dataformats="NHWC")
     elif tracker.name == "wandb":
         import wandb  # slow to import, and most runs never need it
 

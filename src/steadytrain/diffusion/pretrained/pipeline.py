@@ -4,7 +4,7 @@ import inspect
 import json
 import os
 import pickle
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -124,12 +124,19 @@ class PretrainedPipeline:
         model._loaded_frozen = True  # by which `Adapters.attach` knows what a script has unfrozen
         return model.requires_grad_(False).eval()
 
-    def assemble(self, pipeline_class: str, denoiser: Any, downscale: int, **scheduling: Any) -> Any:
+    def assemble(
+        self,
+        pipeline_class: str,
+        denoiser: Any,
+        downscale: int,
+        components: Mapping[str, Any] | None = None,
+        **scheduling: Any,
+    ) -> Any:
         """Build the stock pipeline around a denoiser alone. It takes text embeddings, and gives latents."""
         kind = import_pipeline_class(pipeline_class)
         parameters = inspect.signature(kind).parameters
         parts: dict[str, Any] = {name: None for name, item in parameters.items() if item.default is item.empty}
-        parts |= {self.denoiser: denoiser, "scheduler": self.scheduler(**scheduling)}
+        parts |= {self.denoiser: denoiser, "scheduler": self.scheduler(**scheduling), **(components or {})}
         if "requires_safety_checker" in parameters:
             parts["requires_safety_checker"] = False
         pipeline = kind(**parts)

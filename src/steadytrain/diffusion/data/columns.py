@@ -1,0 +1,73 @@
+"""Columns of an image table beyond the image and its caption: values, and further images of the same scene."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from steadytrain.core.data.tables import Column
+from steadytrain.core.errors import InputError
+from steadytrain.diffusion.data.crops import Size
+from steadytrain.diffusion.data.decode import BadImageError, image_size
+
+
+class PairedImage(NamedTuple):
+    name: str
+    data: bytes
+
+
+@dataclass(frozen=True)
+class ExtraColumns:
+    """`values` gives each column's type, or any function of its text. `images` may name a flag for each column."""
+
+    values: Mapping[str, Callable[[str], Any]] = field(default_factory=dict)
+    images: Mapping[str, str | None] = field(default_factory=dict)
+
+    def table_columns(self) -> list[Column]:
+        images = [
+            Column(name, flag, True, (f"{name}_file_name",), names_files=True) for name, flag in self.images.items()
+        ]
+        return [*map(Column, self.values), *images]
+
+    def value(self, column: str, texts: Sequence[str], row: str) -> Any:
+        """Convert a cell. One with several items becomes a list."""
+        kind = self.values[column]
+        if not texts and kind is not str:
+            raise BadImageError(f"{row}: its '{column}' is empty")
+        try:
+            items = [bool(json.loads(text.lower())) if kind is bool else kind(text) for text in texts or [""]]
+        except ValueError as error:
+            raise BadImageError(f"{row}: in its '{column}', {error}") from error
+        return items if len(items) > 1 else items[0]
+
+
+def require_same_shape(row: str, size: Size, column: str, paired: PairedImage) -> None:
+    """The two may differ in size, as they are resized alike, but no crop fits both if they differ in shape."""
+    try:
+        other = image_size(paired.data, paired.name)
+    except BadImageError as error:
+        raise BadImageError(f"{row}: its '{column}', {error}") from error
+    (width, height), (large_width, large_height) = sorted([size, other])
+    if min(abs(large_height * width / large_width - height), abs(large_width * height / large_height - width)) >= 1:
+        raise BadImageError(
+            f"{row}: it is {size[0]}x{size[1]}, and its '{column}' {paired.name} is {other[0]}x{other[1]}, "
+            "so they do not show the same frame"
+        )
+
+
+def collate_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Make a tensor of each column of numbers or images, and a list of any other."""
+    return {column: _collate(column, [row[column] for row in rows]) for column in rows[0]}
+
+
+def _collate(column: str, cells: list[Any]) -> Any:
+    if isinstance(cells[0], torch.Tensor):
+        return torch.stack(cells)
+    if not isinstance(cells[0][0] if isinstance(cells[0], list) and cells[0] else cells[0], int | float):
+        return cells
+    try:
+        return torch.tensor(cells)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The rows of the column '{column}' do not all hold as many numbers: {error}.") from error
