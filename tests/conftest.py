@@ -64,7 +64,7 @@ def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     for name, build in (("sd", sd_pipeline), ("sdxl", sdxl_pipeline), ("sd3", sd3_pipeline)):
         build().save_pretrained(root / name)
-    return {"lora": root / "sd", "full": root / "sd", "sdxl": root / "sdxl", "sd3": root / "sd3"}
+    return dict.fromkeys(("lora", "full", "controlnet"), root / "sd") | {"sdxl": root / "sdxl", "sd3": root / "sd3"}
 
 
 @pytest.fixture(scope="session")
@@ -74,12 +74,19 @@ def pictures(tmp_path_factory):
     return write_pictures(tmp_path_factory.mktemp("pictures"))
 
 
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    from tests.support.image_models import write_pairs
+
+    return write_pairs(tmp_path_factory.mktemp("pairs"))
+
+
 @pytest.fixture
-def flags(models, pictures, tmp_path):
+def flags(models, pictures, pairs, tmp_path):
     """Build a short image run's command line. It writes to `tmp_path / name`."""
 
     def build(trainer="lora", name="out", **changes):
-        data = {"train_data_dir": pictures}
+        data = {"train_data_dir": pairs if trainer == "controlnet" else pictures}
         if trainer == "sd3":
             data = {"instance_data_dir": pictures, "instance_prompt": "a sks thing"}
         settings = {

@@ -25,6 +25,8 @@ MAY_IMPORT = {
 ORDER = {
     "core": ["loop", "tracking", "lora", "checkpoints", "engine", "models", "data", "cli"],
     "diffusion": [
+        "controlnet",
+        "paired",
         "dreambooth",
         "text_to_image",
         "export",

@@ -1,4 +1,4 @@
-"""The `steadytrain` command: a check of any training script, a demo that needs no download, and export of adapters."""
+"""The `steadytrain` command: check any training script, copy one of ours, run a demo, or export an adapter."""
 
 import argparse
 import sys
@@ -8,6 +8,7 @@ from typing import Any
 
 from steadytrain.check.command import run_check
 from steadytrain.check.report import MOST_STEPS, USUAL_STEPS, Request
+from steadytrain.copying import copy_script
 from steadytrain.core.console import escape_unprintable
 from steadytrain.core.errors import RunError
 
@@ -17,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     escape_unprintable()
     parser = argparse.ArgumentParser(prog="steadytrain", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for add_command in (_add_check, _add_demo, _add_export):
+    for add_command in (_add_check, _add_copy, _add_demo, _add_export):
         add_command(commands)
     options = parser.parse_args(arguments)
     try:
@@ -49,6 +50,13 @@ def _add_check(commands: Any) -> None:
 def _check(options: argparse.Namespace) -> None:
     request = Request(options.script, options.flags, options.mixed_precision, options.steps, options.compile)
     sys.exit(run_check(request, options.json))
+
+
+def _add_copy(commands: Any) -> None:
+    parser = commands.add_parser("copy", help="write a trainer and the modules that it needs to a folder, to edit them")
+    parser.add_argument("script", help="a trainer's name, such as train_controlnet, or a script of your own")
+    parser.add_argument("folder", type=Path, help="where to write; no file in it is replaced")
+    parser.set_defaults(run=lambda options: copy_script(options.script, options.folder))
 
 
 def _add_demo(commands: Any) -> None:

@@ -188,3 +188,14 @@ def write_pictures(folder, count=5, sizes=((24, 16), (16, 16), (18, 30)), seed=0
         rows.append(json.dumps({"file_name": f"picture-{number}.png", "text": f"picture number {number}"}))
     (folder / "metadata.jsonl").write_text("\n".join(rows) + "\n")
     return folder
+
+
+def write_pairs(folder, **settings):
+    """Write those pictures, each with its negative as a hint, and further columns that tell which row it is."""
+    rows = [json.loads(line) for line in (write_pictures(folder, **settings) / "metadata.jsonl").open()]
+    (folder / "hints").mkdir()
+    for number, row in enumerate(rows):
+        Image.fromarray(255 - np.array(Image.open(folder / row["file_name"]))).save(folder / "hints" / row["file_name"])
+        row |= {"conditioning_image": f"hints/{row['file_name']}", "weight": 1 + number / 4, "label": number % 3}
+    (folder / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder

@@ -21,8 +21,10 @@ SCRIPTS = {
     "full": "text_to_image/train_text_to_image",
     "sdxl": "text_to_image/train_text_to_image_lora_sdxl",
     "sd3": "dreambooth/train_dreambooth_lora_sd3",
+    "controlnet": "controlnet/train_controlnet",
     "parler": "text_to_speech/run_parler_tts_training",
 }
+CONTROLNET = ("diffusion_pytorch_model.safetensors", "controlnet/diffusion_pytorch_model.safetensors")
 ADAPTER = "pytorch_lora_weights.safetensors"
 
 
@@ -105,7 +107,7 @@ def checkpoint_names(output):
 
 
 def trained_weights(output):
-    for name in (ADAPTER, "unet/diffusion_pytorch_model.safetensors", "model.safetensors"):
+    for name in (ADAPTER, "unet/diffusion_pytorch_model.safetensors", "model.safetensors", *CONTROLNET):
         if (output / name).exists():
             return load_file(output / name)
     raise AssertionError(f"{output} holds no weights")

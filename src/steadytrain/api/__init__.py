@@ -5,7 +5,7 @@ from steadytrain.core.cli.options import option
 from steadytrain.core.cli.parser import parse_options, run_script
 from steadytrain.core.cli.run_options import AdapterOptions, RunOptions
 from steadytrain.core.console import say, warn
-from steadytrain.core.data.sampler import Samples
+from steadytrain.core.data.sampler import DatasetSamples, Samples
 from steadytrain.core.engine.optimizer import create_optimizer
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
@@ -13,12 +13,13 @@ from steadytrain.core.loop.run import Run
 from steadytrain.core.lora.adapters import Adapters
 from steadytrain.core.models.nonfinite import find_first_nonfinite
 from steadytrain.core.models.precision import keep_trainable_in_float32
-from steadytrain.core.models.weights import Weights
+from steadytrain.core.models.weights import Weights, load_extra_weights
 from steadytrain.core.randomness import Draw
 
 __all__ = [
     "AdapterOptions",
     "Adapters",
+    "DatasetSamples",
     "Draw",
     "InputError",
     "Run",
@@ -30,6 +31,7 @@ __all__ = [
     "create_optimizer",
     "find_first_nonfinite",
     "keep_trainable_in_float32",
+    "load_extra_weights",
     "option",
     "parse_options",
     "run_script",

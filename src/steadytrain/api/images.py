@@ -3,14 +3,15 @@
 # A script takes these from here, so that steadytrain is imported before diffusers: see core/import_guard.py.
 from diffusers.training_utils import compute_dream_and_update_latents, compute_loss_weighting_for_sd3
 
+from steadytrain.diffusion.controlnet import CONTROLNET_CARD, ControlNetOptions, ControlNetSource
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.data.splits import ImageData, write_contact_sheet
 from steadytrain.diffusion.dreambooth import DreamBoothOptions, open_dreambooth_data
 from steadytrain.diffusion.encoders.latents import LatentSpace
 from steadytrain.diffusion.encoders.text import BlockwiseTextEncoder, CachedTextEncoder
 from steadytrain.diffusion.encoders.vae import encode_safely
-from steadytrain.diffusion.export.finish import finish_image_run
-from steadytrain.diffusion.export.pipeline import PipelineWeights
+from steadytrain.diffusion.export.finish import CardText, finish_image_run
+from steadytrain.diffusion.export.pipeline import ModelWeights, PipelineWeights
 from steadytrain.diffusion.families.family import Family, KohyaNames
 from steadytrain.diffusion.families.sd import SD
 from steadytrain.diffusion.families.sd3 import SD3, SD3Options
@@ -25,16 +26,21 @@ from steadytrain.diffusion.objectives import (
     squared_error,
 )
 from steadytrain.diffusion.options import BaseModelOptions, ImageAdapterOptions, ImageOptions, TextToImageOptions
+from steadytrain.diffusion.paired import PairedImageOptions, open_validation_images
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
 from steadytrain.diffusion.text_to_image import open_text_to_image_data
 
 __all__ = [
+    "CONTROLNET_CARD",
     "SD",
     "SD3",
     "SDXL",
     "BaseModelOptions",
     "BlockwiseTextEncoder",
     "CachedTextEncoder",
+    "CardText",
+    "ControlNetOptions",
+    "ControlNetSource",
     "DreamBoothOptions",
     "Family",
     "FlowOptions",
@@ -44,6 +50,8 @@ __all__ = [
     "ImageOptions",
     "KohyaNames",
     "LatentSpace",
+    "ModelWeights",
+    "PairedImageOptions",
     "PipelineWeights",
     "SD3Options",
     "SDXLOptions",
@@ -60,6 +68,7 @@ __all__ = [
     "min_snr_weights",
     "open_dreambooth_data",
     "open_text_to_image_data",
+    "open_validation_images",
     "squared_error",
     "write_contact_sheet",
 ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from steadytrain.core.console import say
 from steadytrain.core.loop.run import Run
@@ -13,7 +13,31 @@ from steadytrain.diffusion.generation.validation import Validator
 from steadytrain.diffusion.options import ImageAdapterOptions, ImageOptions
 
 
-def finish_image_run(run: Run, options: ImageOptions, validator: Validator, trigger: str | None = None) -> None:
+class CardText(NamedTuple):
+    """What the model card says of a kind of result. `loading` is code that ends with a `pipe`."""
+
+    title: str
+    tags: tuple[str, ...]
+    loading: str
+    more_arguments: str = ""
+
+
+ADAPTER_CARD = CardText(
+    "A LoRA adapter for text-to-image generation",
+    ("lora",),
+    "from diffusers import DiffusionPipeline\n\n"
+    "pipe = DiffusionPipeline.from_pretrained(BASE_MODEL)\npipe.load_lora_weights(THIS_REPOSITORY)",
+)
+PIPELINE_CARD = CardText(
+    "A fine-tuned text-to-image model",
+    (),
+    "from diffusers import DiffusionPipeline\n\npipe = DiffusionPipeline.from_pretrained(THIS_REPOSITORY)",
+)
+
+
+def finish_image_run(
+    run: Run, options: ImageOptions, validator: Validator, trigger: str | None = None, card: CardText | None = None
+) -> None:
     """Save, export, validate a last time and upload. `trigger` is the prompt that calls up what was learned."""
     run.save_result()
     folder = Path(options.output_dir)
@@ -26,31 +50,28 @@ def finish_image_run(run: Run, options: ImageOptions, validator: Validator, trig
         advice = " --export_kohya would renew it." if isinstance(options, ImageAdapterOptions) else ""
         say(f"{folder / kohya} is from an earlier run.{advice}")
     samples = validator.finish()
-    run.publish(lambda: image_model_card(options, samples, trigger), exports + [path for _, path in samples])
+    run.publish(lambda: image_model_card(options, samples, trigger, card), exports + [path for _, path in samples])
 
 
-def image_model_card(options: ImageOptions, samples: Sequence[tuple[str, str]], trigger: str | None) -> str:
-    is_adapter = isinstance(options, ImageAdapterOptions)
+def image_model_card(
+    options: ImageOptions, samples: Sequence[tuple[str, str]], trigger: str | None, card: CardText | None = None
+) -> str:
+    card = card or (ADAPTER_CARD if isinstance(options, ImageAdapterOptions) else PIPELINE_CARD)
     metadata: dict[str, Any] = {
         "library_name": "diffusers",
         "pipeline_tag": "text-to-image",
-        "tags": ["text-to-image", "diffusers", "diffusers-training", "steadytrain", *["lora"] * is_adapter],
+        "tags": ["text-to-image", "diffusers", "diffusers-training", "steadytrain", *card.tags],
         "widget": [{"text": prompt, "output": {"url": path}} for prompt, path in samples] or None,
         "instance_prompt": trigger,
     }
     if options.dataset_name and not Path(options.dataset_name).expanduser().exists():
         metadata["datasets"] = [options.dataset_name]
 
-    usage = ["from diffusers import DiffusionPipeline", ""]
-    if is_adapter:
-        usage += ["pipe = DiffusionPipeline.from_pretrained(BASE_MODEL)", "pipe.load_lora_weights(THIS_REPOSITORY)"]
-    else:
-        usage.append("pipe = DiffusionPipeline.from_pretrained(THIS_REPOSITORY)")
-    usage.append(f"image = pipe({trigger or next(iter(options.sample_prompts), 'your prompt')!r}).images[0]")
+    example = trigger or next(iter(options.sample_prompts), "your prompt")
+    usage = [card.loading, f"image = pipe({example!r}{card.more_arguments}).images[0]"]
     sections = ["The base model's licence applies.", "## Use", verbatim("\n".join(usage), "python")]
 
     for number, prompt in enumerate(dict.fromkeys(prompt for prompt, _ in samples)):
         pictures = " ".join(f"![sample]({path})" for text, path in samples if text == prompt)
         sections += [*["## Samples"] * (number == 0), verbatim(prompt), pictures]
-    title = "A LoRA adapter for text-to-image generation" if is_adapter else "A fine-tuned text-to-image model"
-    return model_card(title, options.pretrained_model_name_or_path, sections, metadata)
+    return model_card(card.title, options.pretrained_model_name_or_path, sections, metadata)

@@ -41,14 +41,19 @@ class PretrainedPipeline:
         was_one_file = os.path.isfile(os.path.expanduser(options.pretrained_model_name_or_path))  # noqa: PTH111, PTH113
         self._variant = None if was_one_file else options.variant
         self._files = ModelFiles(str(source), options.revision, options.cache_dir, options.hub_token)
-        self._vae_files = None
-        if separate_vae:
-            vae_source = locate_model(separate_vae, "--pretrained_vae_model_name_or_path")
-            self._vae_files = replace(self._files, name=str(vae_source), revision=None)
-
         self.index = self._files.read_json("model_index.json")
         self.classes = {role: entry[1] for role, entry in self.index.items() if isinstance(entry, list) and entry[1]}
         self._roles = [role for role in self.classes if not self.is_local or self._files.folder(role).is_dir()]
+        self._separate: dict[str, ModelFiles] = {}
+        self._separate_classes: dict[str, type] = {}
+        if separate_vae:
+            self.take_from("vae", separate_vae, "--pretrained_vae_model_name_or_path")
+
+    def take_from(self, role: str, name: str, flag: str, kind: type | None = None) -> None:
+        """Read a component from a folder or repository of its own. `kind` is the class of one that the base lacks."""
+        self._separate[role] = replace(self._files, name=str(locate_model(name, flag)), revision=None)
+        if kind:
+            self._separate_classes[role] = kind
 
     @property
     def is_local(self) -> bool:
@@ -59,7 +64,7 @@ class PretrainedPipeline:
             raise InputError("--output_dir is the base model's folder, which the result would overwrite. Use another.")
 
     def has(self, role: str) -> bool:
-        return role in self._roles
+        return role in self._roles or role in self._separate_classes
 
     def config(self, role: str) -> dict[str, Any]:
         files, component = self._whereabouts(role)
@@ -70,7 +75,7 @@ class PretrainedPipeline:
         """Return a key that changes whenever a model's files do, or those of companions such as its tokenizer."""
         files, component = self._whereabouts(role)
         paths = [*self.weight_files(role), files.folder(component) / "config.json"]
-        return files_identity(paths + [path for name in companions for path in self._files.folder(name).glob("*")])
+        return files_identity(paths + [path for name in companions for path in self._folder_of(name).glob("*")])
 
     def weight_files(self, role: str) -> list[Path]:
         return self._weights_in(*self._whereabouts(role), role)
@@ -85,7 +90,7 @@ class PretrainedPipeline:
             return self._class_of(role).from_config(self.config(role))
 
     def tokenizer(self, role: str) -> Any:
-        kind, folder = self._class_of(role), self._files.folder(role)
+        kind, folder = self._class_of(role), self._folder_of(role)
         require_vocabulary(folder)
         try:
             return kind.from_pretrained(folder)
@@ -161,7 +166,11 @@ class PretrainedPipeline:
         (folder / "model_index.json").write_text(json.dumps(index, indent=2))
 
     def _whereabouts(self, role: str) -> tuple[ModelFiles, str]:
-        return (self._vae_files, "") if role == "vae" and self._vae_files else (self._files, role)
+        return (self._separate[role], "") if role in self._separate else (self._files, role)
+
+    def _folder_of(self, role: str) -> Path:
+        files, component = self._whereabouts(role)
+        return files.folder(component)
 
     def _weights_in(self, files: ModelFiles, component: str, role: str) -> list[Path]:
         if not (weights := files.weights(component, self._variant_of(files, component))):
@@ -178,6 +187,8 @@ class PretrainedPipeline:
         return None
 
     def _class_of(self, role: str) -> Any:
+        if role in self._separate_classes:
+            return self._separate_classes[role]
         if not self.has(role):
             raise InputError(f"{MODEL_FLAG}: {self.options.pretrained_model_name_or_path} has no {role}.")
         library, name = self.index[role]
