@@ -38,9 +38,11 @@ def training_commands(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(training_commands(page))], ids=lambda page: page.name)
-def test_the_training_commands_run(page, models, pictures, tmp_path, monkeypatch):
+def test_the_training_commands_run(page, models, pictures, pairs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(pictures, "photos")
+    shutil.copytree(pairs, "pairs")
+    shutil.copy(pairs / "hints/picture-0.png", "edges.png")
     for trainer, launcher, arguments in training_commands(page):
         precision = None
         if launcher[0].endswith("accelerate"):

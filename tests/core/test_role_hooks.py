@@ -1,3 +1,4 @@
+import pytest
 import torch
 from accelerate import Accelerator
 
@@ -34,3 +35,34 @@ def test_buffers_frozen_roles_and_unlisted_models_come_back_too(tmp_path):
     accelerator.load_state(tmp_path)
 
     torch.testing.assert_close(tensors, expected)
+
+
+def register_hooks_like_upstreams(accelerator):
+    def save(models, weights, folder):
+        for model in models:
+            torch.save(model.state_dict(), f"{folder}/theirs.pt")
+            weights.pop()
+
+    def load(models, folder):
+        models.pop().load_state_dict(torch.load(f"{folder}/theirs.pt", weights_only=True))
+
+    accelerator.register_save_state_pre_hook(save)
+    accelerator.register_load_state_pre_hook(load)
+
+
+@pytest.mark.parametrize("has_hooks", [False, True])
+def test_checkpoints_from_before_and_after_it_was_added_both_load(tmp_path, has_hooks):
+    accelerator = Accelerator()
+    model = accelerator.prepare(torch.nn.Linear(3, 3))
+    if has_hooks:
+        register_hooks_like_upstreams(accelerator)
+    torch.nn.init.constant_(model.weight, 1)
+    accelerator.save_state(tmp_path / "1")
+    checkpoint_by_role(accelerator, {"unet": model})
+    torch.nn.init.constant_(model.weight, 2)
+    accelerator.save_state(tmp_path / "2")
+
+    for value in (1, 2):
+        accelerator.load_state(tmp_path / str(value))
+        assert (model.weight == value).all()
+    assert (tmp_path / "2/theirs.pt").exists() == has_hooks

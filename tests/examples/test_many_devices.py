@@ -22,6 +22,7 @@ from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 from tests.support.image_models import write_pictures
 from tests.support.processes import deepspeed
 from tests.support.training import (
+    ROOT,
     assert_alike,
     assert_identical,
     checkpoint_names,
@@ -39,6 +40,7 @@ TRAINERS = {
     "full": {"use_ema": True, "adam_epsilon": 1e-5, **SAMPLES},  # Adam would blow up rounding in gradients of zero
     "sdxl": {"train_text_encoder": True, **SAMPLES},
     "sd3": {"train_text_encoder": True, "text_encoder_lr": 3e-4, **SAMPLES},
+    "controlnet": {"adam_epsilon": 1e-5, "validation_image": ROOT / "docs/demo.png", **SAMPLES},
 }
 
 

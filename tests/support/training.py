@@ -33,7 +33,8 @@ def script_module(trainer):
 
 
 def script_path(trainer):
-    return ROOT / "examples" / f"{SCRIPTS[trainer]}.py"
+    """The path of a trainer. That of an edited script stands for itself."""
+    return trainer if isinstance(trainer, Path) else ROOT / "examples" / f"{SCRIPTS[trainer]}.py"
 
 
 def as_flags(settings):

@@ -19,7 +19,7 @@ class RunWithOpenOptions(Run):
     """A 0.1 script may change its options while it runs, and do what is now refused but could work then."""
 
     @functools.cached_property
-    def _doubt(self) -> Callable[[str], None]:  # type: ignore[override]
+    def _doubt(self) -> Callable[[str], None]:
         return functools.cache(warn)  # each once
 
     def _guard_options(self) -> contextlib.AbstractContextManager[None]:

@@ -8,6 +8,7 @@ import torch
 from accelerate import Accelerator
 from safetensors.torch import load_file, save_file
 
+from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.models.weights import copy_strictly
 
@@ -16,7 +17,7 @@ def checkpoint_by_role(accelerator: Accelerator, models: Mapping[str, torch.nn.M
     """Keep each model's trainable tensors and buffers in `<role>.safetensors`, in place of accelerate's model file.
 
     A model with nothing trainable, such as an EMA, is kept whole, and those that are not listed are left
-    to accelerate. Loading is strict and in place, so float32 weights stay float32.
+    to accelerate. Loading is strict and in place, so float32 weights stay float32. Call it after registering other hooks.
     """
     listed = [_unwrapped(model) for model in models.values()]
 
@@ -28,6 +29,12 @@ def checkpoint_by_role(accelerator: Accelerator, models: Mapping[str, torch.nn.M
             save_file(tensors, Path(folder, f"{role}.safetensors"))
 
     def load(prepared: list[Any], folder: str) -> None:
+        # A hook that has loaded a model takes it off the list.
+        has_other_loader = len(prepared) < len(accelerator._models) or any(
+            Path(folder, name).exists() for name in ("model.safetensors", "pytorch_model.bin")
+        )
+        if has_other_loader and not any(Path(folder, f"{role}.safetensors").exists() for role in models):
+            return say(f"{folder} is from before `checkpoint_by_role`, and is loaded as it was then.")
         prepared[:] = [model for model in prepared if _unwrapped(model) not in listed]
         for role, model in models.items():
             try:

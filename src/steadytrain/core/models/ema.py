@@ -19,7 +19,7 @@ class MovingAverage:
     ) -> None:
         self.parameters = dict(parameters)
         self._device = next(iter(parameters.values())).device
-        self._ema: Any = EMAModel([value.float() for value in initial or parameters.values()], foreach=foreach)  # type: ignore[misc]
+        self._ema: Any = EMAModel([value.float() for value in initial or parameters.values()], foreach=foreach)
         self._offload = offload and self._device.type != "cpu"
         self._ema.to("cpu" if self._offload else self._device)
         if self._offload and self._device.type == "cuda":

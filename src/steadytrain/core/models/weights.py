@@ -80,7 +80,7 @@ class Weights:
 
     def extra_tensors(self) -> dict[str, torch.Tensor]:
         """Return each further model whole, and of the others what is trained and not held, with the buffers by it."""
-        held, extra = self.saved_parameters(), {}
+        held, extra = self.saved_parameters(), dict[str, torch.Tensor]()
         for role, model in self.models.items():
             tensors = stored_tensors(role, model)
             if not held.isdisjoint(model.parameters()):

@@ -36,7 +36,7 @@ class ImageBatch(_ImageBatchFields):
     """Each row comes either as pixels or, from the cache, already encoded. `CachedVAE` puts them together."""
 
     @cached_property
-    def pixels(self) -> torch.Tensor:  # type: ignore[override]
+    def pixels(self) -> torch.Tensor:
         """Every row in uint8. Those that came from the cache are read only now."""
         if (held := self.pixels_at_hand()) is not None and len(held) == len(self.draws):
             return held
@@ -68,8 +68,9 @@ class ImageBatch(_ImageBatchFields):
             losses = losses.flatten(1).mean(dim=1) if len(losses) == len(self.weights) else losses
         return (losses * to_device(self.weights, losses.device)).sum()
 
-    def _replace(self, **changes: Any) -> Self:  # type: ignore[override]
-        return super()._replace(**{"pixels": self.pixels_at_hand()} | changes)
+    def _replace(self, **changes: Any) -> Self:
+        changes.setdefault("pixels", self.pixels_at_hand())
+        return super()._replace(**changes)
 
 
 def pixel_checksum(pixels: torch.Tensor) -> int:
