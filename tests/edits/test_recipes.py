@@ -105,7 +105,7 @@ def test_a_widened_result_samples_and_serves_as_a_base(edit, run, tmp_path):
         +errors = squared_error(model.predict(torch.cat([noisy, noise[:, :1]], 1), timesteps, text, batch), target)
         -validator = ...
         +mask = torch.ones(1, 1, 4, 12)
-        +validator = Validator(run, data, loss_of, lambda text, seed: model.generate(text, [seed], 1, extra_input=mask)[0])
+        +validator = Validator(run, data, loss_of, lambda x, seed: model.generate(x, [seed], 1, extra_input=mask)[0])
         """,
         "full",
     )

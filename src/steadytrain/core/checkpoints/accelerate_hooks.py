@@ -17,7 +17,7 @@ def checkpoint_by_role(accelerator: Accelerator, models: Mapping[str, torch.nn.M
     """Keep each model's trainable tensors and buffers in `<role>.safetensors`, in place of accelerate's model file.
 
     A model with nothing trainable, such as an EMA, is kept whole, and those that are not listed are left
-    to accelerate. Loading is strict and in place, so float32 weights stay float32. Call it after registering other hooks.
+    to accelerate. Loading is strict and in place, so float32 weights stay float32. Call it after any other hooks.
     """
     listed = [_unwrapped(model) for model in models.values()]
 
