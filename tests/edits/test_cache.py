@@ -70,16 +70,18 @@ def test_an_edit_neither_uses_nor_spoils_the_entries_of_the_unedited_script(edit
 
 
 def test_an_edit_of_the_loss_and_other_flags_keep_the_cache(edit, run, tmp_path, monkeypatch):
-    run(script_path("lora"), center_crop=True, max_train_steps=3)
-    flat = tmp_path / "flat.py"
-    flat.write_text(standalone.Flattener(edit(" errors = ...\n+errors = errors * 2")).text())
+    edited, flat = edit(" errors = ...\n+errors = errors * 2"), tmp_path / "flat.py"
+    flat.write_text(standalone.Flattener(script_path("lora")).text())
+    for script in (script_path("lora"), flat):
+        run(script, script.stem, center_crop=True, max_train_steps=3)
+    flat.write_text(flat.read_text().replace("errors = squared_error(", "errors = 2 * squared_error("))
     calls = count_calls(monkeypatch, AutoencoderKL, "encode"), count_calls(monkeypatch, CLIPTextModel, "forward")
 
-    run(edit(" errors = ...\n+errors = errors * 2"), "other", center_crop=True, seed=5, rank=2, train_batch_size=1)
+    run(edited, "other", center_crop=True, seed=5, rank=2, train_batch_size=1, max_train_samples=3)
     run(script_path("full"), "full", center_crop=True, gradient_checkpointing=True)
-    run(flat, "flat", center_crop=True)
+    run(flat, center_crop=True, seed=5)
 
-    assert calls == ([], [])
+    assert list(map(len, calls)) == [0, 0]
 
 
 @pytest.mark.slow

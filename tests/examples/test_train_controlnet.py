@@ -54,7 +54,7 @@ def test_the_loss_is_that_of_stock_models_with_the_hint_in_0_to_1(train, models,
 
 def test_the_samples_are_the_stock_pipelines_beside_their_hints(device, train, models, samples, pairs):
     hints = [pairs / "hints/picture-1.png", pairs / "hints/picture-0.png"]
-    output = train("controlnet", **samples | {"validation_image": hints}, num_validation_images=1, learning_rate=1e-2)
+    output = train("controlnet", **samples | {"validation_image": hints}, num_validation_images=1, learning_rate=0.1)
 
     controlnet = ControlNetModel.from_pretrained(output)
     pipe = StableDiffusionControlNetPipeline.from_pretrained(models["controlnet"], controlnet=controlnet)

@@ -1,5 +1,6 @@
 """A key for a piece of code and the settings that it reads, so that no edited copy meets another's cache entries."""
 
+import dis
 import enum
 import functools
 import inspect
@@ -68,9 +69,8 @@ class _CodeWalk:
         if isinstance(value, ModuleType):
             return _library(value.__name__) or self._attributes(vars(value))
         if isinstance(value, type):
-            return [
-                _library(kind.__module__, kind.__qualname__) or self._attributes(vars(kind)) for kind in value.__mro__
-            ]
+            parts = (_library(kind.__module__, kind.__name__) or self._attributes(vars(kind)) for kind in value.__mro__)
+            return list(filter(None, parts))
         if isinstance(value, MethodType):
             return self.describe((value.__func__, value.__self__))
         if isinstance(value, functools.partial):
@@ -118,8 +118,10 @@ class _CodeWalk:
         return [(name, self.describe(members[name])) for name in self.names if name in members]
 
 
+@functools.cache
 def _global_names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_global_names(item) for item in code.co_consts if isinstance(item, CodeType)))
+    own = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    return own.union(*(_global_names(item) for item in code.co_consts if isinstance(item, CodeType)))
 
 
 def _library(module: str, name: str = "") -> str | None:

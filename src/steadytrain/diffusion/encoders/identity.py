@@ -11,7 +11,17 @@ from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 # What an encoder's code touches, and has no bearing on its result beyond what the model's files tell.
 BESIDE_THE_ENCODING = (
     *("cache_dir", "hub_token", "pretrained_model_name_or_path", "revision", "variant", "options"),
-    *("_identity", "_is_random", "_is_trained", "_rows_without_vae", "_tokenizer", "tokenizer", "_read"),
+    *(
+        "_identity",
+        "_is_random",
+        "_is_trained",
+        "_rows_without_vae",
+        "_rows_an_epoch",
+        "_cache",
+        "_tokenizer",
+        "tokenizer",
+        "_read",
+    ),
     *("global_random_state", "say", "warn"),
 )
 
