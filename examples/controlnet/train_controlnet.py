@@ -16,7 +16,6 @@ from PIL import Image
 
 from steadytrain.api import Run, run_script
 from steadytrain.api.images import (
-    CONTROLNET_CARD,
     SD,
     ControlNetOptions,
     ControlNetSource,
@@ -83,7 +82,7 @@ def main(options: Options) -> None:
             return {"loss": loss, "unweighted_loss": batch.mean(errors)} if options.snr_gamma else loss
 
         def generate(prompt: str, seed: int, hint: Image.Image) -> Image.Image:
-            stock = {"pipeline_class": "StableDiffusionControlNetPipeline", "components": {"controlnet": controlnet}}
+            stock = {"pipeline_class": model.controlnet_pipeline_class, "components": {"controlnet": controlnet}}
             return model.generate(prompt, [seed], options.validation_inference_steps, image=hint, **stock)[0]
 
         validator = Validator(run, data, loss_of, generate, inputs=validation_hints)
@@ -94,7 +93,7 @@ def main(options: Options) -> None:
             run.update()  # check, clip, step, log, checkpoint
             validator.check()
 
-        finish_image_run(run, options, validator, card=CONTROLNET_CARD)
+        finish_image_run(run, options, validator, card=source.card)
 
 
 if __name__ == "__main__":

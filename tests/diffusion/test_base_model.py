@@ -40,7 +40,7 @@ def test_an_incomplete_download(train, models, tmp_path, monkeypatch, name, cont
 def test_an_inpainting_model_and_a_vae_in_one_file(train, models, tmp_path):
     sd_pipeline(in_channels=9).save_pretrained(tmp_path / "inpainting")
 
-    with pytest.raises(InputError, match="takes 9 channels, and the VAE gives 4"):
+    with pytest.raises(InputError, match="takes 9 channels, and this script gives 4"):
         train(pretrained_model_name_or_path=tmp_path / "inpainting")
     with pytest.raises(InputError, match="is not a folder"):
         train("sdxl", pretrained_vae_model_name_or_path=models["sdxl"] / "vae" / "diffusion_pytorch_model.safetensors")

@@ -41,10 +41,11 @@ def test_each_image_and_caption_is_encoded_once_and_a_second_run_loads_no_encode
         count_calls(monkeypatch, CLIPTextModel, "forward"),
     )
     decoded = count_calls(monkeypatch, image_samples, "decode_image")
+    loads = count_calls(monkeypatch, PretrainedPipeline, "load")
     cold = train(**THREE_EPOCHS)
     assert (len(images), len(texts), len(decoded)) == (5, 5, 5)
 
-    loads = count_calls(monkeypatch, PretrainedPipeline, "load")
+    loads.clear()
     assert_identical(cold, train(name="warm", **THREE_EPOCHS))
     assert [call[1] for call in loads] == ["unet"]
 

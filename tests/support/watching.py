@@ -40,9 +40,10 @@ def watch_passes(monkeypatch):
 
 def count_calls(monkeypatch, owner, method):
     calls, original = [], getattr(owner, method)
+    record = calls.append  # the list itself would be part of the cache's keys, as any other value in a closure
 
     def counted(*args, **kwargs):
-        calls.append(args)
+        record(args)
         return original(*args, **kwargs)
 
     monkeypatch.setattr(owner, method, counted)

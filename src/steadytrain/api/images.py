@@ -3,7 +3,7 @@
 # A script takes these from here, so that steadytrain is imported before diffusers: see core/import_guard.py.
 from diffusers.training_utils import compute_dream_and_update_latents, compute_loss_weighting_for_sd3
 
-from steadytrain.diffusion.controlnet import CONTROLNET_CARD, ControlNetOptions, ControlNetSource
+from steadytrain.diffusion.controlnet import ControlNetOptions, ControlNetSource
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.data.splits import ImageData, write_contact_sheet
 from steadytrain.diffusion.dreambooth import DreamBoothOptions, open_dreambooth_data
@@ -31,7 +31,6 @@ from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
 from steadytrain.diffusion.text_to_image import open_text_to_image_data
 
 __all__ = [
-    "CONTROLNET_CARD",
     "SD",
     "SD3",
     "SDXL",

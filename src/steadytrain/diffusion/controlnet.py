@@ -12,21 +12,13 @@ from steadytrain.core.cli.options import option
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.diffusion.export.finish import CardText
-from steadytrain.diffusion.families.family import Family
+from steadytrain.diffusion.families.sd import SD
 from steadytrain.diffusion.paired import PairedImageOptions
 from steadytrain.diffusion.pretrained.placement import load_trainable
 
 CONTROLNET_FLAG = "--controlnet_model_name_or_path"
 HINT_ENCODER_WIDTHS = (16, 32, 96, 256)  # each after the first halves the hint
 SHARED_WITH_THE_UNET = ("in_channels", "block_out_channels", "layers_per_block", "cross_attention_dim")
-CONTROLNET_CARD = CardText(
-    "A ControlNet",
-    ("controlnet",),
-    "from diffusers import ControlNetModel, StableDiffusionControlNetPipeline\n\n"
-    "controlnet = ControlNetModel.from_pretrained(THIS_REPOSITORY)\n"
-    "pipe = StableDiffusionControlNetPipeline.from_pretrained(BASE_MODEL, controlnet=controlnet)",
-    ", image=hint",
-)
 
 
 @dataclass(kw_only=True)
@@ -47,7 +39,7 @@ class ControlNetOptions(PairedImageOptions):
 class ControlNetSource:
     """Creating one reads only configs, and refuses a ControlNet that does not fit the base model."""
 
-    def __init__(self, model: Family) -> None:
+    def __init__(self, model: SD) -> None:
         self._model, pipeline = model, model.pipeline
         options: ControlNetOptions = model.options
         pipeline.require_apart_from(options.output_dir)
@@ -61,6 +53,16 @@ class ControlNetSource:
                 raise InputError(f"--output_dir is {CONTROLNET_FLAG}, which the result would overwrite. Use another.")
             pipeline.take_from("controlnet", start, CONTROLNET_FLAG, diffusers.ControlNetModel)
             self._require_fit(pipeline.config("controlnet"), pipeline.config(model.denoiser_role))
+
+    @property
+    def card(self) -> CardText:
+        pipeline = self._model.controlnet_pipeline_class
+        loading = (
+            f"from diffusers import ControlNetModel, {pipeline}\n\n"
+            "controlnet = ControlNetModel.from_pretrained(THIS_REPOSITORY)\n"
+            f"pipe = {pipeline}.from_pretrained(BASE_MODEL, controlnet=controlnet)"
+        )
+        return CardText("A ControlNet", ("controlnet",), loading, ", image=hint")
 
     def load(self) -> Any:
         """Return the ControlNet in float32, with every weight trainable."""

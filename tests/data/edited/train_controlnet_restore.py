@@ -77,7 +77,7 @@ def main(options):
 
         def generate(prompt, seed, image):
             pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1).unsqueeze(0)
-            stock = {"pipeline_class": "StableDiffusionControlNetPipeline", "components": {"controlnet": controlnet}}
+            stock = {"pipeline_class": model.controlnet_pipeline_class, "components": {"controlnet": controlnet}}
             hint = cleaner(pixels.to(run.device) / 255)
             return model.generate(prompt, [seed], options.validation_inference_steps, image=hint, **stock)[0]
 
@@ -87,7 +87,7 @@ def main(options):
                 run.backward(loss_of, batch)
             run.update()
             validator.check()
-        finish_image_run(run, options, validator)
+        finish_image_run(run, options, validator, card=source.card)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 import xxhash
 
+from steadytrain.core.errors import InputError
 from steadytrain.core.models.transfer import to_device
 from steadytrain.core.randomness import Draw
 from steadytrain.diffusion.data.crops import View
@@ -78,3 +79,19 @@ def pixel_checksum(pixels: torch.Tensor) -> int:
     if not pixels.is_cpu or pixels.dtype != torch.uint8:
         return -1
     return xxhash.xxh3_64_intdigest(pixels.contiguous().numpy().data) >> 1
+
+
+def collate_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Make a tensor of each column of numbers or images, and a list of any other."""
+    return {column: _collate(column, [row[column] for row in rows]) for column in rows[0]}
+
+
+def _collate(column: str, cells: list[Any]) -> Any:
+    if isinstance(cells[0], torch.Tensor):
+        return torch.stack(cells)
+    if not isinstance(cells[0][0] if isinstance(cells[0], list) and cells[0] else cells[0], int | float):
+        return cells
+    try:
+        return torch.tensor(cells)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The rows of the column '{column}' do not all hold as many numbers: {error}.") from error

@@ -5,10 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
-
 from steadytrain.core.data.tables import Column
-from steadytrain.core.errors import InputError
 from steadytrain.diffusion.data.crops import Size
 from steadytrain.diffusion.data.decode import BadImageError, image_size
 
@@ -55,19 +52,3 @@ def require_same_shape(row: str, size: Size, column: str, paired: PairedImage) -
             f"{row}: it is {size[0]}x{size[1]}, and its '{column}' {paired.name} is {other[0]}x{other[1]}, "
             "so they do not show the same frame"
         )
-
-
-def collate_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Make a tensor of each column of numbers or images, and a list of any other."""
-    return {column: _collate(column, [row[column] for row in rows]) for column in rows[0]}
-
-
-def _collate(column: str, cells: list[Any]) -> Any:
-    if isinstance(cells[0], torch.Tensor):
-        return torch.stack(cells)
-    if not isinstance(cells[0][0] if isinstance(cells[0], list) and cells[0] else cells[0], int | float):
-        return cells
-    try:
-        return torch.tensor(cells)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"The rows of the column '{column}' do not all hold as many numbers: {error}.") from error

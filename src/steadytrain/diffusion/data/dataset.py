@@ -19,9 +19,8 @@ from steadytrain.core.data.fingerprints import ROW_ORDER
 from steadytrain.core.data.sampler import Samples
 from steadytrain.core.errors import InputError
 from steadytrain.core.randomness import Draw, derive_seed, global_random_state
-from steadytrain.diffusion.data.batch import BATCH_SOURCES, ImageBatch, pixel_checksum
+from steadytrain.diffusion.data.batch import BATCH_SOURCES, ImageBatch, collate_columns, pixel_checksum
 from steadytrain.diffusion.data.buckets import assign_buckets, group_by_bucket
-from steadytrain.diffusion.data.columns import collate_columns
 from steadytrain.diffusion.data.crops import Size, View, choose_view, crop_slack
 from steadytrain.diffusion.data.decode import BadImageError, decode_image, image_size
 from steadytrain.diffusion.data.sources import ImageSet

@@ -55,6 +55,7 @@ def _warn_of_unknown_objective(pipeline: Any, file: Any, guessed_config: bool) -
 class SD(Family):
     name, title, script = "sd", "Stable Diffusion 1 or 2", "train_text_to_image_lora.py"
     pipeline_class = "StableDiffusionPipeline"
+    controlnet_pipeline_class = "StableDiffusionControlNetPipeline"
     denoiser_role, denoiser_class = "unet", "UNet2DConditionModel"
     text_encoder_roles: ClassVar[tuple[str, ...]] = ("text_encoder",)
     clip_roles = text_encoder_roles

@@ -29,6 +29,7 @@ class SDXLOptions(DenoisingModelOptions):
 class SDXL(SD):
     name, title, script = "sdxl", "Stable Diffusion XL", "train_text_to_image_lora_sdxl.py"
     pipeline_class = "StableDiffusionXLPipeline"
+    controlnet_pipeline_class = "StableDiffusionXLControlNetPipeline"
     text_encoder_roles = clip_roles = ("text_encoder", "text_encoder_2")
     options_class = SDXLOptions
     single_file = SingleFileLayout(
