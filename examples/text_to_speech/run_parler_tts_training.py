@@ -41,6 +41,7 @@ class Options(ParlerOptions):
     logging_steps: int = 500
     tracker_project_name: str = "parler-speech"
     rank: int = 16
+    dataloader_num_workers: int = 0  # the codes are ready to use, so there is nothing to read ahead
 
 
 def main(options: Options) -> None:

@@ -19,7 +19,6 @@ from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.cli.suggestions import suggest_flag
 from steadytrain.core.console import escape_unprintable, say
 from steadytrain.core.errors import InputError, RunError, Stopped
-from steadytrain.core.randomness import derive_seed, seed_globally
 from steadytrain.core.stages import is_out_of_memory, stage_of
 from steadytrain.core.text import CodePage, read_lines
 
@@ -186,7 +185,9 @@ def run_script(
     try:
         options = parse_options(options_class, description=description)
         if (seed := getattr(options, "seed", None)) is not None:
-            seed_globally(derive_seed(seed, "before the run"))
+            from accelerate.utils import set_seed  # the rest of this module needs no torch
+
+            set_seed(~seed % 2**32)  # for what a script creates before its run, which seeds with other numbers
         main(options)
     except Stopped as stop:
         _exit_with(stop.exit_code, f"Stopped by {stop.signal_name}.")

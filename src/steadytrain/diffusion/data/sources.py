@@ -11,7 +11,6 @@ from typing import Any, BinaryIO
 import numpy
 
 from steadytrain.core.console import first_few
-from steadytrain.core.data.cache import cache_key
 from steadytrain.core.data.fingerprints import fingerprint_rows
 from steadytrain.core.data.listing import NO_TEXTS_WANTED, unread_lines
 from steadytrain.core.data.media_folder import MediaFolder, open_media_folder
@@ -104,10 +103,9 @@ class ImageSet(ABC):
             columns["the other columns"] = lambda index: index % stride == 0 and self._columns_key(index)
         return fingerprint_rows(len(self), {title: unless_bad(read) for title, read in columns.items()})
 
-    def _columns_key(self, index: int) -> str:
-        return cache_key(
-            *(cell.data if isinstance(cell, PairedImage) else cell for cell in self.columns(index).values())
-        )
+    def _columns_key(self, index: int) -> list[object]:
+        cells = self.columns(index).values()
+        return [sampled_checksum(io.BytesIO(cell.data)) if isinstance(cell, PairedImage) else cell for cell in cells]
 
     def lacks_caption(self, index: int) -> bool:
         """Tell whether the image should have a caption of its own, and has none."""
