@@ -130,3 +130,18 @@ def test_a_loss_for_each_element_is_averaged_by_row(edit, run):
 def test_a_mistake_in_the_loss_or_the_loop_gets_a_message(edit, run, released, diff, message):
     with pytest.raises(InputError, match=message):
         run(edit(diff, released=released))
+
+
+def test_the_reader_of_a_0_1_script_still_sees_what_changes_as_it_trains(edit, run):
+    script = edit(
+        """
+         data = ...
+        +read = data.training.batch
+        +data.training.batch = lambda draws: read(draws)._replace(names=[run.step] * len(draws))
+         errors = ...
+        +return {"loss": batch.mean(errors), "read_at": batch.names[0]}
+        """,
+        released=True,
+    )
+
+    assert metrics(run(script, dataloader_num_workers=None), "read_at") == {1: 0, 2: 1}

@@ -22,6 +22,11 @@ class RunWithOpenOptions(Run):
     def _doubt(self) -> Callable[[str], None]:
         return functools.cache(warn)  # each once
 
+    def _loader_workers(self) -> int:
+        """Its reader may use the GPU, or values that change as it trains, so it gets none unless it asks."""
+        is_asked = "dataloader_num_workers" in self.options.given or self.options.changed("dataloader_num_workers")
+        return self.options.dataloader_num_workers if is_asked else 0
+
     def _guard_options(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 

@@ -143,7 +143,7 @@ class Run(RunLifecycle):
             for draws, end in self.progress.remaining_steps()
         )
         pin_memory = options.dataloader_pin_memory and self.device.type == "cuda"
-        loader = load_steps(plan.samples, mine, options.dataloader_num_workers, pin_memory)
+        loader = load_steps(plan.samples, mine, self._loader_workers(), pin_memory)
         self._cleanup.callback(loader.close)
         while not self.finished and not self.out_of_time:
             started = time.perf_counter()
@@ -261,6 +261,9 @@ class Run(RunLifecycle):
                 f"The last eval_loss is {loss}, so the model is probably unusable. "
                 f"Try an earlier checkpoint, or a lower {self.options.flag('learning_rate')}."
             )
+
+    def _loader_workers(self) -> int:
+        return self.options.dataloader_num_workers
 
     def _doubt(self, message: str) -> None:
         raise CallOrderError(message)
