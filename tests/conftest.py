@@ -13,7 +13,15 @@ import torch
 from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
-from tests.support.training import ROOT, as_flags, make_cuda_reproducible, run_command, train_in_process  # noqa: E402
+from tests.support.training import (
+    DREAMBOOTH_TRAINERS,
+    FLOW_TRAINERS,
+    ROOT,
+    as_flags,
+    make_cuda_reproducible,
+    run_command,
+    train_in_process,
+)
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -58,13 +66,23 @@ def device(request, monkeypatch, isolated_run):
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """Folders of tiny base models, by trainer."""
-    from tests.support.image_models import sd3_pipeline, sd_pipeline, sdxl_pipeline
+    """Folders of tiny base models, by trainer. Each is built when it is first asked for."""
+    from tests.support import flow_models, image_models
 
     root = tmp_path_factory.mktemp("models")
-    for name, build in (("sd", sd_pipeline), ("sdxl", sdxl_pipeline), ("sd3", sd3_pipeline)):
-        build().save_pretrained(root / name)
-    return dict.fromkeys(("lora", "full", "controlnet"), root / "sd") | {"sdxl": root / "sdxl", "sd3": root / "sd3"}
+    shared = {"lora": "sd", "full": "sd", "controlnet": "sd", "sdxl_dreambooth": "sdxl"}
+
+    class Models(dict):
+        def __missing__(self, trainer):
+            name = shared.get(trainer, trainer)
+            if not (root / name).exists():
+                build = getattr(flow_models if name in FLOW_TRAINERS else image_models, f"{name}_pipeline")
+                with torch.random.fork_rng(devices=[]):
+                    torch.manual_seed(0)
+                    build().save_pretrained(root / name)
+            return root / name
+
+    return Models()
 
 
 @pytest.fixture(scope="session")
@@ -87,8 +105,10 @@ def flags(models, pictures, pairs, tmp_path):
 
     def build(trainer="lora", name="out", **changes):
         data = {"train_data_dir": pairs if trainer == "controlnet" else pictures}
-        if trainer == "sd3":
+        if trainer in DREAMBOOTH_TRAINERS:
             data = {"instance_data_dir": pictures, "instance_prompt": "a sks thing"}
+        if trainer in FLOW_TRAINERS:
+            data["max_sequence_length"] = 64
         settings = {
             "pretrained_model_name_or_path": models[trainer],
             "output_dir": tmp_path / name,

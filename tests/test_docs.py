@@ -13,7 +13,7 @@ from steadytrain.__main__ import main as steadytrain_command
 from steadytrain.core.errors import InputError
 from tests.support.image_models import make_overflow_in_fp16
 from tests.support.speech import tiny_parler, write_clips
-from tests.support.training import ROOT, SCRIPTS, as_flags, script_path, train_in_process
+from tests.support.training import DREAMBOOTH_TRAINERS, ROOT, SCRIPTS, as_flags, script_path, train_in_process
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -58,7 +58,7 @@ def test_the_training_commands_run(page, models, pictures, pairs, tmp_path, monk
         else:
             small = {"pretrained_model_name_or_path": models[trainer], "resolution": 16, "max_train_steps": 1}
             small |= {"validation_inference_steps": 1, "num_validation_images": 1}
-            small |= {"num_class_images": 1} if trainer == "sd3" else {}
+            small |= {"num_class_images": 1} if trainer in DREAMBOOTH_TRAINERS else {}
         train_in_process(trainer, [*arguments, *as_flags(small), "--report_to=none"])
 
         if "--output_dir" in arguments:

@@ -27,6 +27,7 @@ ORDER = {
     "diffusion": [
         "controlnet",
         "paired",
+        "flow_dreambooth",
         "dreambooth",
         "text_to_image",
         "export",

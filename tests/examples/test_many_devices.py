@@ -22,6 +22,7 @@ from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 from tests.support.image_models import write_pictures
 from tests.support.processes import deepspeed
 from tests.support.training import (
+    FLOW_TRAINERS,
     ROOT,
     assert_alike,
     assert_identical,
@@ -40,6 +41,8 @@ TRAINERS = {
     "full": {"use_ema": True, "adam_epsilon": 1e-5, **SAMPLES},  # Adam would blow up rounding in gradients of zero
     "sdxl": {"train_text_encoder": True, **SAMPLES},
     "sd3": {"train_text_encoder": True, "text_encoder_lr": 3e-4, **SAMPLES},
+    **{name: {"caption_column": "text", "cache_latents": True, **SAMPLES} for name in FLOW_TRAINERS},
+    "sdxl_dreambooth": SAMPLES,
     "controlnet": {"adam_epsilon": 1e-5, "validation_image": ROOT / "docs/demo.png", **SAMPLES},
 }
 

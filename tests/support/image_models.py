@@ -13,8 +13,6 @@ from diffusers import (
     DDIMScheduler,
     EulerDiscreteScheduler,
     FlowMatchEulerDiscreteScheduler,
-    FluxPipeline,
-    FluxTransformer2DModel,
     SD3Transformer2DModel,
     StableDiffusion3Pipeline,
     StableDiffusionPipeline,
@@ -150,21 +148,6 @@ def sd3_pipeline(widths=(32, 48), with_t5=True, text_width=96, **transformer_cha
         tokenizer_2=clip_tokenizer(),
         text_encoder_3=T5EncoderModel(t5).eval() if with_t5 else None,
         tokenizer_3=t5_tokenizer() if with_t5 else None,
-    )
-
-
-def flux_pipeline():
-    parts = sd3_pipeline()
-    heads = {"attention_head_dim": 16, "num_attention_heads": 2, "axes_dims_rope": (4, 6, 6)}
-    text = {"joint_attention_dim": 96, "pooled_projection_dim": 32}
-    return FluxPipeline(
-        transformer=FluxTransformer2DModel(in_channels=16, num_layers=1, num_single_layers=1, **heads, **text),
-        scheduler=parts.scheduler,
-        vae=parts.vae,
-        text_encoder=clip(32, CLIPTextModel),
-        tokenizer=parts.tokenizer,
-        text_encoder_2=parts.text_encoder_3,
-        tokenizer_2=parts.tokenizer_3,
     )
 
 

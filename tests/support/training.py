@@ -16,11 +16,15 @@ from safetensors.torch import load_file
 from steadytrain.core.cli.parser import parse_options
 
 ROOT = Path(__file__).parents[2]
+FLOW_TRAINERS = ("flux", "flux2_klein", "qwen_image", "z_image")
+DREAMBOOTH_TRAINERS = ("sd3", *FLOW_TRAINERS, "sdxl_dreambooth")
 SCRIPTS = {
     "lora": "text_to_image/train_text_to_image_lora",
     "full": "text_to_image/train_text_to_image",
     "sdxl": "text_to_image/train_text_to_image_lora_sdxl",
     "sd3": "dreambooth/train_dreambooth_lora_sd3",
+    **{name: f"dreambooth/train_dreambooth_lora_{name}" for name in FLOW_TRAINERS},
+    "sdxl_dreambooth": "dreambooth/train_dreambooth_lora_sdxl",
     "controlnet": "controlnet/train_controlnet",
     "parler": "text_to_speech/run_parler_tts_training",
 }

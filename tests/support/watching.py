@@ -10,6 +10,7 @@ from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from steadytrain.diffusion.encoders.latents import CachedVAE
+from steadytrain.diffusion.families.known import known_families
 
 
 def watch_passes(monkeypatch):
@@ -36,6 +37,31 @@ def watch_passes(monkeypatch):
     for kind in (UNet2DConditionModel, SD3Transformer2DModel):
         monkeypatch.setattr(kind, "forward", recording(kind.forward))
     return passes
+
+
+def watch_predictions(monkeypatch):
+    """Return a list that gets each training pass of any family, in the convention that they all share."""
+    seen, encoded, encode = [], {}, CachedVAE.encode
+
+    def record_latents(codec, batch):
+        encoded["latents"] = encode(codec, batch)
+        return encoded["latents"]
+
+    def recording(predict):
+        def record_call(model, noisy, level, text, batch, **extra):
+            output = predict(model, noisy, level, text, batch, **extra)
+            if torch.is_grad_enabled():
+                call = {"model": model, "noisy": noisy, "level": level, "text": text, "batch": batch}
+                seen.append(SimpleNamespace(**encoded, **call, output=output.detach()))
+            return output
+
+        return record_call
+
+    monkeypatch.setattr(CachedVAE, "encode", record_latents)
+    for family in known_families().values():
+        if family.name != "sd":  # which SDXL calls in its turn
+            monkeypatch.setattr(family, "predict", recording(family.predict))
+    return seen
 
 
 def count_calls(monkeypatch, owner, method):

@@ -13,15 +13,21 @@ from steadytrain.diffusion.encoders.vae import encode_safely
 from steadytrain.diffusion.export.finish import CardText, finish_image_run
 from steadytrain.diffusion.export.pipeline import ModelWeights, PipelineWeights
 from steadytrain.diffusion.families.family import Family, KohyaNames
+from steadytrain.diffusion.families.flux import Flux1
+from steadytrain.diffusion.families.flux2_klein import Flux2Klein, Flux2KleinOptions
+from steadytrain.diffusion.families.qwen_image import QwenImage
 from steadytrain.diffusion.families.sd import SD
 from steadytrain.diffusion.families.sd3 import SD3, SD3Options
-from steadytrain.diffusion.families.sdxl import SDXL, SDXLOptions
+from steadytrain.diffusion.families.sdxl import SDXL, SDXLOptions, SDXLWithEDM
+from steadytrain.diffusion.families.z_image import ZImage
+from steadytrain.diffusion.flow_dreambooth import FlowDreamBoothOptions
 from steadytrain.diffusion.generation.validation import Validator
 from steadytrain.diffusion.objectives import (
     FlowOptions,
     denoising_target,
     draw_flow_levels,
     draw_noise,
+    edm_terms,
     min_snr_weights,
     squared_error,
 )
@@ -42,7 +48,11 @@ __all__ = [
     "ControlNetSource",
     "DreamBoothOptions",
     "Family",
+    "FlowDreamBoothOptions",
     "FlowOptions",
+    "Flux1",
+    "Flux2Klein",
+    "Flux2KleinOptions",
     "ImageAdapterOptions",
     "ImageBatch",
     "ImageData",
@@ -52,16 +62,20 @@ __all__ = [
     "ModelWeights",
     "PairedImageOptions",
     "PipelineWeights",
+    "QwenImage",
     "SD3Options",
     "SDXLOptions",
+    "SDXLWithEDM",
     "SingleFileLayout",
     "TextToImageOptions",
     "Validator",
+    "ZImage",
     "compute_dream_and_update_latents",
     "compute_loss_weighting_for_sd3",
     "denoising_target",
     "draw_flow_levels",
     "draw_noise",
+    "edm_terms",
     "encode_safely",
     "finish_image_run",
     "min_snr_weights",

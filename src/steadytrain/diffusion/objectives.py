@@ -62,6 +62,27 @@ def min_snr_weights(scheduler: Any, timesteps: torch.Tensor, gamma: float | None
     return (gamma / snr).clamp(max=1)  # min(snr, gamma) / snr, but finite at a terminal ratio of zero
 
 
+def edm_terms(
+    scheduler: Any, latents: torch.Tensor, noise: torch.Tensor, steps: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return the model's input, its time, its target and each row's weight, for a loss on the clean latents.
+
+    With an EDM scheduler that is the plain error of Karras et al. 2022's denoiser. With any other it is divided by
+    sigma squared, which for epsilon prediction gives the usual loss.
+    """
+    if "sigma_data" not in scheduler.config:
+        signal = to_device(scheduler.alphas_cumprod, steps.device)[steps]
+        weights = signal if scheduler.config.prediction_type == "v_prediction" else torch.ones_like(signal)
+        target = denoising_target(scheduler, latents, noise, steps)
+        return scheduler.add_noise(latents, noise, steps), steps, target, weights
+    sigmas = to_device(scheduler.sigmas, steps.device)[steps].view(-1, 1, 1, 1)
+    noisy, spread = latents + sigmas * noise, scheduler.config.sigma_data
+    c_in = (sigmas**2 + spread**2).rsqrt()
+    c_out = sigmas * spread * c_in * (-1 if scheduler.config.prediction_type == "v_prediction" else 1)
+    target = (latents - (spread * c_in) ** 2 * noisy) / c_out
+    return noisy * c_in, scheduler.precondition_noise(sigmas.flatten()), target, c_out.flatten() ** 2
+
+
 @dataclass(kw_only=True)
 class FlowOptions(BaseOptions):
     """Flow matching."""
@@ -82,14 +103,22 @@ class FlowOptions(BaseOptions):
         self.note_unused(f"with --weighting_scheme {self.weighting_scheme}", *others)
 
 
-def draw_flow_levels(batch: ImageBatch, scheduler: Any, options: FlowOptions, device: torch.device) -> torch.Tensor:
-    """Draw each row's sigma as the options say."""
+def draw_flow_levels(
+    batch: ImageBatch, scheduler: Any, options: FlowOptions, device: torch.device, shift: float | None = None
+) -> torch.Tensor:
+    """Draw each row's sigma as the options say. A `shift` takes the place of the scheduler's own."""
     density = (options.weighting_scheme, options.logit_mean, options.logit_std, options.mode_scale)
-    return to_device(draw_sigmas(batch, scheduler, *density), device)
+    return to_device(draw_sigmas(batch, scheduler, *density, shift), device)
 
 
 def draw_sigmas(
-    batch: ImageBatch, scheduler: Any, scheme: str, logit_mean: float, logit_std: float, mode_scale: float
+    batch: ImageBatch,
+    scheduler: Any,
+    scheme: str,
+    logit_mean: float,
+    logit_std: float,
+    mode_scale: float,
+    shift: float | None = None,
 ) -> torch.Tensor:
     """Draw each row's noise level from the flow scheduler's shifted table, with the density of Esser et al. 2024."""
     places = batch.fixed_levels or [
@@ -99,4 +128,8 @@ def draw_sigmas(
         for draw in batch.draws
     ]
     count = scheduler.config.num_train_timesteps
-    return scheduler.sigmas[(torch.tensor(places) * count).long().clamp(0, count - 1)]
+    indices = (torch.tensor(places) * count).long().clamp(0, count - 1)
+    if shift is None:
+        return scheduler.sigmas[indices]
+    levels = (count - indices) / count
+    return shift * levels / (1 + (shift - 1) * levels)

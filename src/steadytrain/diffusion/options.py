@@ -72,6 +72,11 @@ class ImageDataOptions(EncodingOptions):
         except ValueError:
             raise InputError(f"--background_color takes a name or #rrggbb, not {self.background_color!r}.") from None
 
+    @property
+    def bucket_list(self) -> list[tuple[int, int]]:
+        """The widths and heights to train at, if they are not to follow from the resolution."""
+        return []
+
 
 @dataclass(kw_only=True)
 class ValidationOptions(BaseOptions):
@@ -98,7 +103,7 @@ class ValidationOptions(BaseOptions):
             raise InputError("Give --eval_data_dir or --eval_fraction, not both.")
         if not self.eval_fraction:
             self.note_unused("without --eval_fraction", "eval_split")
-        if not self.sample_prompts:
+        if not self.sample_prompts and not self.final_prompts:
             unused = ("num_validation_images", "validation_epochs", "validation_steps", "validation_inference_steps")
             self.note_unused("without --validation_prompt", *unused)
         elif self.validation_steps:
@@ -121,6 +126,11 @@ class ValidationOptions(BaseOptions):
         first = [] if self.validation_prompt is None else [self.validation_prompt]
         return first + (self.validation_prompts or [])
 
+    @property
+    def final_prompts(self) -> list[str]:
+        """Those for the samples of the finished run."""
+        return self.sample_prompts
+
 
 @dataclass(kw_only=True)
 class ImageOptions(ValidationOptions, RunOptions, ImageDataOptions, BaseModelOptions):
@@ -140,6 +150,11 @@ class ImageAdapterOptions(AdapterOptions):
     """The adapter."""
 
     export_kohya: bool = option(False, "Also write the adapter to kohya/ in the form that ComfyUI and A1111 load.")
+
+    @property
+    def kohya_copy(self) -> str | None:
+        """A further name for that file in the output folder, for a trainer whose users expect one."""
+        return None
 
 
 @dataclass(kw_only=True)

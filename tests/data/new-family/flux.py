@@ -1,4 +1,4 @@
-"""A family from outside the package, written on the public API alone: FLUX.1 without its guidance input."""
+"""A family from outside the package, written on the public API alone: FLUX.1 in short."""
 
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
@@ -16,7 +16,7 @@ def from_patches(tokens, rows):
 
 
 class Flux(Family):
-    name, title, script = "flux", "FLUX.1", "train_flux.py"
+    name, title, script = "own_flux", "FLUX.1", "train_flux.py"
     pipeline_class = "FluxPipeline"
     denoiser_role, denoiser_class = "transformer", "FluxTransformer2DModel"
     text_encoder_roles = ("text_encoder", "text_encoder_2")
@@ -45,6 +45,7 @@ class Flux(Family):
         velocity = self.denoiser(
             patches.flatten(2).transpose(1, 2),
             timestep=level,
+            guidance=torch.ones_like(level),
             encoder_hidden_states=text["prompt_embeds"],
             pooled_projections=text["pooled_prompt_embeds"],
             img_ids=places.to(noisy),

@@ -24,7 +24,7 @@ PEFT_ADAPTER_FILE = "adapter_model.safetensors"
 KEY_RESPELLINGS = (
     # The file of a single model, from peft or `save_lora_adapter`, names no role.
     (r"^(base_model\.model\.)?(?=(down_blocks|mid_block|up_blocks)\.)", "unet."),
-    (r"^(base_model\.model\.)?(?=transformer_blocks\.)", "transformer."),
+    (r"^(base_model\.model\.)?(?=(single_)?transformer_blocks\.)", "transformer."),
     (r"\.(lora_[AB]|lora_magnitude_vector)\.default\b", r".\1"),
     (r"\.lora_magnitude_vector\.weight$", ".lora_magnitude_vector"),
     (r"^(text_encoder\w*\..*)\.to_(q|k|v|out)_lora\.", r"\1.\2_proj.lora."),

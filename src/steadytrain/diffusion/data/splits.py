@@ -49,7 +49,8 @@ class ImageData(NamedTuple):
         except BadImageError:
             return None  # it is reported when its turn comes
         captions += self.evaluation.all_captions() if self.evaluation else []
-        return captions + ([*options.sample_prompts, ""] if options.sample_prompts else [])
+        prompts = options.sample_prompts + options.final_prompts
+        return captions + ([*prompts, ""] if prompts else [])
 
 
 def open_training_set(
@@ -179,6 +180,11 @@ def _open_folder(
 
 def training_sizes(options: ImageOptions, multiple: int, most_tokens_a_side: int | None) -> list[Size]:
     """List the sizes to train at, for a model that makes one token of `multiple` by `multiple` pixels."""
+    for width, height in options.bucket_list:
+        if width % multiple or height % multiple or not 0 < width * height <= 16384**2:
+            raise InputError(f"A bucket of {height},{width} does not suit this model. Use multiples of {multiple}.")
+    if options.bucket_list:
+        return options.bucket_list
     longest_side = multiple * (most_tokens_a_side or options.resolution)
     resolution = options.resolution // multiple * multiple
     if not multiple <= resolution <= longest_side:

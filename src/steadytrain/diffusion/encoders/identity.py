@@ -18,6 +18,7 @@ BESIDE_THE_ENCODING = (
         "_rows_without_vae",
         "_rows_an_epoch",
         "_cache",
+        "space",
         "_tokenizer",
         "tokenizer",
         "_read",

@@ -34,6 +34,9 @@ EPOCHS_TO_MEET_BOTH_FLIPS = 10
 class LatentSpace:
     """How the VAE's output becomes the latents that the denoiser sees. This one suits an AutoencoderKL."""
 
+    is_sampled = True  # or the model was trained on the posterior's mode
+    vae_wrapper: Any = None  # makes another kind of VAE look like that one
+
     def __init__(self, config: Mapping[str, Any], device: torch.device) -> None:
         self.downscale: int = 2 ** (len(config["block_out_channels"]) - 1)  # pixels along one side of a latent cell
         self.channels: int = config.get("latent_channels", 4)
@@ -52,7 +55,7 @@ class CachedVAE:
 
     def __init__(self, runtime: Runtime, pipeline: PretrainedPipeline, space: LatentSpace) -> None:
         self._runtime, self.space = runtime, space
-        self._vae = LazyModel(runtime, pipeline, "vae", runtime.dtype)
+        self._vae = LazyModel(runtime, pipeline, "vae", runtime.dtype, space.vae_wrapper)
         self._cache = pipeline.cache
         self._pipeline = pipeline
         self._rows_an_epoch = math.inf  # on this rank
@@ -68,8 +71,9 @@ class CachedVAE:
         """A copy of its own, as the other leaves memory. It is never in fp16, in which some VAEs overflow."""
         runtime = self._runtime
         vae = self._pipeline.load("vae", torch.float32 if runtime.dtype == torch.float16 else runtime.dtype)
-        if getattr(self._pipeline.options, "gradient_checkpointing", False):
+        if getattr(self._pipeline.options, "gradient_checkpointing", False) and vae._supports_gradient_checkpointing:
             vae.enable_gradient_checkpointing()
+        vae = self.space.vae_wrapper(vae) if self.space.vae_wrapper else vae
         runtime.loaded["differentiable_vae"] = vae.to(runtime.device)
         return vae
 
@@ -78,7 +82,7 @@ class CachedVAE:
         pixels = to_device(pixels, self._runtime.device)
         pixels = pixels / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels
         distribution = encode_safely(self._differentiable_vae, pixels)
-        return self.space.normalize(distribution.sample() if sample else distribution.mode())
+        return self.space.normalize(distribution.sample() if sample and self.space.is_sampled else distribution.mode())
 
     @stage("VAE decoding")
     def decode_latents(self, latents: torch.Tensor) -> torch.Tensor:
@@ -127,6 +131,8 @@ class CachedVAE:
             self._vae.release()
         rows = [next(cached if is_cached else fresh) for is_cached in batch.is_cached]
         distribution = DiagonalGaussianDistribution(torch.stack(rows).contiguous())
+        if not self.space.is_sampled:
+            return self.space.normalize(distribution.mean)
         latents = distribution.mean + distribution.std * batch.noise_like(distribution.mean, "latent")
         return self.space.normalize(latents)
 

@@ -49,6 +49,9 @@ def finish_image_run(
     elif (folder / kohya).exists():
         advice = " --export_kohya would renew it." if isinstance(options, ImageAdapterOptions) else ""
         say(f"{folder / kohya} is from an earlier run.{advice}")
+    if isinstance(options, ImageAdapterOptions) and (copy := options.kohya_copy):
+        exports.append(copy)
+        run.ranks.on_main(lambda: export_adapter(folder, folder / copy, imported_families()))
     samples = validator.finish()
     run.publish(lambda: image_model_card(options, samples, trigger, card), exports + [path for _, path in samples])
 

@@ -4,7 +4,7 @@ A layer's path is joined with underscores behind a prefix for its model, and the
 `lora_down.weight`, `lora_up.weight` and `alpha`. A loader adds `alpha / rank * up @ down` to the layer's weight.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import safetensors.torch
@@ -15,7 +15,7 @@ from steadytrain.core.console import first_few, warn
 from steadytrain.core.errors import InputError, NumericalError
 from steadytrain.core.files import write_atomically
 from steadytrain.core.lora.format import AdapterFile, read_adapter
-from steadytrain.diffusion.families.family import Family
+from steadytrain.diffusion.families.family import Family, KohyaNames
 
 
 def kohya_file_name(folder: Path) -> str:
@@ -41,7 +41,7 @@ def export_adapter(adapter: Path, destination: Path, families: Sequence[type[Fam
     family = _family_of_adapter(source, families, name)
     if (names := family.kohya_names(source)) is None:
         raise InputError(f"{source.path} is for {family.title}, whose adapters cannot be exported.")
-    data = safetensors.torch.save(_kohya_tensors(source, names.prefixes, family.title), names.header)
+    data = safetensors.torch.save(_kohya_tensors(source, names, family.title), names.header or None)
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(destination, data)
@@ -73,18 +73,22 @@ def _family_of_adapter(source: AdapterFile, families: Sequence[type[Family]], na
     )
 
 
-def _kohya_tensors(source: AdapterFile, prefixes: Mapping[str, str], title: str) -> dict[str, torch.Tensor]:
-    tensors = {}
+def _kohya_tensors(source: AdapterFile, names: KohyaNames, title: str) -> dict[str, torch.Tensor]:
+    tensors, prefixes = {}, names.prefixes
     for layer, alpha in source.alphas.items():
         role, _, path = layer.partition(".")
         if role not in prefixes:
             raise InputError(
                 f"{source.path} adapts {layer}. Of {title}, only {first_few(list(prefixes))} can be exported."
             )
-        name = f"{prefixes[role]}_{path.replace('.', '_')}"
-        down = tensors[f"{name}.lora_down.weight"] = source.tensors[f"{layer}.lora_A.weight"]
-        tensors[f"{name}.lora_up.weight"] = source.tensors[f"{layer}.lora_B.weight"]
-        tensors[f"{name}.alpha"] = torch.tensor(alpha, dtype=torch.float32)
+        down, up = (source.tensors[f"{layer}.lora_{half}.weight"] for half in "AB")
+        if names.keeps_names:
+            name = layer
+            tensors |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up * (alpha / len(down))}
+        else:
+            name = f"{prefixes[role]}_{path.replace('.', '_')}"
+            tensors |= {f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": up}
+            tensors[f"{name}.alpha"] = torch.tensor(alpha, dtype=torch.float32)
         if (magnitude := source.tensors.get(f"{layer}.lora_magnitude_vector")) is not None:
             # The shape tells loaders that there is one magnitude for each output, rather than for each input.
             tensors[f"{name}.dora_scale"] = magnitude.reshape(-1, *[1] * (down.dim() - 1))

@@ -47,6 +47,7 @@ class KohyaNames(NamedTuple):
     prefixes: dict[str, str]  # by role
     header: dict[str, str]  # A1111 hides adapters of another family than the loaded model
     caveat: str | None = None
+    keeps_names: bool = False  # diffusers' own, with the scale multiplied in, as ComfyUI reads no alpha from a header
 
 
 class Family(ABC):
@@ -125,6 +126,10 @@ class Family(ABC):
 
     def scheduling(self) -> dict[str, Any]:
         """Return what training changes in the config of the pipeline's scheduler."""
+        return {}
+
+    def pipeline_components(self) -> dict[str, Any]:
+        """Return what the stock pipeline needs besides the denoiser and the scheduler."""
         return {}
 
     def unconditional(self, count: int) -> dict[str, Tensor]:
@@ -262,7 +267,8 @@ class Family(ABC):
         `components` are the further models of another `pipeline_class`. `extra_input` fills a widened input.
         """
         kind, downscale = pipeline_class or self.pipeline_class, self.space.downscale
-        pipeline = self.pipeline.assemble(kind, denoiser, downscale, components, **self.scheduling())
+        parts = self.pipeline_components() | dict(components or {})
+        pipeline = self.pipeline.assemble(kind, denoiser, downscale, parts, **self.scheduling())
         if self.extra_channels and extra_input is None:
             raise InputError("A widened model generates only with `extra_input`, the content of its further channels.")
         if extra_input is not None:

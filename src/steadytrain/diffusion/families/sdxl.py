@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import diffusers
 import torch
 from torch import Tensor
 
@@ -83,6 +84,20 @@ class SDXL(SD):
             {"ss_base_model_version": "sdxl_base_v1-0"},
             f"A1111 will skip {first_few(skipped)}. ComfyUI applies every layer." if skipped else None,
         )
+
+
+class SDXLWithEDM(SDXL):
+    """Also takes a model with EDM's noise schedule, such as Playground 2.5, for a script that trains by `edm_terms`."""
+
+    @property
+    def has_edm_schedule(self) -> bool:
+        return "EDM" in self.pipeline.classes.get("scheduler", "")
+
+    def noise_scheduler(self) -> Any:
+        if not self.has_edm_schedule:
+            return super().noise_scheduler()
+        changes = {"prediction_type": self.options.prediction_type} if self.options.prediction_type else {}
+        return diffusers.EDMEulerScheduler.from_config(self.pipeline.config("scheduler"), **changes)
 
 
 def size_conditioning(batch: ImageBatch, device: torch.device) -> torch.Tensor:

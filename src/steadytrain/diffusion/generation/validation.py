@@ -63,14 +63,14 @@ class Validator:
             every = options.validation_epochs
             samples_due = bool(every) and run.ended_epoch is not None and run.ended_epoch % every == 0
         if samples_due and run.step > self._first_step:
-            self._generate_samples("validation")
+            self._generate_samples("validation", options.sample_prompts)
 
     def finish(self) -> list[tuple[str, str]]:
         """Evaluate a finished run. Returns each sample's prompt and its path inside the output folder."""
         if not self._run.finished:
             return []
         self._measure_loss()
-        return self._generate_samples("test")
+        return self._generate_samples("test", self._options.final_prompts)
 
     def _seed(self, number: int) -> int:
         return image_seed(self._run.seed, "sample", number)
@@ -80,21 +80,21 @@ class Validator:
             with self._shown_weights():
                 self._run.log(self._run.evaluate(self._loss_of, self._held_out, self._options.train_batch_size))
 
-    def _generate_samples(self, title: str) -> list[tuple[str, str]]:
+    def _generate_samples(self, title: str, prompts: Sequence[str]) -> list[tuple[str, str]]:
         run, options = self._run, self._options
-        if not options.sample_prompts or not options.num_validation_images:
+        if not prompts or not options.num_validation_images:
             return []
         with self._shown_weights(), run.evaluating():
             try:
-                return self._generate_and_store(title) if run.ranks.is_main else []
+                return self._generate_and_store(title, prompts) if run.ranks.is_main else []
             except Exception as error:
                 warn(f"The sample images of step {run.step} failed, which does not affect the training: {error!r}")
                 return []
 
-    def _generate_and_store(self, title: str) -> list[tuple[str, str]]:
+    def _generate_and_store(self, title: str, prompts: Sequence[str]) -> list[tuple[str, str]]:
         run, options = self._run, self._options
         seeds = [self._seed(number) for number in range(options.num_validation_images)]
-        gallery: Gallery = [(prompt, []) for prompt in options.sample_prompts]
+        gallery: Gallery = [(prompt, []) for prompt in prompts]
         for (row, (prompt, images)), seed in run.paced(itertools.product(enumerate(gallery), seeds)):
             seed_globally(seed)
             if callable(self._model):

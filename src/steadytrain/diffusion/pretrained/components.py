@@ -7,7 +7,7 @@ from pathlib import Path
 from steadytrain.core.models.pretrained import ModelSource
 
 WEIGHT_FORMATS = ("safetensors", "bin")  # in order of preference
-SMALL_FILE_PATTERNS = ("*.json", "*.txt", "*.model")
+SMALL_FILE_PATTERNS = ("*.json", "*.txt", "*.model", "*.jinja")
 
 
 class ModelFiles(ModelSource):

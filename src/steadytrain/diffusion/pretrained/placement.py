@@ -15,14 +15,18 @@ from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 class LazyModel:
     """A frozen component that is loaded when it is needed, and leaves memory when its work is done."""
 
-    def __init__(self, runtime: Runtime, pipeline: PretrainedPipeline, role: str, dtype: torch.dtype) -> None:
+    def __init__(
+        self, runtime: Runtime, pipeline: PretrainedPipeline, role: str, dtype: torch.dtype, wrapper: Any = None
+    ) -> None:
+        self._wrapper = wrapper
         self._runtime, self._pipeline, self._role, self._dtype = runtime, pipeline, role, dtype
         runtime.weight_files[role] = pipeline.weight_files(role)
 
     def get(self) -> Any:
         loaded = self._runtime.loaded
         if self._role not in loaded:
-            loaded[self._role] = self._pipeline.load(self._role, self._dtype).to(self._runtime.device)
+            model = self._pipeline.load(self._role, self._dtype).to(self._runtime.device)
+            loaded[self._role] = self._wrapper(model) if self._wrapper else model
             if self._runtime.cpu_kernels:
                 use_cpu_kernels(loaded[self._role])
         return loaded[self._role]

@@ -1,0 +1,119 @@
+"""What the flow transformers after SD3 share: tokens of 2 x 2 latent cells, and a shift that may follow the size."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
+from torch import Tensor
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+
+from steadytrain.core.cli.options import option
+from steadytrain.core.engine.runtime import Runtime
+from steadytrain.core.errors import InputError
+from steadytrain.core.lora.format import AdapterFile
+from steadytrain.diffusion.data.batch import ImageBatch
+from steadytrain.diffusion.families.family import Family, KohyaNames
+from steadytrain.diffusion.options import BaseModelOptions
+
+PATCH_SIDE = 2
+NATIVE_CELLS_A_SIDE = 128
+
+
+@dataclass(kw_only=True)
+class FlowModelOptions(BaseModelOptions):
+    """The base model."""
+
+    max_sequence_length: int = option(512, "Tokens of a prompt that the model reads.", at_least=1, at_most=1024)
+    guidance_scale: float = option(3.5, "The guidance that a model with such an input is told while it trains.")
+    timestep_shift: str | None = option(
+        None, "Favour high noise by this factor, or with 'auto' as sampling does at that size. Else as the scheduler."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            is_valid = self.timestep_shift in (None, "auto") or 0 < float(self.timestep_shift or "") < math.inf
+        except ValueError:
+            is_valid = False
+        if not is_valid:
+            raise InputError(f"--timestep_shift takes a number above 0, or auto, not {self.timestep_shift!r}.")
+
+
+class FlowFamily(Family):
+    denoiser_role = "transformer"
+    options_class: ClassVar[type[FlowModelOptions]] = FlowModelOptions
+
+    def __init__(self, runtime: Runtime, options: Any, extra_channels: int = 0) -> None:
+        super().__init__(runtime, options, extra_channels)
+        if not self.has_guidance_input():
+            options.note_unused("as this model has no guidance input", "guidance_scale")
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.pipeline.config(self.denoiser_role)
+
+    def has_guidance_input(self) -> bool:
+        return False
+
+    def noise_scheduler(self) -> Any:
+        return FlowMatchEulerDiscreteScheduler.from_config(self.pipeline.config("scheduler"))
+
+    def input_channels(self) -> int:
+        return PATCH_SIDE**2 * self.space.channels
+
+    @classmethod
+    def token_grid(cls, config: Mapping[str, Any]) -> tuple[int, int | None]:
+        return PATCH_SIDE, None
+
+    def timestep_shift(self, batch: ImageBatch) -> float | None:
+        """Return what `--timestep_shift` asks for at this batch's size. None leaves the scheduler's table as it is."""
+        if (asked := self.options.timestep_shift) != "auto":
+            return None if asked is None else float(asked)
+        settings = self.scheduler.config
+        if not settings.use_dynamic_shifting:
+            return float(settings.shift)
+        mu = self.sampling_mu(math.prod(batch.views[0].target) // (PATCH_SIDE * self.space.downscale) ** 2)
+        return math.exp(mu) if settings.time_shift_type == "exponential" else mu
+
+    def sampling_mu(self, tokens: int) -> float:
+        settings = self.scheduler.config
+        place = (tokens - settings.base_image_seq_len) / (settings.max_image_seq_len - settings.base_image_seq_len)
+        return float(settings.base_shift + place * (settings.max_shift - settings.base_shift))
+
+    def generation_arguments(self, captions: Sequence[str]) -> dict[str, Any]:
+        return super().generation_arguments(captions) | self.sample_size()
+
+    def sample_size(self) -> dict[str, int]:
+        """A run samples at its own resolution, and so needs no more memory for that than for a step."""
+        cells = getattr(self.options, "resolution", 0) // self.space.downscale or NATIVE_CELLS_A_SIDE
+        return dict.fromkeys(("height", "width"), cells // PATCH_SIDE * PATCH_SIDE * self.space.downscale)
+
+    def generated_latents(self, output: Tensor, arguments: Mapping[str, Any]) -> Tensor:
+        return output if output.dim() == 4 else unpack_tokens(output, arguments["height"] // self.space.downscale)
+
+    @classmethod
+    def kohya_names(cls, adapter: AdapterFile) -> KohyaNames:
+        """diffusers' names are the only ones by which ComfyUI finds a part of its fused layers in all of these."""
+        return KohyaNames({role: role for role in (cls.denoiser_role, *cls.clip_roles)}, {}, keeps_names=True)
+
+
+def pack_tokens(latents: Tensor) -> Tensor:
+    """Tokens run row by row, and each lists channel, then patch row, then patch column."""
+    return pixel_unshuffle(latents, PATCH_SIDE).flatten(2).transpose(1, 2)
+
+
+def unpack_tokens(tokens: Tensor, height: int) -> Tensor:
+    return pixel_shuffle(tokens.transpose(1, 2).unflatten(2, (height // PATCH_SIDE, -1)), PATCH_SIDE)
+
+
+def token_counts(latents: Tensor) -> tuple[int, int]:
+    return latents.shape[2] // PATCH_SIDE, latents.shape[3] // PATCH_SIDE
+
+
+def position_ids(device: torch.device, *counts: int) -> Tensor:
+    """List the places of a grid with so many along each axis."""
+    return torch.cartesian_prod(*(torch.arange(count, dtype=torch.float32, device=device) for count in counts))

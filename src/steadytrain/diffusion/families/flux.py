@@ -1,0 +1,50 @@
+"""FLUX.1: a flow transformer that reads T5's tokens and CLIP's pooled vector, and may be told a guidance."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from steadytrain.diffusion.data.batch import ImageBatch
+from steadytrain.diffusion.encoders.text import CachedTextEncoder, Encoded
+from steadytrain.diffusion.families.flow import FlowFamily, pack_tokens, position_ids, token_counts, unpack_tokens
+
+
+def pooled_vector(model: Any, tokens: Tensor) -> Encoded:
+    return (model(tokens).pooler_output,)
+
+
+class Flux1(FlowFamily):
+    name, title, script = "flux", "FLUX.1", "train_dreambooth_lora_flux.py"
+    pipeline_class, denoiser_class = "FluxPipeline", "FluxTransformer2DModel"
+    text_encoder_roles, clip_roles = ("text_encoder", "text_encoder_2"), ("text_encoder",)
+    lora_layers = (
+        *("attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0", "ff.net.0.proj", "ff.net.2"),  # the image's stream
+        *("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj", "attn.to_add_out"),  # the text's
+        *("ff_context.net.0.proj", "ff_context.net.2"),
+    )
+
+    def has_guidance_input(self) -> bool:
+        return bool(self.config.get("guidance_embeds"))
+
+    def text_encoders(self) -> list[CachedTextEncoder]:
+        t5 = self.t5_encoder("text_encoder_2", self.options.max_sequence_length)
+        return [t5, self.text_encoder("text_encoder", pooled_vector)]
+
+    def encode_text(self, captions: Sequence[str]) -> dict[str, Tensor]:
+        (pooled,), (tokens,) = (self.encoders[role](captions) for role in self.text_encoder_roles)
+        return {"prompt_embeds": tokens, "pooled_prompt_embeds": pooled}
+
+    def predict(self, noisy: Tensor, level: Tensor, text: dict[str, Tensor], batch: ImageBatch, **extra: Any) -> Tensor:
+        image_ids = position_ids(noisy.device, 1, *token_counts(noisy))
+        tokens = self.denoiser(
+            pack_tokens(noisy),
+            timestep=level,
+            guidance=level.new_full(level.shape, self.options.guidance_scale) if self.has_guidance_input() else None,
+            encoder_hidden_states=text["prompt_embeds"],
+            pooled_projections=text["pooled_prompt_embeds"],
+            img_ids=image_ids,
+            txt_ids=image_ids.new_zeros(text["prompt_embeds"].shape[1], 3),
+            **extra,
+        ).sample
+        return unpack_tokens(tokens, noisy.shape[2])

@@ -1,0 +1,48 @@
+"""Z-Image: a flow transformer that reads Qwen3 unpadded, counts time from noise to image, and patches by itself."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steadytrain.diffusion.data.batch import ImageBatch
+from steadytrain.diffusion.encoders.chat import ChatTextEncoder, language_states
+from steadytrain.diffusion.encoders.latents import LatentSpace
+from steadytrain.diffusion.encoders.text import CachedTextEncoder, Encoded
+from steadytrain.diffusion.families.flow import FlowFamily
+
+
+def penultimate_language_states(model: Any, tokens: Tensor) -> Encoded:
+    return (language_states(model, tokens)[-2],)
+
+
+class ZImage(FlowFamily):
+    name, title, script = "z_image", "Z-Image", "train_dreambooth_lora_z_image.py"
+    pipeline_class, denoiser_class = "ZImagePipeline", "ZImageTransformer2DModel"
+    text_encoder_roles = ("text_encoder",)
+    lora_layers = ("to_q", "to_k", "to_v", "to_out.0")
+
+    def latent_space(self) -> LatentSpace:
+        space = super().latent_space()
+        space.is_sampled = False
+        return space
+
+    def input_channels(self) -> int:
+        return self.space.channels
+
+    def text_encoders(self) -> list[CachedTextEncoder]:
+        read, length = penultimate_language_states, self.options.max_sequence_length
+        return [ChatTextEncoder(self.runtime, self.pipeline, "text_encoder", read, length, thinks=True)]
+
+    def encode_text(self, captions: Sequence[str]) -> dict[str, Any]:
+        """The embeddings are a list, as each has its own length."""
+        return {"prompt_embeds": [self.encoders["text_encoder"]([caption])[0][0] for caption in captions]}
+
+    def predict(self, noisy: Tensor, level: Tensor, text: dict[str, Tensor], batch: ImageBatch, **extra: Any) -> Tensor:
+        frames = self.denoiser(list(noisy.unsqueeze(2)), 1 - level, text["prompt_embeds"], **extra).sample
+        return -torch.stack(frames).squeeze(2)
+
+    def generation_arguments(self, captions: Sequence[str]) -> dict[str, Any]:
+        negative = self.unconditional(len(captions))["prompt_embeds"]
+        return self.encode_text(captions) | {"negative_prompt_embeds": negative} | self.sample_size()

@@ -1,0 +1,78 @@
+"""The flags that the DreamBooth trainers of FLUX, Qwen-Image and Z-Image share."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from steadytrain.core.cli.options import option
+from steadytrain.core.console import say
+from steadytrain.core.errors import InputError
+from steadytrain.diffusion.dreambooth import DreamBoothOptions
+from steadytrain.diffusion.families.flow import FlowModelOptions
+from steadytrain.diffusion.objectives import FlowOptions
+
+
+@dataclass(kw_only=True)
+class FlowDreamBoothOptions(FlowOptions, DreamBoothOptions, FlowModelOptions):
+    """This trainer."""
+
+    weighting_scheme: str = option(
+        "none",
+        "How noise levels are drawn or weighted.",
+        choices=("sigma_sqrt", "logit_normal", "mode", "cosmap", "none"),
+    )
+    use_aspect_ratio_buckets: bool = option(False, "The same as --aspect_buckets.")
+    aspect_ratio_buckets: str | None = option(None, "The buckets' sizes, each as height,width: '1024,1024;768,1360'.")
+    final_validation_prompt: str | None = option(None, "The prompt for the samples of the finished adapter.")
+    skip_final_inference: bool = option(False, "Make no samples of the finished adapter.")
+    bnb_quantization_config_path: str | None = option(None, "A bitsandbytes JSON file, which sets --quantize_base.")
+    offload: bool = option(False, "Not needed: the encoders leave memory once their work is cached.")
+    fsdp_text_encoder: bool = option(False, "Not needed: the text encoder leaves memory before the transformer loads.")
+    do_fp8_training: bool = option(False, "Not supported. --quantize_base saves memory.")
+    enable_npu_flash_attention: bool = option(False, "Not supported: nothing here runs on an Ascend NPU.")
+
+    lora_alpha: float | None = option(4, "The update is scaled by alpha / rank.", above=0)
+    image_interpolation_mode: str = "bilinear"
+    validation_inference_steps: int = 50
+
+    def __post_init__(self) -> None:
+        if self.bnb_quantization_config_path:
+            self.quantize_base = self._quantization(self.bnb_quantization_config_path)
+        self.aspect_buckets = self.aspect_buckets or self.use_aspect_ratio_buckets or bool(self.bucket_list)
+        super().__post_init__()
+        for name in ("do_fp8_training", "enable_npu_flash_attention"):
+            if getattr(self, name):
+                raise InputError(f"--{name} is not supported. Drop it; --quantize_base nf4 saves memory instead.")
+        self.note_unused("as the encoders leave memory once their work is cached", "offload", "fsdp_text_encoder")
+        if self.skip_final_inference:
+            self.note_unused("beside --skip_final_inference", "final_validation_prompt")
+        if not self.changed("lora_alpha") and self.rank != self.lora_alpha:
+            say(f"--lora_alpha is 4 whatever the rank, so the adapter is scaled by 4 / {self.rank}.")
+
+    @property
+    def final_prompts(self) -> list[str]:
+        if self.skip_final_inference:
+            return []
+        return self.sample_prompts if self.final_validation_prompt is None else [self.final_validation_prompt]
+
+    @property
+    def bucket_list(self) -> list[tuple[int, int]]:
+        pairs = [pair for pair in (self.aspect_ratio_buckets or "").split(";") if pair.strip()]
+        matches = [re.fullmatch(r"\s*([0-9]{1,5})\s*,\s*([0-9]{1,5})\s*", pair) for pair in pairs]
+        if not all(matches):
+            raise InputError(f"--aspect_ratio_buckets takes 'height,width;...', not {self.aspect_ratio_buckets!r}.")
+        return sorted({(int(match[2]), int(match[1])) for match in matches if match})
+
+    def _quantization(self, path: str) -> str:
+        try:
+            config = dict(json.loads(Path(path).expanduser().read_bytes()))
+        except (OSError, ValueError, TypeError, RecursionError) as error:
+            raise InputError(
+                f"--bnb_quantization_config_path: cannot read a JSON object from {path}: {error}"
+            ) from error
+        kinds = [kind for kind, key in (("nf4", "load_in_4bit"), ("int8", "load_in_8bit")) if config.get(key)]
+        if len(kinds) != 1 or self.quantize_base not in (None, *kinds):
+            raise InputError(f"{path} must set one of load_in_4bit and load_in_8bit, and agree with --quantize_base.")
+        say(f"{path} acts as --quantize_base {kinds[0]}, in the run's precision. Its other settings have no effect.")
+        return kinds[0]
