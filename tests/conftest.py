@@ -13,7 +13,7 @@ import torch
 from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
-from tests.support.training import (
+from tests.support.training import (  # noqa: E402
     DREAMBOOTH_TRAINERS,
     FLOW_TRAINERS,
     ROOT,

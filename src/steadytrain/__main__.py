@@ -75,7 +75,9 @@ def _add_export(commands: Any) -> None:
     parser = commands.add_parser("export", help="write an adapter in the form that ComfyUI and A1111 load")
     parser.add_argument("adapter", type=Path, help="an adapter file, an output folder or a checkpoint")
     parser.add_argument("destination", type=Path, nargs="?", help="default: kohya/<name>.safetensors beside it")
-    parser.add_argument("--family", help="the base model's family, for an adapter that does not show it: sd, sdxl, sd3")
+    parser.add_argument(
+        "--family", help="the base model's family, for an adapter that does not show it, such as sdxl or flux"
+    )
     parser.set_defaults(run=_export)
 
 

@@ -42,6 +42,10 @@ class Flux2KleinOptions(FlowModelOptions):
         None, "The text encoder's layers to read; else 9 18 27, as sampling does.", at_least=0
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.text_encoder_out_layers = self.text_encoder_out_layers or list(KLEIN_TEXT_LAYERS)
+
 
 class StandardisedPatches(LatentSpace):
     """Each channel has other statistics at each place within a patch."""
@@ -81,7 +85,7 @@ class Flux2Klein(FlowFamily):
 
     def __init__(self, runtime: Runtime, options: Any, extra_channels: int = 0) -> None:
         super().__init__(runtime, options, extra_channels)
-        self._layers = tuple(options.text_encoder_out_layers or KLEIN_TEXT_LAYERS)
+        self._layers = tuple(options.text_encoder_out_layers)
         encoder = self.pipeline.config("text_encoder")
         count, depth = self.config["joint_attention_dim"] // encoder["hidden_size"], encoder["num_hidden_layers"]
         if len(self._layers) != count or max(self._layers) > depth:
