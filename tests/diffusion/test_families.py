@@ -90,7 +90,7 @@ def test_it_generates_the_stock_image_with_no_run(name, models, tmp_path, monkey
 @each_family
 def test_a_run_records_its_family_and_stock_diffusers_draws_its_samples(name, models, train):
     samples = {"validation_prompt": "a cat", "num_validation_images": 1, "validation_inference_steps": 2}
-    output = train(TRAINERS[name], checkpointing_steps=2, learning_rate=0.05, **samples)
+    output = train(TRAINERS[name], checkpointing_steps=2, learning_rate=0.3 if "klein" in name else 0.05, **samples)
     _, stock = opened(name, models)
     sample, settings = Image.open(output / "samples/step-000002-prompt-0-0.png"), STOCK_SETTINGS.get(name, {})
 

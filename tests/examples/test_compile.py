@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from tests.support.training import assert_alike, metrics
+from tests.support.training import FLOW_TRAINERS, assert_alike, metrics
 
 TRAINERS = {"lora": {}, "full": {}, "sdxl": {"train_text_encoder": True}, "sd3": {"train_text_encoder": True}}
 STEADY = {"train_batch_size": 5, "gradient_checkpointing": True}
@@ -23,12 +23,17 @@ def one_graph(monkeypatch):
 
 
 def assert_compiled_run_continues_the_eager_one(train, trainer, compile_now, **compiled):
-    eager = train(trainer, "eager", checkpointing_steps=1, **STEADY, **TRAINERS[trainer])
+    eager = train(trainer, "eager", checkpointing_steps=1, **STEADY, **TRAINERS.get(trainer, {}))
     compile_now()
     samples = {"validation_prompt": "x", "num_validation_images": 1, "validation_inference_steps": 1}
 
     output = train(
-        trainer, resume_from_checkpoint=eager / "checkpoint-1", **STEADY, **TRAINERS[trainer], **samples, **compiled
+        trainer,
+        resume_from_checkpoint=eager / "checkpoint-1",
+        **STEADY,
+        **TRAINERS.get(trainer, {}),
+        **samples,
+        **compiled,
     )
 
     assert counters["stats"]["unique_graphs"] > 0
@@ -38,7 +43,7 @@ def assert_compiled_run_continues_the_eager_one(train, trainer, compile_now, **c
 
 
 @pytest.mark.parametrize(
-    "trainer", ["lora", *(pytest.param(name, marks=pytest.mark.slow) for name in list(TRAINERS)[1:])]
+    "trainer", ["lora", *(pytest.param(name, marks=pytest.mark.slow) for name in [*TRAINERS, *FLOW_TRAINERS][1:])]
 )
 def test_compiling_by_block(device, train, one_graph, trainer):
     assert_compiled_run_continues_the_eager_one(train, trainer, lambda: one_graph("aot_eager"), compile=True)
