@@ -1,6 +1,7 @@
 """A run asks the Hub as little as it can, shows what it downloads, and outlasts an outage."""
 
 import ast
+import re
 import shutil
 import sys
 
@@ -16,7 +17,7 @@ from steadytrain.core.models.pretrained import ModelSource
 from steadytrain.parler import ParlerTTS
 from tests.support.hub import SILENCE
 from tests.support.speech import tiny_parler
-from tests.support.training import ROOT, assert_identical, run_command, script_path
+from tests.support.training import FLOW_TRAINERS, ROOT, assert_identical, run_command, script_path
 
 ON_THE_HUB = {"pretrained_model_name_or_path": "me/base"}
 # Runs a script as `python` would, and ends it at the first look-up of a host.
@@ -140,3 +141,16 @@ def test_no_script_imports_diffusers_ahead_of_the_guard():
     scripts = ROOT.glob("examples/*/*.py")
     imported = {item.module for path in scripts for item in standalone.imports_in(ast.parse(path.read_bytes()).body)}
     assert not {module for module in imported if module.startswith(("diffusers", "peft", "bitsandbytes"))}
+
+
+@pytest.mark.parametrize("trainer", FLOW_TRAINERS)
+def test_only_a_models_components_are_downloaded_with_its_chat_template(train, hub, models, tmp_path, trainer):
+    published = shutil.copytree(models[trainer], tmp_path / "published")
+    for name in ("flux1-dev.safetensors", "ae.safetensors", "grid.jpg", "transformer/model.onnx"):
+        (published / name).write_bytes(b"of no use to a run")
+    hub.host("me/flow", published)
+
+    output = train(trainer, pretrained_model_name_or_path="me/flow")
+
+    assert_identical(output, train(trainer, "folder"))
+    assert not [request for request in hub.requests if re.search(r"flux1-dev|/ae\.|grid|onnx", str(request))]

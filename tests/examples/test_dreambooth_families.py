@@ -263,8 +263,8 @@ def test_sdxls_kohya_file_loads_in_diffusers_again(train, models):
 @pytest.mark.slow
 @each_flow
 def test_an_overfitted_adapter_makes_the_stock_pipeline_draw_the_image(train, models, tmp_path, trainer):
-    folder = write_pictures(tmp_path / "one", 1, [(8, 8)])
-    run = {"instance_data_dir": folder, "resolution": 8, "repeats": 16, "train_batch_size": 16, "max_train_steps": 250}
+    folder = write_pictures(tmp_path / "one", 1, [(4, 4)])
+    run = {"instance_data_dir": folder, "resolution": 4, "repeats": 16, "train_batch_size": 16, "max_train_steps": 250}
     run |= {"rank": 16, "lora_alpha": 16, "learning_rate": 1e-2, "lr_scheduler": "linear", "lr_warmup_steps": 10}
     denoiser = (stock := stock_pipeline(models, trainer)).transformer
     layers = [name for name, layer in denoiser.named_modules() if isinstance(layer, torch.nn.Linear)]
@@ -274,6 +274,7 @@ def test_an_overfitted_adapter_makes_the_stock_pipeline_draw_the_image(train, mo
     # A random VAE's posterior is wider than its mean's range, so that there would be no one image to learn.
     last = stock.vae.quant_conv or stock.vae.encoder.conv_out
     last.bias.data[4:] = -20
+    last.weight.data[:4] *= 8
     stock.vae.save_pretrained(base / "vae")
 
     output = train(trainer, pretrained_model_name_or_path=base, lora_layers=",".join(layers), **run)
@@ -281,7 +282,7 @@ def test_an_overfitted_adapter_makes_the_stock_pipeline_draw_the_image(train, mo
     model = known_families()[trainer].from_pretrained(base, Runtime.local(device="cpu"))
     pixels = torch.from_numpy(np.array(Image.open(folder / "picture-0.png"))).permute(2, 0, 1)[None]
     expected = np.array(model.vae.decode(model.encode_pixels(pixels, sample=False))[0], float)
-    settings = {"height": 8, "width": 8, "num_inference_steps": 10, "max_sequence_length": 64}
+    settings = {"height": 4, "width": 4, "num_inference_steps": 10, "max_sequence_length": 64}
     settings |= {"flux2_klein": {"guidance_scale": 1}, "z_image": {"guidance_scale": 0}}.get(trainer, {})
 
     def error():

@@ -11,7 +11,7 @@ from steadytrain.parler.modeling.decoder import FEWEST_SKIPPED_ON_A_GPU
 from tests.support.image_models import write_pictures
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.speech import tiny_parler, train_parler, write_clips
-from tests.support.training import ROOT, assert_alike
+from tests.support.training import FLOW_TRAINERS, ROOT, assert_alike
 
 SAMPLES = {"validation_prompt": "x", "num_validation_images": 1, "validation_inference_steps": 2, "eval_steps": 2}
 FEATURES = {
@@ -19,11 +19,21 @@ FEATURES = {
     "full": {"use_ema": True, "offload_ema": True, "foreach_ema": True, "dream_training": True},
     "sdxl": {"train_text_encoder": True, "prediction_type": "v_prediction", "debug_loss": True},
     "sd3": {"train_text_encoder": True, "with_prior_preservation": True, "class_prompt": "y", "num_class_images": 1},
+    "controlnet": {"validation_image": ROOT / "docs/demo.png"},
+    "sdxl_dreambooth": {"do_edm_style_training": True},
+    **{name: {"caption_column": "text", "timestep_shift": "auto"} for name in FLOW_TRAINERS},
 }
 
 
 @pytest.mark.parametrize(
-    ("trainer", "precision"), [("lora", "fp16"), ("full", "fp16"), ("sdxl", "bf16"), ("sd3", "no")]
+    ("trainer", "precision"),
+    [
+        ("lora", "fp16"),
+        ("full", "fp16"),
+        ("sdxl", "bf16"),
+        ("sd3", "no"),
+        *(pytest.param(name, "no", marks=pytest.mark.slow) for name in list(FEATURES)[4:]),
+    ],
 )
 def test_an_image_run_trains_validates_and_resumes(train, monkeypatch, tmp_path, capsys, trainer, precision):
     run = FEATURES[trainer] | SAMPLES | {"mixed_precision": precision, "checkpointing_steps": 1, "center_crop": True}
