@@ -74,7 +74,7 @@ def _family_of_adapter(source: AdapterFile, families: Sequence[type[Family]], na
 
 
 def _kohya_tensors(source: AdapterFile, names: KohyaNames, title: str) -> dict[str, torch.Tensor]:
-    tensors, prefixes = {}, names.prefixes
+    tensors, prefixes = dict[str, torch.Tensor](), names.prefixes
     for layer, alpha in source.alphas.items():
         role, _, path = layer.partition(".")
         if role not in prefixes:
