@@ -15,7 +15,9 @@ from steadytrain.core.models.transfer import to_device
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 
-ONLY_DDPM_SCHEDULES = "This trainer adds noise as DDPM does, which would spoil it. Choose another base model."
+ONLY_DDPM_SCHEDULES = (
+    "This trainer adds noise as DDPM does, which would spoil it. For Playground 2.5, use train_dreambooth_lora_sdxl.py."
+)
 
 
 def load_noise_scheduler(base: PretrainedPipeline, prediction_type: str | None) -> Any:
