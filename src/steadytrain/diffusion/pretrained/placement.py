@@ -27,6 +27,7 @@ class LazyModel:
         if self._role not in loaded:
             model = self._pipeline.load(self._role, self._dtype).to(self._runtime.device)
             loaded[self._role] = self._wrapper(model) if self._wrapper else model
+            skip_divisions_by_one(loaded[self._role])
             if self._runtime.cpu_kernels:
                 use_cpu_kernels(loaded[self._role])
         return loaded[self._role]
