@@ -292,3 +292,11 @@ def test_an_overfitted_adapter_makes_the_stock_pipeline_draw_the_image(train, mo
     before = error()
     stock.load_lora_weights(output)
     assert error() < before / 3
+
+
+def test_too_old_a_diffusers_is_named(train, models, monkeypatch):
+    assert models["qwen_image"].exists()
+    monkeypatch.setattr("diffusers.__version__", "0.35.2")
+
+    with pytest.raises(InputError, match=r"Qwen-Image needs diffusers 0\.37"):
+        train("qwen_image")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
+import diffusers
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 from torch import Tensor
@@ -46,9 +47,13 @@ class FlowModelOptions(BaseModelOptions):
 class FlowFamily(Family):
     denoiser_role = "transformer"
     options_class: ClassVar[type[FlowModelOptions]] = FlowModelOptions
+    oldest_diffusers: ClassVar[tuple[int, int]] = (0, 35)
 
     def __init__(self, runtime: Runtime, options: Any, extra_channels: int = 0) -> None:
         super().__init__(runtime, options, extra_channels)
+        if tuple(map(int, diffusers.__version__.split(".")[:2])) < self.oldest_diffusers:
+            needed = ".".join(map(str, self.oldest_diffusers))
+            raise InputError(f"{self.title} needs diffusers {needed} or later: run `pip install --upgrade diffusers`.")
         if not self.has_guidance_input():
             options.note_unused("as this model has no guidance input", "guidance_scale")
 

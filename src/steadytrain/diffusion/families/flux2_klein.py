@@ -79,6 +79,7 @@ def joined_layers(model: Any, tokens: Tensor, layers: Sequence[int]) -> Encoded:
 class Flux2Klein(FlowFamily):
     name, title, script = "flux2_klein", "FLUX.2 klein", "train_dreambooth_lora_flux2_klein.py"
     pipeline_class, denoiser_class = "Flux2KleinPipeline", "Flux2Transformer2DModel"
+    oldest_diffusers = (0, 37)
     text_encoder_roles = ("text_encoder",)
     lora_layers = ("to_q", "to_k", "to_v", "to_out.0", "to_qkv_mlp_proj", "attn.to_out")
     options_class = Flux2KleinOptions

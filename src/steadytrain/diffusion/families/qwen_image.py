@@ -71,6 +71,7 @@ class QwenImageTextEncoder(ChatTextEncoder):
 class QwenImage(FlowFamily):
     name, title, script = "qwen_image", "Qwen-Image", "train_dreambooth_lora_qwen_image.py"
     pipeline_class, denoiser_class = "QwenImagePipeline", "QwenImageTransformer2DModel"
+    oldest_diffusers = (0, 37)
     text_encoder_roles = ("text_encoder",)
     lora_layers = ("to_q", "to_k", "to_v", "to_out.0")
 
