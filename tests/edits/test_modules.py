@@ -123,10 +123,11 @@ def test_what_would_not_be_trained_is_refused_by_name(edit, run, tmp_path, relea
     ("changes", "rest", "message"),
     [
         (["second = torch.optim.SGD(head.parameters())"], USES_HEAD, "`second` is a second optimizer"),
+        (["second = torch.optim.SGD(head.parameters())"], " run.backward(...\n+second.step()", "`second` is a second"),
         (["head.eval()"], USES_HEAD, "Otherwise freeze it"),
         ([], " run.backward(...\n+next(iter(adapters.parameters().values())).sum().backward()", "calls `backward`"),
     ],
-    ids=["second optimizer", "pretrained network", "own backward"],
+    ids=["second optimizer", "one apart from the loss", "pretrained network", "own backward"],
 )
 def test_what_could_work_in_release_0_1_gets_a_warning_there(edit, run, capsys, changes, rest, message):
     with pytest.raises(InputError, match=message):
@@ -134,6 +135,10 @@ def test_what_could_work_in_release_0_1_gets_a_warning_there(edit, run, capsys, 
 
     assert len(metrics(run(lora_edit(edit, True, changes, rest=rest), "released"))) == 2
     assert capsys.readouterr().err.count(message) == 1
+
+
+def test_an_optimizer_that_lies_unused_is_no_fault(edit, run):
+    assert len(metrics(run(lora_edit(edit, False, ["earlier = torch.optim.SGD(head.parameters())"], rest="")))) == 2
 
 
 def test_a_module_that_the_loss_does_not_use_is_named(edit, run, capsys):

@@ -185,7 +185,7 @@ def run_script(
     try:
         options = parse_options(options_class, description=description)
         if (seed := getattr(options, "seed", None)) is not None:
-            from accelerate.utils import set_seed  # the rest of this module needs no torch
+            from accelerate.utils import set_seed  # slow, and only needed here
 
             set_seed(~seed % 2**32)  # for what a script creates before its run, which seeds with other numbers
         main(options)

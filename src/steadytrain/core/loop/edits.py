@@ -1,5 +1,6 @@
 """Find what an edited script trains, or means to, without the run knowing: it would be neither saved nor resumed."""
 
+import functools
 import inspect
 import itertools
 import traceback
@@ -39,6 +40,8 @@ class EditWatch:
             trained = (parameter for parameter in self._optimized if parameter.requires_grad)
             self._hooks = [parameter.register_post_accumulate_grad_hook(self._on_gradient) for parameter in trained]
             self._hooks.append(self._optimizer.register_step_pre_hook(_refuse_own_step))
+            for name, other in self._other_optimizers():
+                self._hooks.append(other.register_step_pre_hook(functools.partial(self._on_other_optimizer, name)))
 
     def backward(self, run_pass: Callable[[Callable[[], Losses]], Losses], compute: Callable[[], Losses]) -> Losses:
         """Run the forward and backward pass of one batch."""
@@ -71,7 +74,9 @@ class EditWatch:
         reached = self._reached & self._optimized
         if can_see_gradients and reached and all(parameter.grad is None for parameter in reached):
             raise CallOrderError("The script clears the gradients before `run.update()`. Leave that to the run.")
-        self._look_for_second_optimizer()
+        for name, other in self._other_optimizers():
+            if (self._reached - self._known).intersection(optimized_parameters(other)):
+                self._on_other_optimizer(name, other)
         self._look_for_strangers()
         if self._steps == 1 and (idle := self._idle_roles()):
             warn(f"The loss of the first step does not depend on {first_few(idle)}, so that was not trained in it.")
@@ -100,15 +105,18 @@ class EditWatch:
             if added and added.lr not in (None, rates.get(parameter)):
                 raise CallOrderError(f"`weights.add` gives {name} another learning rate than the script's optimizer.")
 
-    def _look_for_second_optimizer(self) -> None:
-        for name, value in _script_variables():
-            is_other = isinstance(value, torch.optim.Optimizer) and value is not self._optimizer
-            if is_other and (theirs := set(optimized_parameters(value)) - self._known):
-                self._known |= theirs
-                self._doubt(
-                    f"`{name}` is a second optimizer, which the run neither saves, resumes nor keeps alike on several "
-                    f"devices. To train {_spelled(theirs)} with a learning rate of its own, {HOW_TO_ADD}."
-                )
+    def _other_optimizers(self) -> list[tuple[str, torch.optim.Optimizer]]:
+        found = ((name, value) for name, value in _script_variables() if isinstance(value, torch.optim.Optimizer))
+        return [(name, value) for name, value in found if value is not self._optimizer]
+
+    def _on_other_optimizer(self, name: str, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """One that lies unused, as after an earlier stage, never gets here."""
+        if theirs := set(optimized_parameters(optimizer)) - self._known:
+            self._known |= theirs
+            self._doubt(
+                f"`{name}` is a second optimizer, which the run neither saves, resumes nor keeps alike on several "
+                f"devices. To train {_spelled(theirs)} with a learning rate of its own, {HOW_TO_ADD}."
+            )
 
     def _look_for_strangers(self) -> None:
         if strangers := self._reached - self._known:
