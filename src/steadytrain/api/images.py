@@ -12,9 +12,10 @@ from steadytrain.diffusion.encoders.text import BlockwiseTextEncoder, CachedText
 from steadytrain.diffusion.encoders.vae import encode_safely
 from steadytrain.diffusion.export.finish import CardText, finish_image_run
 from steadytrain.diffusion.export.pipeline import ModelWeights, PipelineWeights
-from steadytrain.diffusion.families.family import Family, KohyaNames
+from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.families.flux import Flux1
 from steadytrain.diffusion.families.flux2_klein import Flux2Klein, Flux2KleinOptions
+from steadytrain.diffusion.families.kohya_names import KohyaNames
 from steadytrain.diffusion.families.qwen_image import QwenImage
 from steadytrain.diffusion.families.sd import SD
 from steadytrain.diffusion.families.sd3 import SD3, SD3Options

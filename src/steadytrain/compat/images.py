@@ -13,6 +13,7 @@ from PIL import Image
 from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import say
 from steadytrain.core.engine.optimizer import create_optimizer
+from steadytrain.core.errors import InputError
 from steadytrain.core.loop.losses import LossFunction
 from steadytrain.core.loop.run import Run
 from steadytrain.core.lora.adapters import Adapters
@@ -35,6 +36,7 @@ from steadytrain.diffusion.encoders.text import (
 from steadytrain.diffusion.export.kohya import export_adapter
 from steadytrain.diffusion.export.pipeline import PipelineWeights
 from steadytrain.diffusion.families.family import Family, require_input_channels
+from steadytrain.diffusion.families.sample_settings import SampleSettings
 from steadytrain.diffusion.families.sd import SD
 from steadytrain.diffusion.families.sd3 import SD3, SD3Options, join_sd3_text, numbered_blocks
 from steadytrain.diffusion.families.sdxl import SDXL
@@ -252,6 +254,9 @@ class PainterValidator(Validator):
     ) -> None:
         super().__init__(run, data, loss_of, self, shown_weights)
         self._painter = painter
+        for name, value in SampleSettings.of_validation(run.options)._asdict().items():
+            if value is not None:
+                raise InputError(f"--validation_{name} needs a script of release 0.2 or later. Drop it, or use one.")
 
     def generate(self, prompt: str, seeds: Sequence[int], steps: int) -> list[Image.Image]:
         return self._painter.paint(prompt, seeds, steps)

@@ -96,6 +96,11 @@ class ValidationOptions(BaseOptions):
     validation_epochs: int = option(1, "Epochs between rounds of sample images; with 0, only the last is made.")
     validation_steps: int | None = option(None, "Steps between those rounds; replaces the epochs.", at_least=1)
     validation_inference_steps: int = option(30, "Denoising steps for each sample image.", at_least=1, at_most=10_000)
+    validation_negative_prompt: str | None = option(None, "What guidance steers the sample images away from.")
+    validation_guidance_scale: float | None = option(None, "Their guidance; else the pipeline's default.", at_least=0)
+    validation_width: int | None = option(None, "Their width. One side alone gives a square.", above=0, at_most=16384)
+    validation_height: int | None = option(None, "Their height.", above=0, at_most=16384)
+    validation_at_start: bool = option(False, "Also draw them before the first step, to compare with the base model.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -105,7 +110,8 @@ class ValidationOptions(BaseOptions):
             self.note_unused("without --eval_fraction", "eval_split")
         if not self.sample_prompts and not self.final_prompts:
             unused = ("num_validation_images", "validation_epochs", "validation_steps", "validation_inference_steps")
-            self.note_unused("without --validation_prompt", *unused)
+            settings = ("negative_prompt", "guidance_scale", "width", "height", "at_start")
+            self.note_unused("without --validation_prompt", *unused, *(f"validation_{name}" for name in settings))
         elif self.validation_steps:
             self.note_unused("beside --validation_steps", "validation_epochs")
         elif self.validation_epochs < 0:

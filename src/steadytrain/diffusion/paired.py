@@ -11,6 +11,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.diffusion.data.crops import choose_view
 from steadytrain.diffusion.data.decode import BadImageError, decode_image
 from steadytrain.diffusion.families.family import Family
+from steadytrain.diffusion.families.sample_settings import SampleSettings
 from steadytrain.diffusion.options import TextToImageOptions
 
 
@@ -45,7 +46,10 @@ class PairedImageOptions(TextToImageOptions):
 
 
 def open_validation_images(model: Family) -> list[Image.Image]:
-    """Read `--validation_image`: one for each prompt, cropped in the middle to the training size nearest in shape."""
+    """Read `--validation_image`: one for each prompt, cropped in the middle to the samples' size.
+
+    Without one, that is the training size nearest in shape.
+    """
     options: PairedImageOptions = model.options
     red, green, blue, *_ = ImageColor.getrgb(options.background_color)
     images = []
@@ -58,5 +62,6 @@ def open_validation_images(model: Family) -> list[Image.Image]:
             (abs(math.log(width / height * image.height / image.width)), (width, height))
             for width, height in model.training_sizes(options)
         )
+        size = SampleSettings.of_validation(options).size or size
         images.append(choose_view(image.size, size, None, False).render(image, options.image_interpolation_mode))
     return images * (len(options.sample_prompts) if len(images) == 1 else 1)

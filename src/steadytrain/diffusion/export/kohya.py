@@ -15,7 +15,8 @@ from steadytrain.core.console import first_few, warn
 from steadytrain.core.errors import InputError, NumericalError
 from steadytrain.core.files import write_atomically
 from steadytrain.core.lora.format import AdapterFile, read_adapter
-from steadytrain.diffusion.families.family import Family, KohyaNames
+from steadytrain.diffusion.families.family import Family
+from steadytrain.diffusion.families.kohya_names import KohyaNames
 
 
 def kohya_file_name(folder: Path) -> str:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from PIL import Image
@@ -34,20 +34,13 @@ from steadytrain.diffusion.data.crops import Size
 from steadytrain.diffusion.data.splits import ImageData, training_sizes
 from steadytrain.diffusion.encoders.latents import CachedVAE, LatentSpace
 from steadytrain.diffusion.encoders.text import BlockwiseTextEncoder, CachedTextEncoder, Encoded, encode_captions_ahead
+from steadytrain.diffusion.families.kohya_names import KohyaNames
+from steadytrain.diffusion.families.sample_settings import SampleSettings, stock_arguments
 from steadytrain.diffusion.options import BaseModelOptions, ImageOptions
 from steadytrain.diffusion.pretrained.pipeline import MODEL_FLAG, PretrainedPipeline, import_pipeline_class
 from steadytrain.diffusion.pretrained.placement import load_frozen, load_trainable
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout, convert_single_file, single_file_keys
 from steadytrain.diffusion.pretrained.widening import widen_input, with_extra_input
-
-
-class KohyaNames(NamedTuple):
-    """How ComfyUI and A1111 know a family's adapter."""
-
-    prefixes: dict[str, str]  # by role
-    header: dict[str, str]  # A1111 hides adapters of another family than the loaded model
-    caveat: str | None = None
-    keeps_names: bool = False  # diffusers' own, with the scale multiplied in, as ComfyUI reads no alpha from a header
 
 
 class Family(ABC):
@@ -64,6 +57,7 @@ class Family(ABC):
     clip_roles: ClassVar[tuple[str, ...]] = ()  # those of them that can be adapted
     lora_layers: ClassVar[tuple[str, ...]]
     input_layer: ClassVar[str | None] = None  # the convolution that takes the latents; None: it cannot be widened
+    unguided_scale: ClassVar[float] = 1  # the guidance at which the pipeline reads no negative prompt
     options_class: ClassVar[type[BaseModelOptions]] = BaseModelOptions
     single_file: ClassVar[SingleFileLayout | None] = None  # None: single files are refused
 
@@ -80,6 +74,7 @@ class Family(ABC):
         require_input_channels(self.pipeline, self.input_channels(), extra_channels)
         self.scheduler = self.noise_scheduler()
         self.adapted_encoders: tuple[str, ...] = ()
+        self.sample_arguments = stock_arguments(self, SampleSettings.of_validation(options), "--validation_")
         runtime.family = self.name
         runtime.prediction_type = self.scheduler.config.get("prediction_type", "flow")
 
@@ -139,6 +134,10 @@ class Family(ABC):
         """Return the stock pipeline's arguments. It keeps its latents in the precision of the embeddings."""
         negative = {f"negative_{name}": value for name, value in self.unconditional(len(captions)).items()}
         return {name: value.float() for name, value in (self.encode_text(captions) | negative).items()}
+
+    def guidance_argument(self, has_negative_prompt: bool) -> str | None:
+        """Name the stock pipeline's argument for the strength of guidance. None: the model takes none."""
+        return "guidance_scale"
 
     def generated_latents(self, output: Tensor, arguments: Mapping[str, Any]) -> Tensor:
         """Bring what the stock pipeline gave for these arguments into the convention."""
@@ -244,10 +243,10 @@ class Family(ABC):
         return self.vae.decode_latents(latents)
 
     def generate(self, prompt: str, seeds: Sequence[int], steps: int, **arguments: Any) -> list[Image.Image]:
-        """Generate one image a seed. `arguments` go to the stock pipeline, such as `guidance_scale` or `width`."""
+        """Generate one image a seed. `arguments` go to the stock pipeline, and win over the validation flags."""
         denoiser = vars(self).get("denoiser") or self.load_denoiser()
         with autocast_to(self.runtime.dtype, self.runtime.device):
-            return self.generate_with(denoiser, prompt, seeds, steps, **arguments)
+            return self.generate_with(denoiser, prompt, seeds, steps, **self.sample_arguments | arguments)
 
     @stage("generating images")
     @torch.no_grad()
@@ -276,6 +275,9 @@ class Family(ABC):
                 "height": extra_input.shape[2] * downscale,
                 "width": extra_input.shape[3] * downscale,
             } | arguments
+        if (negative := arguments.pop("negative_prompt", None)) is not None:
+            encoded = self.generation_arguments([negative] * len(seeds)).items()
+            arguments |= {f"negative_{key}": item for key, item in encoded if key.startswith(("prompt", "pooled"))}
         arguments = self.generation_arguments([prompt] * len(seeds)) | arguments
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]  # as a user of the stock pipeline would
         with contextlib.nullcontext() if extra_input is None else with_extra_input(denoiser, extra_input):

@@ -17,7 +17,8 @@ from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
 from steadytrain.core.lora.format import AdapterFile
 from steadytrain.diffusion.data.batch import ImageBatch
-from steadytrain.diffusion.families.family import Family, KohyaNames
+from steadytrain.diffusion.families.family import Family
+from steadytrain.diffusion.families.kohya_names import KohyaNames
 from steadytrain.diffusion.options import BaseModelOptions
 
 PATCH_SIDE = 2

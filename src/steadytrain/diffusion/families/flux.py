@@ -27,6 +27,10 @@ class Flux1(FlowFamily):
     def has_guidance_input(self) -> bool:
         return bool(self.config.get("guidance_embeds"))
 
+    def guidance_argument(self, has_negative_prompt: bool) -> str:
+        """The guidance input stands for a second pass of the model, and only a real one reads a negative prompt."""
+        return "guidance_scale" if self.has_guidance_input() and not has_negative_prompt else "true_cfg_scale"
+
     def text_encoders(self) -> list[CachedTextEncoder]:
         t5 = self.t5_encoder("text_encoder_2", self.options.max_sequence_length)
         return [t5, self.text_encoder("text_encoder", pooled_vector)]

@@ -132,6 +132,9 @@ class Flux2Klein(FlowFamily):
         vae = SimpleNamespace(bn=neutral, config=config, __module__=__name__)
         return {"vae": vae, "is_distilled": self.pipeline.index.get("is_distilled", False)}
 
+    def guidance_argument(self, has_negative_prompt: bool) -> str | None:
+        return None if self.pipeline.index.get("is_distilled") else "guidance_scale"
+
     def generation_arguments(self, captions: Sequence[str]) -> dict[str, Any]:
         unguided = {"guidance_scale": 1.0} if self.pipeline.index.get("is_distilled") else {}
         return super().generation_arguments(captions) | unguided

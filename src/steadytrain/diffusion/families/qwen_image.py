@@ -100,6 +100,9 @@ class QwenImage(FlowFamily):
         arguments = super().generation_arguments(captions)
         return {name: value.bool() if name.endswith("_mask") else value for name, value in arguments.items()}
 
+    def guidance_argument(self, has_negative_prompt: bool) -> str:
+        return "true_cfg_scale"
+
     def idle_layers(self) -> dict[str, list[str]]:
         """The last block's text tokens are only attended to."""
         last = f"transformer_blocks.{self.config['num_layers'] - 1}"

@@ -11,7 +11,8 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.lora.format import AdapterFile
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.text import CachedTextEncoder, final_states
-from steadytrain.diffusion.families.family import Family, KohyaNames
+from steadytrain.diffusion.families.family import Family
+from steadytrain.diffusion.families.kohya_names import KohyaNames
 from steadytrain.diffusion.objectives import ONLY_DDPM_SCHEDULES, load_noise_scheduler
 from steadytrain.diffusion.options import DenoisingModelOptions
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout

@@ -23,7 +23,8 @@ from steadytrain.diffusion.encoders.text import (
     Encoded,
     penultimate_states_and_pooled,
 )
-from steadytrain.diffusion.families.family import Family, KohyaNames
+from steadytrain.diffusion.families.family import Family
+from steadytrain.diffusion.families.kohya_names import KohyaNames
 from steadytrain.diffusion.families.sd3_rescue import CLIP_ROLES, has_misplaced_encoder, rescue_text_encoders
 from steadytrain.diffusion.options import BaseModelOptions
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout

@@ -14,7 +14,7 @@ from steadytrain.core.lora.format import AdapterFile
 from steadytrain.core.models.transfer import to_device
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.text import CachedTextEncoder, penultimate_states, penultimate_states_and_pooled
-from steadytrain.diffusion.families.family import KohyaNames
+from steadytrain.diffusion.families.kohya_names import KohyaNames
 from steadytrain.diffusion.families.sd import SD, declared_objective, outgrows_sd
 from steadytrain.diffusion.options import DenoisingModelOptions
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout

@@ -21,6 +21,7 @@ class ZImage(FlowFamily):
     name, title, script = "z_image", "Z-Image", "train_dreambooth_lora_z_image.py"
     pipeline_class, denoiser_class = "ZImagePipeline", "ZImageTransformer2DModel"
     oldest_diffusers = (0, 36)
+    unguided_scale = 0
     text_encoder_roles = ("text_encoder",)
     lora_layers = ("to_q", "to_k", "to_v", "to_out.0")
 

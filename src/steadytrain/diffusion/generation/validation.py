@@ -62,7 +62,7 @@ class Validator:
         else:
             every = options.validation_epochs
             samples_due = bool(every) and run.ended_epoch is not None and run.ended_epoch % every == 0
-        if samples_due and run.step > self._first_step:
+        if (samples_due and run.step > self._first_step) or (run.step == 0 and options.validation_at_start):
             self._generate_samples("validation", options.sample_prompts)
 
     def finish(self) -> list[tuple[str, str]]:

@@ -1,0 +1,65 @@
+"""What a user may choose of a sample, and how each family's stock pipeline is told."""
+
+import inspect
+import math
+from typing import Any, NamedTuple, Self
+
+from steadytrain.core.errors import InputError
+from steadytrain.diffusion.pretrained.pipeline import import_pipeline_class
+
+SAMPLE_SIDE_MULTIPLE = 8  # the UNet pipelines insist on it, whatever their VAE
+
+
+class SampleSettings(NamedTuple):
+    """None leaves a setting to the model. The flags are these names behind a prefix."""
+
+    negative_prompt: str | None = None
+    guidance_scale: float | None = None
+    width: int | None = None
+    height: int | None = None
+
+    @classmethod
+    def of_validation(cls, options: Any) -> Self:
+        return cls(*(getattr(options, f"validation_{name}", None) for name in cls._fields))
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """One side alone gives a square."""
+        side = self.width or self.height
+        return (self.width or side, self.height or side) if side else None
+
+
+def stock_arguments(model: Any, settings: SampleSettings, prefix: str) -> dict[str, Any]:
+    """Return a family's arguments for `generate`. What its pipeline would pass over or change is refused."""
+    return _guidance_arguments(model, settings, prefix) | _size_arguments(model, settings, prefix)
+
+
+def _guidance_arguments(model: Any, settings: SampleSettings, prefix: str) -> dict[str, Any]:
+    negative, scale = settings.negative_prompt, settings.guidance_scale
+    if negative is None and scale is None:
+        return {}
+    if (name := model.guidance_argument(negative is not None)) is None:
+        flag = prefix + ("guidance_scale" if negative is None else "negative_prompt")
+        raise InputError(f"{flag}: this model is distilled to draw without guidance. Drop the flag.")
+    if scale is None:
+        scale = inspect.signature(import_pipeline_class(model.pipeline_class).__call__).parameters[name].default
+    if negative is None:
+        return {name: scale}
+    if scale <= model.unguided_scale:
+        raise InputError(
+            f"{prefix}negative_prompt acts on {model.title} only with {prefix}guidance_scale above "
+            f"{model.unguided_scale}. Give one."
+        )
+    return {name: scale, "negative_prompt": negative}
+
+
+def _size_arguments(model: Any, settings: SampleSettings, prefix: str) -> dict[str, int]:
+    patch, most_tokens = model.token_grid(model.pipeline.config(model.denoiser_role))
+    token = model.space.downscale * patch
+    multiple = math.lcm(token, SAMPLE_SIDE_MULTIPLE)
+    for name, side in (("width", settings.width), ("height", settings.height)):
+        if side and side % multiple:
+            raise InputError(f"{prefix}{name} must be a multiple of {multiple} for this model, not {side}.")
+        if side and most_tokens and side > most_tokens * token:
+            raise InputError(f"{prefix}{name} must be at most {most_tokens * token} for this model, not {side}.")
+    return dict(zip(("width", "height"), settings.size, strict=True)) if settings.size else {}
