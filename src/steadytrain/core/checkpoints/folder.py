@@ -31,6 +31,7 @@ CHECKPOINT_NAME = re.compile(r"checkpoint-([0-9]+)(-epoch-[0-9]+)?")
 # The state after a run's last step. Tools count the folders that have "checkpoint" in their names.
 LAST_STATE_NAME = re.compile(r"last-state-([0-9]+)")
 SAMPLES_NAME = re.compile(r"step-([0-9]{6,})\b")
+BEST_FOLDER = "best"
 EARLIER_RUNS = "earlier-runs"
 OPTIONS_FILE = "options.json"
 
@@ -94,9 +95,12 @@ class OutputFolder:
 
     def result(self) -> Checkpoint | None:
         """Return the result that an earlier run left here, if it is whole."""
-        with contextlib.suppress(DamagedCheckpointError):
-            return open_checkpoint(self.path) if (self.path / MANIFEST_NAME).exists() else None
-        return None
+        return _whole_result(self.path)
+
+    def best(self) -> Manifest | None:
+        """Return the manifest of the best weights, if they are whole."""
+        kept = _whole_result(self.path / BEST_FOLDER)
+        return kept.manifest if kept else None
 
     def holds(self, checkpoint: Checkpoint) -> bool:
         return self.path.resolve() in (checkpoint.path.absolute().parent.resolve(), checkpoint.path.resolve())
@@ -127,6 +131,24 @@ class OutputFolder:
         if result and will_train:
             (self.path / MANIFEST_NAME).unlink()
 
+    def rewind_best(self, start: Checkpoint | None, keeps_best: bool) -> None:
+        """Make the best weights what they were where the run starts."""
+        place, kept = self.path / BEST_FOLDER, self.best()
+        if kept and start and self.holds(start) and kept.step <= start.step:
+            return
+        if kept or (keeps_best and place.exists()):
+            self.archive_best()
+        if keeps_best and start:
+            with self._staged("the best weights"):
+                if _link_result(start.path / BEST_FOLDER, self._staging):
+                    self._staging.rename(place)
+
+    def archive_best(self) -> None:
+        if (self._archive / BEST_FOLDER).exists():
+            del self._archive  # the next number serves
+        (self.path / BEST_FOLDER).rename(self._archive / BEST_FOLDER)
+        say(f"{self._archive} keeps the earlier {BEST_FOLDER}/.")
+
     make_way = archive_superseded  # its name in 0.1
 
     def add_checkpoint(self, write: Callable[[Path], None], manifest: Manifest) -> Path:
@@ -136,17 +158,20 @@ class OutputFolder:
         return self._add_state(f"last-state-{manifest.step}", write, manifest)
 
     def add_result(self, write: Callable[[Path], None], manifest: Manifest) -> Manifest:
-        """Put the result's files in place one by one, each whole, and the manifest last."""
         with self._staged("the result"):
             write(self._staging)
             manifest = seal_folder(self._staging, manifest)
             if self._is_foreign and (in_the_way := [name for name in manifest.files if (self.path / name).exists()]):
                 self._keep_copies(in_the_way)
                 say(f"{self._archive} keeps the earlier {first_few(in_the_way)}.")
-            for name in (*manifest.files, MANIFEST_NAME):
-                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                (self._staging / name).replace(self.path / name)
-            flush_to_disk(self.path)
+            self._put_in_place(manifest, self.path)
+        return manifest
+
+    def add_best(self, write: Callable[[Path], None], manifest: Manifest) -> Manifest:
+        with self._staged("the best weights"):
+            write(self._staging)
+            manifest = seal_folder(self._staging, manifest)
+            self._put_in_place(manifest, self.path / BEST_FOLDER)
         return manifest
 
     def prune(self, keep: int | None, protected: Collection[str]) -> None:
@@ -167,9 +192,18 @@ class OutputFolder:
         with self._staged(name):
             write(self._staging)
             seal_folder(self._staging, manifest)
+            if manifest.options.get("keep_best"):  # later steps replace them, and a run may go back to this one
+                _link_result(self.path / BEST_FOLDER, self._staging / BEST_FOLDER)
             self._staging.rename(self.path / name)
             flush_to_disk(self.path)
         return self.path / name
+
+    def _put_in_place(self, manifest: Manifest, place: Path) -> None:
+        """Move the staged files one by one, each whole, and the manifest last."""
+        for name in (*manifest.files, MANIFEST_NAME):
+            (place / name).parent.mkdir(parents=True, exist_ok=True)
+            (self._staging / name).replace(place / name)
+        flush_to_disk(place)
 
     def _rehearse_saving(self) -> None:
         """Do now what a checkpoint will: some mounted drives cannot rename a folder, or replace a file."""
@@ -211,6 +245,20 @@ class OutputFolder:
             ) from error
         finally:
             remove_tree(self._staging)
+
+
+def _whole_result(folder: Path) -> Checkpoint | None:
+    with contextlib.suppress(DamagedCheckpointError):
+        return open_checkpoint(folder) if (folder / MANIFEST_NAME).exists() else None
+    return None
+
+
+def _link_result(source: Path, destination: Path) -> bool:
+    with contextlib.suppress(DamagedCheckpointError):
+        for name in (*read_manifest(source).files, MANIFEST_NAME):
+            _link_or_copy(source / name, destination / name)
+        return True
+    return False
 
 
 def _link_or_copy(source: Path, destination: Path) -> None:

@@ -47,6 +47,12 @@ class Checkpointer:
                 manifest = self._manifest(state)
                 self.result = self._ranks.on_main(lambda: self._folder.add_result(state.write_result, manifest))
 
+    @stage("saving the best weights")
+    def save_best(self, state: TrainingState) -> Manifest:
+        with state.engine.full_precision():
+            manifest = self._manifest(state)
+            return self._ranks.on_main(lambda: self._folder.add_best(state.write_result, manifest))
+
     @stage("saving the last state")
     def save_last_state(self, state: TrainingState) -> None:
         """Let a finished run be extended. The result is safe by now, so a failure here is worth only a warning."""

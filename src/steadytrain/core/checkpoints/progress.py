@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from steadytrain.core.checkpoints.evaluations import Evaluations
 from steadytrain.core.checkpoints.format import SEEN_FILE, Checkpoint, Manifest
 from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import say
@@ -29,11 +30,13 @@ class Progress:
         self.skipped_steps = 0
         self.records: dict[str, Any] = {}  # facts that the manifest keeps among the options
         self._earlier = resumed.manifest if resumed else None
+        self.evaluations = Evaluations.from_records(self._earlier.options if self._earlier else {})
         if resumed and (manifest := resumed.manifest):
             self.position, self.skipped_steps = Position(manifest.epoch, manifest.offset), manifest.skipped_steps
             if manifest.offset and resumed.has_optimizer:
                 self._rejoin_epoch(resumed.path, manifest)
-        if resumed and not resumed.has_optimizer:  # the result of a finished run
+        # The result of a finished run, or the state of one that has stopped early.
+        if resumed and (not resumed.has_optimizer or self.evaluations.exhaust(options.early_stopping_patience)):
             self.total_steps = self.step
         elif options.max_train_steps is None:
             self.total_steps = self.step + self.plan.steps_between(self.position, options.num_train_epochs)
@@ -68,7 +71,7 @@ class Progress:
             skipped_steps=self.skipped_steps,
             seed=self.plan.seed,
             parameters=parameters,
-            options=self.description(),
+            options=self.description() | self.evaluations.as_records(),
             protected=protected,
         )
 
@@ -100,6 +103,8 @@ class Progress:
 
 def reaches_the_end(manifest: Manifest, options: RunOptions) -> bool:
     """Tell whether a run that stood there has done all that the options ask for."""
+    if Evaluations.from_records(manifest.options).exhaust(options.early_stopping_patience):
+        return True
     if options.max_train_steps is None:
         return manifest.epoch + manifest.offset / manifest.samples >= options.num_train_epochs
     return manifest.step >= options.max_train_steps

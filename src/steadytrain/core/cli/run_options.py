@@ -156,6 +156,26 @@ class OutputOptions(CacheOptions):
 
 
 @dataclass(kw_only=True)
+class BestStepOptions(BaseOptions):
+    """Choosing the result."""
+
+    keep_best: bool = option(False, "Keep the weights with the lowest eval_loss in the output folder's best/.")
+    early_stopping_patience: int | None = option(
+        None, "End the run after this many evaluations in a row without a lower eval_loss.", at_least=1
+    )
+
+    @property
+    def watches_eval_loss(self) -> bool:
+        return self.keep_best or self.early_stopping_patience is not None
+
+    def require_evaluations(self, remedy: str) -> None:
+        """Call this for a run that will measure no eval_loss."""
+        if self.watches_eval_loss:
+            flag = self.flag("keep_best" if self.keep_best else "early_stopping_patience")
+            raise InputError(f"{flag} goes by eval_loss, which this run does not measure. {remedy}")
+
+
+@dataclass(kw_only=True)
 class TrackingOptions(BaseOptions):
     """Tracking."""
 
@@ -208,7 +228,9 @@ class MachineOptions(CacheOptions):
 
 
 @dataclass(kw_only=True)
-class RunOptions(MachineOptions, TrackingOptions, OutputOptions, OptimizerOptions, LengthOptions, TextFileOptions):
+class RunOptions(
+    MachineOptions, TrackingOptions, BestStepOptions, OutputOptions, OptimizerOptions, LengthOptions, TextFileOptions
+):
     """Everything that `Run` reads."""
 
     # Fields that are worth a try after running out of memory, and how to set them.

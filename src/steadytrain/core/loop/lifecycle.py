@@ -22,6 +22,7 @@ from steadytrain.core.engine.accelerator import (
 from steadytrain.core.engine.ranks import Ranks
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import NumericalError, OutOfTime, import_extra, set_by
+from steadytrain.core.loop.best import BestStep
 from steadytrain.core.loop.resolve import resolve_options
 from steadytrain.core.loop.stopping import StopSignals, TimeLimit
 from steadytrain.core.models.precision import COMPUTE_DTYPES
@@ -45,6 +46,7 @@ class RunLifecycle:
     trackers: Trackers = set_by(ENTERING_THE_RUN)
     progress: Progress = set_by("run.plan(samples)")
     state: TrainingState = set_by("run.prepare(weights, optimizer)")
+    _best: BestStep = set_by("run.prepare(weights, optimizer)")
     _reporter: Reporter = set_by(ENTERING_THE_RUN)
 
     def __init__(self, options: RunOptions) -> None:
@@ -97,6 +99,8 @@ class RunLifecycle:
                     warn(f"The steps after {self.checkpoints.saved_step} could not be saved. {failure}")
             if self.checkpoints.result and not isinstance(error, NumericalError):
                 self.checkpoints.prune()
+        if "_best" in vars(self):
+            self._best.announce()
         if is_clean := error is None or isinstance(error, OutOfTime):
             self.accelerator.end_training()
         return is_clean
@@ -152,6 +156,8 @@ class RunLifecycle:
         self._folder.archive_superseded(
             self.step if ours else -1, self.progress.total_steps, self._reporter.metrics.path
         )
+        if self.progress.steps_left or not ours:
+            self._folder.rewind_best(self.resumed, self.options.keep_best)
         self._reporter.start(self.progress, keep_history=ours)
 
     @property

@@ -21,6 +21,7 @@ from steadytrain.core.engine.accelerator import (
 )
 from steadytrain.core.engine.optimizer import create_optimizer
 from steadytrain.core.errors import CallOrderError, InputError, NumericalError, Stopped, set_by
+from steadytrain.core.loop.best import BestStep
 from steadytrain.core.loop.edits import EditWatch
 from steadytrain.core.loop.lifecycle import RunLifecycle
 from steadytrain.core.loop.loader import load_steps
@@ -123,6 +124,7 @@ class Run(RunLifecycle):
         if self.resumed and self.finished:
             say(f"The run has already reached step {self.step}; there is nothing left to train.")
         self.ranks.on_main(self._claim_folder)
+        self._best = BestStep(state, self.checkpoints, self._folder, self.ranks)
         self._is_whole = True
 
     @property
@@ -244,6 +246,7 @@ class Run(RunLifecycle):
     ) -> dict[str, float]:
         """Return the mean losses over `samples`, as `eval_loss` and so on. Every call draws the same numbers."""
         samples, parts = as_samples(samples), []
+        self._best.measures_on(samples)
         draws = [Draw(index, derive_seed("evaluation", index)) for index in range(len(samples))]
         with self.evaluating():
             for part in self.paced(split_step(samples, draws, batch_size)[self.ranks.index :: self.ranks.count]):
@@ -253,8 +256,14 @@ class Run(RunLifecycle):
         return {f"eval_{name}": value for name, value in mean_losses(self.ranks.gather(loss_sums(parts))).items()}
 
     def log(self, values: Mapping[str, float]) -> None:
-        """Add a row for the present step to metrics.jsonl and the trackers."""
+        """Add a row for the present step to metrics.jsonl and the trackers.
+
+        `--keep_best` and `--early_stopping_patience` go by its `eval_loss`. With them, all ranks must call.
+        """
+        if "_best" not in vars(self) or not (values := self._best.unlogged(values)):
+            return
         self._reporter.evaluated(self.step, values)
+        self._best.evaluated(values)
         # Earlier, the next step would tell whether the model is at fault.
         if self.finished and not math.isfinite(loss := values.get("eval_loss", 0)):
             raise NumericalError(

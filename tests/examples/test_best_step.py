@@ -1,0 +1,114 @@
+"""`--keep_best`, `--early_stopping_patience`, and the line that names the best step."""
+
+import json
+import math
+import shutil
+
+import pytest
+from PIL import Image
+
+from steadytrain.core.checkpoints.evaluations import Evaluations
+from steadytrain.core.checkpoints.format import open_checkpoint
+from steadytrain.core.errors import InputError
+from steadytrain.core.loop.run import Run
+from tests.support.training import assert_identical, checkpoint_names, metrics
+
+# Step 3 sets no record, step 4 does, and steps 5 to 7 do not. A patience of 3 thus never sees step 9.
+CURVE = [0.9, 0.7, 0.6, 0.65, 0.5, 0.5, math.nan, 0.55, 0.6, 0.1, 0.2]
+STEPS = {"max_train_steps": 10, "eval_steps": 1, "checkpointing_steps": 1}
+WATCHED = STEPS | {"keep_best": True, "early_stopping_patience": 3}
+
+
+@pytest.fixture
+def curved(train, pictures, monkeypatch):
+    """Train for real, but report a known curve."""
+    evaluate = Run.evaluate
+    monkeypatch.setattr(Run, "evaluate", lambda run, *rest: evaluate(run, *rest) | {"eval_loss": CURVE[run.step]})
+    return lambda name="out", **changes: train("lora", name, **{"eval_data_dir": pictures} | changes)
+
+
+def best_step(output):
+    return open_checkpoint(output / "best").step
+
+
+def evaluated_steps(output):
+    rows = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
+    return [row["step"] for row in rows if "eval_loss" in row]
+
+
+def test_a_run_stops_and_keeps_its_best_however_it_is_resumed(curved, capsys, tmp_path):
+    whole = curved("whole", **WATCHED)
+
+    assert evaluated_steps(whole) == list(range(8))
+    assert_identical(whole / "best", whole / "checkpoint-4")
+    assert_identical(whole, whole / "checkpoint-7")
+    last_line = capsys.readouterr().out.splitlines()[-1]
+    assert last_line == f"The best step is 4, with eval_loss 0.5000. Its weights are in {whole / 'best'}."
+
+    for step in (4, 6):  # before the best was measured, and with some patience used up; in a folder with no history
+        moved = shutil.copytree(whole / f"checkpoint-{step}", tmp_path / f"moved-{step}")
+        resumed = curved(f"from-{step}", **WATCHED, resume_from_checkpoint=moved)
+        assert max(metrics(resumed)) == 7
+        assert_identical(resumed / "best", whole / "best")
+
+    before = {path: path.read_bytes() for path in whole.rglob("*") if path.is_file()}
+    curved("whole", **WATCHED, resume_from_checkpoint="latest")
+    assert "nothing left to train" in capsys.readouterr().out
+    assert {path: path.read_bytes() for path in whole.rglob("*") if path.is_file()} == before
+
+    curved("whole", **WATCHED | {"early_stopping_patience": 5}, resume_from_checkpoint="latest")
+    assert (best_step(whole), evaluated_steps(whole)) == (9, list(range(11)))
+
+    curved("whole", **WATCHED | {"max_train_steps": 7}, resume_from_checkpoint="checkpoint-6")
+    assert_identical(whole / "best", whole / "checkpoint-4")
+    assert [best_step(path.parent) for path in whole.glob("earlier-runs/*/best")] == [9]
+
+
+def test_pruning_spares_the_best_and_the_last_line_says_where_it_is(curved, capsys):
+    pruned = STEPS | {"max_train_steps": 5, "checkpoints_total_limit": 1}
+    output = curved(**pruned, keep_best=True)
+    assert (checkpoint_names(output), best_step(output)) == ({"checkpoint-5"}, 4)
+
+    curved(**pruned)
+    assert not (output / "best").exists()
+    assert capsys.readouterr().out.endswith("0.5000. Its weights were not kept; --keep_best would keep them.\n")
+
+
+def test_the_best_of_a_whole_model_is_a_pipeline_with_the_ema(train, pictures):
+    settings = {"eval_data_dir": pictures, "use_ema": True, "learning_rate": 1e-4, "max_train_steps": 4}
+    output = train("full", **settings, keep_best=True, train_batch_size=4)
+    losses = metrics(output, "eval_loss")
+    step = min(losses, key=losses.get)
+
+    assert len(losses) > 2, "without --eval_steps, each epoch is evaluated"
+    assert best_step(output) == step > 0
+    assert (output / "best/model_index.json").exists()
+    assert_identical(
+        output / "best", train("full", "short", **settings | {"max_train_steps": step}, train_batch_size=4)
+    )
+
+
+def test_losses_on_other_held_out_data_are_not_compared(curved, pictures, tmp_path, capsys):
+    held_out = shutil.copytree(pictures, tmp_path / "held-out")
+    output = curved(**WATCHED | {"max_train_steps": 7}, eval_data_dir=held_out, checkpoints_total_limit=1)
+    Image.new("RGB", (32, 32), "red").save(min(held_out.glob("*.png")))
+
+    curved(**STEPS | {"max_train_steps": 8}, keep_best=True, eval_data_dir=held_out, resume_from_checkpoint="latest")
+
+    assert "The held-out data has changed" in capsys.readouterr().out
+    assert best_step(output) == 7
+
+
+@pytest.mark.parametrize("flag", [{"keep_best": True}, {"early_stopping_patience": 2}])
+def test_a_run_that_measures_nothing_is_refused(train, flag):
+    with pytest.raises(InputError, match=f"--{next(iter(flag))} goes by eval_loss.*--eval_fraction"):
+        train(**flag)
+
+
+def test_the_record_is_strict_json_and_keeps_the_count():
+    evaluations = Evaluations()
+    for step, loss in enumerate(CURVE[:8]):
+        evaluations.add(step, loss)
+    read = Evaluations.from_records(json.loads(json.dumps(evaluations.as_records(), allow_nan=False)))
+
+    assert (read.best_step, read.exhaust(3), read.exhaust(4), read.exhaust(None)) == (4, True, False, False)
