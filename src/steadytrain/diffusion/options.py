@@ -8,7 +8,7 @@ from PIL import ImageColor
 
 from steadytrain.core.cli.options import BaseOptions, option
 from steadytrain.core.cli.run_options import AdapterOptions, CacheOptions, RunOptions
-from steadytrain.core.console import say
+from steadytrain.core.console import say, warn
 from steadytrain.core.errors import InputError
 
 INTERPOLATIONS = ("bicubic", "bilinear", "box", "hamming", "lanczos", "nearest", "nearest_exact")
@@ -149,6 +149,11 @@ class ImageOptions(ValidationOptions, RunOptions, ImageDataOptions, BaseModelOpt
         if self.dry_run:
             self.note_unused("in a dry run", "push_to_hub")
             self.push_to_hub = False
+        if not (self.eval_data_dir or self.eval_fraction):
+            if not self.eval_steps:
+                self.require_evaluations("Hold some images out with --eval_fraction or --eval_data_dir.")
+            elif self.watches_eval_loss:
+                warn("The best step is chosen on training images, which hide overfitting. Add --eval_fraction 0.1.")
 
 
 @dataclass(kw_only=True)

@@ -55,7 +55,8 @@ class Validator:
         run, options = self._run, self._options
         if run.finished or run.out_of_time:
             return
-        if run.step == 0 or run.due(options.eval_steps):
+        by_epoch = options.watches_eval_loss and not options.eval_steps and run.ended_epoch is not None
+        if run.step == 0 or run.due(options.eval_steps) or by_epoch:
             self._measure_loss()
         if options.validation_steps:
             samples_due = run.due(options.validation_steps)
