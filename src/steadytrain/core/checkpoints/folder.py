@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import itertools
-import re
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
@@ -13,7 +12,6 @@ import torch
 from safetensors import SafetensorError
 
 from steadytrain.core.checkpoints.format import (
-    MANIFEST_NAME,
     Checkpoint,
     DamagedCheckpointError,
     Manifest,
@@ -21,19 +19,20 @@ from steadytrain.core.checkpoints.format import (
     read_manifest,
     seal_folder,
 )
+from steadytrain.core.checkpoints.names import (
+    BEST_FOLDER,
+    CHECKPOINT_NAME,
+    EARLIER_RUNS,
+    LAST_STATE_NAME,
+    MANIFEST_NAME,
+    OPTIONS_FILE,
+    SAMPLES_NAME,
+    numbered_folders,
+)
 from steadytrain.core.console import first_few, say, warn
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import file_lock, flush_to_disk, remove_tree, write_atomically
 from steadytrain.core.stages import is_out_of_memory
-
-# Upstream's Parler trainer adds the epoch. Such folders are resumed, but never pruned.
-CHECKPOINT_NAME = re.compile(r"checkpoint-([0-9]+)(-epoch-[0-9]+)?")
-# The state after a run's last step. Tools count the folders that have "checkpoint" in their names.
-LAST_STATE_NAME = re.compile(r"last-state-([0-9]+)")
-SAMPLES_NAME = re.compile(r"step-([0-9]{6,})\b")
-BEST_FOLDER = "best"
-EARLIER_RUNS = "earlier-runs"
-OPTIONS_FILE = "options.json"
 
 
 class OutputFolder:
@@ -66,11 +65,11 @@ class OutputFolder:
 
     def checkpoints(self) -> list[tuple[int, Path]]:
         """List the checkpoint folders with their steps, oldest first."""
-        return self._numbered(CHECKPOINT_NAME)
+        return numbered_folders(self.path, CHECKPOINT_NAME)
 
     def states(self) -> list[tuple[int, Path]]:
         """List all that a run could continue from, oldest first."""
-        return sorted(self.checkpoints() + self._numbered(LAST_STATE_NAME))
+        return numbered_folders(self.path, CHECKPOINT_NAME, LAST_STATE_NAME)
 
     def latest(self) -> Checkpoint | None:
         for _, path in reversed(self.states()):
@@ -183,10 +182,6 @@ class OutputFolder:
                 remove_tree(self._discard)
             except OSError as error:
                 warn(f"Could not remove {path}: {error.strerror}.")
-
-    def _numbered(self, name: re.Pattern[str]) -> list[tuple[int, Path]]:
-        matches = ((name.fullmatch(path.name), path) for path in self.path.iterdir() if path.is_dir())
-        return sorted((int(match[1]), path) for match, path in matches if match)
 
     def _add_state(self, name: str, write: Callable[[Path], None], manifest: Manifest) -> Path:
         with self._staged(name):

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from steadytrain.core.checkpoints.names import MANIFEST_NAME
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import file_checksum, flush_to_disk, write_atomically
 
 FORMAT_VERSION = 1
-MANIFEST_NAME = "steadytrain.json"
 OPTIMIZER_FILE = "optimizer.bin"
 SCHEDULER_FILE = "scheduler.bin"
 SCALER_FILE = "scaler.pt"

@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping
 
 from steadytrain.core.checkpoints.evaluations import Evaluations
-from steadytrain.core.checkpoints.folder import BEST_FOLDER, OutputFolder
+from steadytrain.core.checkpoints.folder import OutputFolder
 from steadytrain.core.checkpoints.format import Manifest
 from steadytrain.core.checkpoints.manager import Checkpointer
+from steadytrain.core.checkpoints.names import BEST_FOLDER
 from steadytrain.core.checkpoints.state import TrainingState
 from steadytrain.core.console import first_few, say, warn
 from steadytrain.core.data.fingerprints import changed_parts

@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from steadytrain.core.checkpoints.folder import OPTIONS_FILE
+from steadytrain.core.checkpoints.names import OPTIONS_FILE
 from steadytrain.core.checkpoints.progress import Progress
 from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import say

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from accelerate.utils import DynamoBackend
 
-from steadytrain.core.checkpoints.folder import CHECKPOINT_NAME, OPTIONS_FILE
+from steadytrain.core.checkpoints.names import CHECKPOINT_NAME, OPTIONS_FILE
 from steadytrain.core.cli.options import BaseOptions, option
 from steadytrain.core.cli.run_options import MOST_STEPS, AdapterOptions, RunOptions
 from steadytrain.core.console import say
