@@ -35,7 +35,8 @@ from tests.support.training import (
     wait_for_step,
 )
 
-SAMPLES = {"validation_prompt": "x", "num_validation_images": 1, "validation_inference_steps": 1, "validation_steps": 2}
+# Qwen-Image's scheduler needs two steps at least.
+SAMPLES = {"validation_prompt": "x", "num_validation_images": 1, "validation_inference_steps": 2, "validation_steps": 2}
 TRAINERS = {
     "lora": {"aspect_buckets": True, **SAMPLES},
     "full": {"use_ema": True, "adam_epsilon": 1e-5, **SAMPLES},  # Adam would blow up rounding in gradients of zero
