@@ -11,6 +11,7 @@ from steadytrain.compat.images import export_kohya
 from steadytrain.core.errors import InputError, NumericalError
 from steadytrain.core.lora.format import ADAPTER_FILE
 from tests.support.image_models import sd3_pipeline, sd_pipeline, sdxl_pipeline
+from tests.support.original_layout import unet_tensors
 
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
 TARGETS = {
@@ -58,12 +59,22 @@ def merged_weights(model, role):
     return {name: layer.base_layer.weight for name, layer in layers.items()}
 
 
+def original_path(unet, layer):
+    """Find a layer among the tensors of a single-file release."""
+    if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):
+        found = (key for key, tensor in unet_tensors(unet).items() if tensor.data_ptr() == layer.weight.data_ptr())
+        return next(found).removesuffix(".weight")
+    return None
+
+
 def weights_by_kohya_rule(base, prefixes, tensors):
     """Apply a file as the tools do: look each of the model's layers up by its name there. No key may be left over."""
     weights = {}
     for role, prefix in prefixes.items():
         for name, layer in getattr(base, role).named_modules():
             path = re.sub(r"^encoder\.", "text_model.encoder.", name)
+            if role == "unet" and "text_encoder_2" in prefixes:
+                path = original_path(base.unet, layer) or path
             key = f"{prefix}_{path.replace('.', '_')}"
             if f"{key}.alpha" in tensors:
                 down, up, alpha = (
@@ -115,9 +126,11 @@ def test_diffusers_draws_the_same_picture_from_either_file(tmp_path, family):
     assert (pictures[0] - untrained).abs().max() > 0.01
 
 
-def write_layers(folder, *layers, width=8, down=".lora_A.weight", up=".lora_B.weight", value=1.0):
+def write_layers(folder, *layers, width=8, outputs=8, down=".lora_A.weight", up=".lora_B.weight", value=1.0):
     tensors = {layer + down: torch.full((2, width), value, dtype=torch.float16) for layer in layers}
-    save_file(tensors | {layer + up: torch.ones(8, 2, dtype=torch.float16) for layer in layers}, folder / ADAPTER_FILE)
+    save_file(
+        tensors | {layer + up: torch.ones(outputs, 2, dtype=torch.float16) for layer in layers}, folder / ADAPTER_FILE
+    )
     return folder
 
 
@@ -156,12 +169,24 @@ def test_older_spellings_get_alpha_equal_to_rank_and_keep_their_type(tmp_path, l
 def test_the_family_is_recognised_from_the_unet_alone(tmp_path, layer, width, header):
     exported(write_layers(tmp_path, layer, width=width))
     with safe_open(tmp_path / "kohya/style.safetensors", "pt") as file:
-        assert file.metadata() == header
+        assert file.metadata().items() >= header.items()
 
 
-def test_layers_that_a1111_cannot_place_are_named(tmp_path, capsys):
-    exported(write_layers(tmp_path, "unet.add_embedding.linear_1"))
-    assert "A1111 will skip unet.add_embedding.linear_1" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("layer", "name"),
+    [
+        ("add_embedding.linear_2", "label_emb_0_2"),
+        ("up_blocks.0.upsamplers.0.conv", "output_blocks_2_2_conv"),
+        ("down_blocks.1.downsamplers.0.conv", "input_blocks_6_0_op"),
+        ("down_blocks.2.resnets.0.conv_shortcut", "input_blocks_7_0_skip_connection"),
+        ("up_blocks.1.attentions.1.proj_in", "output_blocks_4_1_proj_in"),
+        ("mid_block.resnets.1.conv2", "middle_block_2_out_layers_3"),
+    ],
+)
+def test_any_part_of_a_published_sdxl_gets_its_original_name(tmp_path, layer, name):
+    assert f"lora_unet_{name}.alpha" in exported(
+        write_layers(tmp_path, f"unet.{layer}", "text_encoder_2.text_projection", outputs=640)
+    )
 
 
 @pytest.mark.parametrize("layer", ["transformer.single_transformer_blocks.0.attn.to_q", "text_encoder_3.block.0.q"])

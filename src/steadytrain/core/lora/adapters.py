@@ -19,6 +19,7 @@ from steadytrain.core.lora.format import (
     ADAPTER_KEY,
     AdapterFile,
     canonical_adapter_key,
+    layer_patterns,
     read_adapter,
     write_adapter,
 )
@@ -31,9 +32,18 @@ CLIP_ATTENTION_LAYERS = ("q_proj", "k_proj", "v_proj", "out_proj")
 
 
 class Adapters(Weights):
-    """The adapters of a run. Create this before the models load: it checks the checkpoint and `--init_lora` first."""
+    """The adapters of a run. Create this before the models load: it checks the checkpoint and `--init_lora` first.
 
-    def __init__(self, options: AdapterOptions, seed: int, resumed: Checkpoint | None = None) -> None:
+    A trainer that gives `translate`, from kohya's names to its own, can also continue layers of several ranks.
+    """
+
+    def __init__(
+        self,
+        options: AdapterOptions,
+        seed: int,
+        resumed: Checkpoint | None = None,
+        translate: Callable[[AdapterFile], AdapterFile] | None = None,
+    ) -> None:
         self.options, self.seed, self.models = options, seed, {}
         self.fresh_roles: Collection[str] = ()  # roles that may start afresh although the run resumes
         self._idle_layers: set[str] = set()
@@ -45,6 +55,10 @@ class Adapters(Weights):
         try:
             if source := resumed.path if resumed else options.init_lora:
                 self.start = read_adapter(Path(source).expanduser())
+                if translate:
+                    self.start = translate(self.start)
+                elif self.start.has_kohya_names or len(_ranks_and_alphas(self.start)) > 1:
+                    raise InputError("it is in kohya's format, or its layers differ in rank or alpha")
                 self._agree_with(self.start)
         except InputError as error:
             context = f"Cannot resume from {resumed.path}" if resumed else "Cannot continue from --init_lora"
@@ -99,10 +113,13 @@ class Adapters(Weights):
             say(f"The {role} keeps the {len(saved_names)} adapted layers of {self.start.path}.")
             names = saved_names
 
-        options = self.options
+        options, start = self.options, self.start
+        kept = {name: candidates[name] for name in saved_names if name in names}
         config = LoraConfig(
             r=options.rank,
             lora_alpha=self.alpha,
+            rank_pattern=layer_patterns({name: start.rank(key) for name, key in kept.items() if start}, options.rank),
+            alpha_pattern=layer_patterns({name: start.alphas[key] for name, key in kept.items() if start}, self.alpha),
             lora_dropout=options.lora_dropout,
             use_dora=options.use_dora,
             target_modules=names,
@@ -173,7 +190,8 @@ class Adapters(Weights):
                 ) from error
 
     def save_adapter(self, folder: Path) -> None:
-        write_adapter(folder / ADAPTER_FILE, self.adapter_tensors(), self.options.rank, self.alpha)
+        alphas = self.start.alphas if self.start else None
+        write_adapter(folder / ADAPTER_FILE, self.adapter_tensors(), self.options.rank, self.alpha, alphas)
 
     def load_adapter(self, folder: Path) -> None:
         saved = self.start if self.start and self.start.path.parent == folder else read_adapter(folder)
@@ -197,6 +215,10 @@ class Adapters(Weights):
         """Refuse another rank, alpha or kind. With `--init_lora`, what the flags leave open comes from the file."""
         options = self.options = copy.copy(self.options)
         vars(options).update(_settings_left_open(options, adapter))
+        if adapter.uses_dora and any(len(adapter.tensors_of(layer)) < 3 for layer in adapter.alphas):
+            raise InputError("only some of its layers use DoRA")
+        if (options.rank, self.alpha) in _ranks_and_alphas(adapter) and options.use_dora == adapter.uses_dora:
+            return
         for name, theirs in _adapter_settings(adapter).items():
             ours = self.alpha if name == "lora_alpha" else getattr(options, name)
             if ours != theirs:
@@ -234,11 +256,13 @@ def settings_from_init_lora(options: AdapterOptions, resumed: Checkpoint | None)
     return {}
 
 
+def _ranks_and_alphas(adapter: AdapterFile) -> set[tuple[int, float]]:
+    return {(adapter.rank(layer), alpha) for layer, alpha in adapter.alphas.items()}
+
+
 def _adapter_settings(adapter: AdapterFile) -> dict[str, Any]:
-    shapes = {(adapter.rank(layer), alpha) for layer, alpha in adapter.alphas.items()}
-    if len(shapes) > 1:
-        raise InputError("its layers differ in rank or alpha")
-    rank, alpha = shapes.pop()
+    """Where the layers differ, each keeps its own, and the flags stand for the largest."""
+    rank, alpha = max(_ranks_and_alphas(adapter))
     return {"rank": rank, "lora_alpha": alpha, "use_dora": adapter.uses_dora}
 
 

@@ -2,12 +2,15 @@
 
 Inside this package a key is `<role>.<layer>.lora_A.weight`, `.lora_B.weight` or `.lora_magnitude_vector`, and a CLIP
 layer starts with `text_model.`. Stock diffusers loads that spelling under every version of transformers.
+A file in kohya's format is read alike, with its prefixes in place of roles, until a model family translates it.
 """
 
 import json
+import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +36,9 @@ KEY_RESPELLINGS = (
     (r"\.lora(_linear_layer)?\.down\.", ".lora_A."),
     (r"\.lora(_linear_layer)?\.up\.", ".lora_B."),
     (r"^(text_encoder\w*)\.encoder\.layers\.", r"\1.text_model.encoder.layers."),
+    (r"^(lora_(unet|transformer|te\d?))_", r"\1."),
+    (r"\.lora_down\.weight$", ".lora_A.weight"),
+    (r"\.lora_up\.weight$", ".lora_B.weight"),
 )
 
 
@@ -43,6 +49,11 @@ class AdapterFile:
     path: Path
     tensors: dict[str, torch.Tensor]
     alphas: dict[str, float]
+    header: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def has_kohya_names(self) -> bool:
+        return any(role.startswith(("lora_", "diffusion_model")) for role in self.roles)
 
     @property
     def roles(self) -> list[str]:
@@ -57,6 +68,11 @@ class AdapterFile:
 
     def rank(self, layer: str) -> int:
         return self.tensors[f"{layer}.lora_A.weight"].shape[0]
+
+    def tensors_of(self, layer: str) -> dict[str, torch.Tensor]:
+        """Return a layer's tensors by the endings of their keys."""
+        endings = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
+        return {ending: self.tensors[key] for ending in endings if (key := f"{layer}.{ending}") in self.tensors}
 
 
 def canonical_adapter_key(key: str) -> str:
@@ -73,7 +89,8 @@ def read_adapter(path: Path) -> AdapterFile:
     try:
         with safe_open(path, "pt") as file:
             tensors = {canonical_adapter_key(key): file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-            config = json.loads((file.metadata() or {}).get(ADAPTER_METADATA_KEY, "{}"))
+            header = file.metadata() or {}
+            config = json.loads(header.get(ADAPTER_METADATA_KEY, "{}"))
     except FileNotFoundError:
         raise InputError(f"There is no adapter file {path}") from None
     except (OSError, SafetensorError, ValueError) as error:
@@ -82,31 +99,64 @@ def read_adapter(path: Path) -> AdapterFile:
     if path.name == PEFT_ADAPTER_FILE:
         config = _peft_config(path.with_name("adapter_config.json"))
     stored_alphas = {key.removesuffix(".alpha"): tensors.pop(key) for key in list(tensors) if key.endswith(".alpha")}
+    for layer in [key.removesuffix(".dora_scale") for key in tensors if key.endswith(".dora_scale")]:
+        scale, up = tensors.pop(f"{layer}.dora_scale"), tensors.get(f"{layer}.lora_B.weight")
+        if up is None or scale.shape[:1] != up.shape[:1] or scale.numel() != len(up):
+            raise InputError(f"{path} has no DoRA magnitude for each output of {layer}, which is the kind peft knows")
+        tensors[f"{layer}.lora_magnitude_vector"] = scale.view((1, -1, 1, 1) if up.dim() == 4 else -1)
     alphas = {}
     for key in tensors:
         match = ADAPTER_KEY.fullmatch(key)
         if not match or any(f"{match['layer']}.lora_{half}.weight" not in tensors for half in "AB"):
-            raise InputError(f"{path} is not a LoRA adapter in diffusers' format: it holds {key}")
+            raise InputError(f"{path} is not a LoRA adapter in diffusers' or kohya's format: it holds {key}")
         layer = match["layer"]
-        rank = tensors[f"{layer}.lora_A.weight"].shape[0]
-        alphas[layer] = float(stored_alphas.get(layer, _configured_alpha(config, layer, rank)))
+        down, up = (tensors[f"{layer}.lora_{half}.weight"] for half in "AB")
+        if min(down.dim(), up.dim()) < 2 or not 0 < len(down) == up.shape[1] == math.prod(up.shape[1:]):
+            raise InputError(f"{path} is not a LoRA adapter: the two halves of {layer} do not fit together")
+        alpha = stored_alphas[layer] if layer in stored_alphas else _configured_alpha(config, layer, len(down))
+        if torch.as_tensor(alpha).numel() != 1 or not 0 < float(alpha) < math.inf:
+            raise InputError(f"{path} gives {layer} an alpha that is no positive number")
+        alphas[layer] = float(alpha)
     if not tensors:
         raise InputError(f"{path} holds no tensors")
-    return AdapterFile(path, tensors, alphas)
+    return AdapterFile(path, tensors, alphas, header)
 
 
-def write_adapter(path: Path, tensors: Mapping[str, torch.Tensor], rank: int, alpha: float) -> None:
-    """Write an adapter that `pipe.load_lora_weights` applies at the strength with which it was trained."""
+def layer_patterns(values: Mapping[str, float], usual: float) -> dict[str, Any]:
+    """Spell the ranks or alphas of a model's layers as peft's `rank_pattern` and `alpha_pattern` take them.
+
+    There is one pattern for each value, as peft tries every pattern on every layer.
+    """
+    patterns = defaultdict(list)
+    for name, value in values.items():
+        if value != usual:
+            name = name.removeprefix("text_model.")
+            patterns[value].append(re.escape(name) if name.startswith("encoder.") else f"^{re.escape(name)}")
+    return {"|".join(names): value for value, names in patterns.items()}
+
+
+def write_adapter(
+    path: Path, tensors: Mapping[str, torch.Tensor], rank: int, alpha: float, alphas: Mapping[str, float] | None = None
+) -> None:
+    """Write an adapter that `pipe.load_lora_weights` applies at the strength with which it was trained.
+
+    `alphas` holds the layers that have one of their own.
+    """
+    ranks = {key.removesuffix(".lora_A.weight"): len(tensors[key]) for key in sorted(tensors) if ".lora_A." in key}
+    alphas = {layer: (alphas or {}).get(layer, alpha) for layer in ranks}
     # A header with one entry keeps the file's bytes reproducible: safetensors writes several in random order.
     metadata = {"format": "pt"}
-    if alpha != rank:
+    if {*ranks.values(), *alphas.values()} != {rank}:
         config: dict[str, Any] = {}
-        for layer in sorted(key.removesuffix(".lora_A.weight") for key in tensors if key.endswith(".lora_A.weight")):
-            role, _, name = layer.partition(".")
+        for role in sorted({layer.partition(".")[0] for layer in ranks}):
+            own = {layer.partition(".")[2]: layer for layer in sorted(ranks) if layer.startswith(f"{role}.")}
             config |= {f"{role}.r": rank, f"{role}.lora_alpha": alpha}
-            config[f"{role}.rank_pattern"] = {}  # diffusers 0.35 fails without it
-            config[f"{role}.use_dora"] = f"{layer}.lora_magnitude_vector" in tensors
-            config.setdefault(f"{role}.target_modules", []).append(name.removeprefix("text_model."))
+            # diffusers 0.35 fails without this one, even if it is empty.
+            config[f"{role}.rank_pattern"] = layer_patterns({name: ranks[own[name]] for name in own}, rank)
+            if patterns := layer_patterns({name: alphas[own[name]] for name in own}, alpha):
+                config[f"{role}.alpha_pattern"] = patterns
+            config[f"{role}.use_dora"] = any(f"{layer}.lora_magnitude_vector" in tensors for layer in own.values())
+            config[f"{role}.target_modules"] = [name.removeprefix("text_model.") for name in own]
         metadata = {ADAPTER_METADATA_KEY: json.dumps(config)}
     # transformers passes over a text encoder's DoRA magnitudes in silence, unless their keys end in `.weight`.
     keys = (re.sub(r"^(text_encoder.*magnitude_vector)$", r"\1.weight", key) for key in tensors)
@@ -126,9 +176,10 @@ def _peft_config(path: Path) -> dict[str, Any]:
 
 def _configured_alpha(config: Mapping[str, Any], layer: str, rank: int) -> float:
     """Read a layer's alpha from the header, folding in rsLoRA so that the scale is always alpha / rank."""
-    role = layer.partition(".")[0]
+    role, _, name = layer.partition(".")
     config = {key.removeprefix(f"{role}."): value for key, value in config.items()}
     patterns = config.get("alpha_pattern") or {}
-    matching = (value for pattern, value in patterns.items() if re.fullmatch(rf".*\.({pattern.lstrip('^')})", layer))
+    spellings = (name, name.removeprefix("text_model."))
+    matching = (patterns[key] for key in patterns for name in spellings if re.fullmatch(rf"(.*\.)?({key})", name))
     alpha = next(matching, config.get("lora_alpha", rank))
     return alpha * rank**0.5 if config.get("use_rslora") else alpha

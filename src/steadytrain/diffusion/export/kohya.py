@@ -30,6 +30,8 @@ def export_adapter(adapter: Path, destination: Path, families: Sequence[type[Fam
     `name` says which of the families it is for, where the adapter does not.
     """
     source = read_adapter(adapter)
+    if source.has_kohya_names:
+        raise InputError(f"{source.path} is in kohya's format already.")
     if destination.suffix != ".safetensors":
         raise InputError(f"{destination} must end in .safetensors, or ComfyUI and A1111 will not list it.")
     if destination.exists() and destination.samefile(source.path):
@@ -87,7 +89,7 @@ def _kohya_tensors(source: AdapterFile, names: KohyaNames, title: str) -> dict[s
             name = layer
             tensors |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up * (alpha / len(down))}
         else:
-            name = f"{prefixes[role]}_{path.replace('.', '_')}"
+            name = f"{prefixes[role]}_{names.renamed.get(layer, path).replace('.', '_')}"
             tensors |= {f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": up}
             tensors[f"{name}.alpha"] = torch.tensor(alpha, dtype=torch.float32)
         if (magnitude := source.tensors.get(f"{layer}.lora_magnitude_vector")) is not None:

@@ -8,8 +8,8 @@ signs stay inside the family.
 import contextlib
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -34,7 +34,7 @@ from steadytrain.diffusion.data.crops import Size
 from steadytrain.diffusion.data.splits import ImageData, training_sizes
 from steadytrain.diffusion.encoders.latents import CachedVAE, LatentSpace
 from steadytrain.diffusion.encoders.text import BlockwiseTextEncoder, CachedTextEncoder, Encoded, encode_captions_ahead
-from steadytrain.diffusion.families.kohya_names import KohyaNames
+from steadytrain.diffusion.families.kohya_names import KohyaNames, OriginalLayer, in_diffusers_names
 from steadytrain.diffusion.families.sample_settings import SampleSettings, stock_arguments
 from steadytrain.diffusion.options import BaseModelOptions, ImageOptions
 from steadytrain.diffusion.pretrained.pipeline import MODEL_FLAG, PretrainedPipeline, import_pipeline_class
@@ -164,6 +164,10 @@ class Family(ABC):
         """None refuses the export."""
         return None
 
+    def original_layers(self, layers: Collection[str]) -> dict[str, OriginalLayer]:
+        """Give the names that these layers of the denoiser have in the model's original code, and in kohya's files."""
+        return {}
+
     # What all families share.
 
     @cached_property
@@ -194,7 +198,7 @@ class Family(ABC):
             and inspect.getattr_static(self, "kohya_names") is vars(Family)["kohya_names"]
         ):
             raise InputError(f"--export_kohya: adapters of {self.title} cannot be exported.")
-        adapters = Adapters(self.options, run.seed, run.resumed)
+        adapters = Adapters(self.options, run.seed, run.resumed, partial(in_diffusers_names, self))
         self.review_adapters(run, adapters)
         adapters.require_roles([self.denoiser_role, *self.adapted_encoders])
         self.adapted_blocks()

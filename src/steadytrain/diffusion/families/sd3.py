@@ -1,7 +1,7 @@
 """Stable Diffusion 3 and 3.5: a flow transformer that reads two CLIPs and, if the model has it, T5."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -24,7 +24,7 @@ from steadytrain.diffusion.encoders.text import (
     penultimate_states_and_pooled,
 )
 from steadytrain.diffusion.families.family import Family
-from steadytrain.diffusion.families.kohya_names import KohyaNames
+from steadytrain.diffusion.families.kohya_names import KohyaNames, OriginalLayer, in_each_block, joint_attention_layers
 from steadytrain.diffusion.families.sd3_rescue import CLIP_ROLES, has_misplaced_encoder, rescue_text_encoders
 from steadytrain.diffusion.options import BaseModelOptions
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
@@ -34,6 +34,16 @@ _SD3_LAYER = re.compile(
     r"transformer\.(transformer_blocks\.\d+\.(attn2?|ff|ff_context|norm1|norm1_context)\..+"
     r"|(pos_embed|time_text_embed|norm_out)\..+|context_embedder|proj_out)"
 )
+SD3_JOINT_BLOCK = joint_attention_layers("x_block.attn", "context_block.attn") | {
+    "x_block.attn2.qkv": "attn2.to_q attn2.to_k attn2.to_v",
+    "x_block.attn2.proj": "attn2.to_out.0",
+    "x_block.mlp.fc1": "ff.net.0.proj",
+    "x_block.mlp.fc2": "ff.net.2",
+    "x_block.adaLN_modulation.1": "norm1.linear",
+    "context_block.mlp.fc1": "ff_context.net.0.proj",
+    "context_block.mlp.fc2": "ff_context.net.2",
+    "context_block.adaLN_modulation.1": "norm1_context.linear",
+}
 _SD3_CLIP_PROJECTION = "text_encoders.clip_l.transformer.text_projection.weight"
 
 
@@ -146,6 +156,13 @@ class SD3(Family):
             {"ss_base_model_version": "sd3"},
             "ComfyUI loads this file, but A1111 1.10 loads no SD3 adapter in kohya's format.",
         )
+
+    def original_layers(self, layers: Collection[str]) -> dict[str, OriginalLayer]:
+        """The last block's norm of the text gives the shift first in the original, and the scale in diffusers."""
+        depth = self._config["num_layers"]
+        table = in_each_block(depth, "joint_blocks", "transformer_blocks", SD3_JOINT_BLOCK)
+        last = f"joint_blocks.{depth - 1}.context_block.adaLN_modulation.1"
+        return table | {last: table[last]._replace(swaps_halves=True)}
 
     @cached_property
     def _config(self) -> dict[str, Any]:
