@@ -38,7 +38,7 @@ ORDER = {
         "data",
         "pretrained",
     ],
-    "parler": ["training", "data", "cli", "modeling"],
+    "parler": ["recordings", "training", "data", "cli", "modeling"],
 }
 
 

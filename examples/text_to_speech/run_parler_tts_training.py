@@ -4,7 +4,8 @@
         --train_dataset_name my-clips --output_dir my-voice
 
 `my-clips` is a folder of sound files, with a metadata.csv or with a .txt transcript beside each. The flags are those of
-parler-tts's trainer, and one JSON file may stand in for them all. Each checkpoint, like the result, is a whole model.
+parler-tts's trainer, and one JSON file may stand in for them all. `steadytrain prepare-speech` makes such a folder from
+long recordings, and `steadytrain speak` says a text with the result or any checkpoint.
 """
 
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from steadytrain.api.speech import (
     create_parler_adapters,
     open_speech_data,
     speech_model_card,
+    write_dry_run_clips,
 )
 
 
@@ -55,6 +57,9 @@ def main(options: Options) -> None:
                 say(f"The {name} data is ready in {samples.clips.paths[0]}: {samples.description}.")
             return
         run.plan(splits["train" if options.do_train else "eval"])
+        if options.dry_run:
+            write_dry_run_clips(run, assets)
+            return
 
         # A frozen text encoder leaves the model, and is consulted by `inputs_of` instead.
         model = ParlerTTS.from_tensors(assets, options.model_files.tensors())

@@ -11,6 +11,7 @@ from steadytrain.check.report import MOST_STEPS, USUAL_STEPS, Request
 from steadytrain.copying import copy_script
 from steadytrain.core.console import escape_unprintable
 from steadytrain.core.errors import RunError
+from steadytrain.speech_commands import add_speech_commands
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -18,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     escape_unprintable()
     parser = argparse.ArgumentParser(prog="steadytrain", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for add_command in (_add_check, _add_copy, _add_demo, _add_export):
+    for add_command in (_add_check, _add_copy, _add_demo, _add_export, add_speech_commands):
         add_command(commands)
     options = parser.parse_args(arguments)
     try:

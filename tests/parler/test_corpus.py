@@ -207,7 +207,7 @@ def test_what_is_encoded_again(prepare, tmp_path, encoded, monkeypatch):
     folder = write_clips(tmp_path / "clips", count=2)
     prepare(folder)
     with monkeypatch.context() as patch:
-        patch.delattr("steadytrain.parler.encoding.read_recording")  # a complete cache needs no sound at all
+        patch.delattr("steadytrain.parler.data.encode.read_channels")  # a complete cache needs no sound at all
         prepare(folder)
     (folder / "metadata.csv").write_text("file_name,text\nclip00.wav,edited\n")
     assert texts(prepare(folder)) == ["edited"]

@@ -4,6 +4,7 @@ from steadytrain.parler.cli.options import ParlerOptions
 from steadytrain.parler.data.dataset import SpeechBatch
 from steadytrain.parler.modeling.model import ParlerTTS
 from steadytrain.parler.training.card import speech_model_card
+from steadytrain.parler.training.dry_run import write_dry_run_clips
 from steadytrain.parler.training.evaluation import SpeechEvaluator
 from steadytrain.parler.training.inputs import SpeechInputs
 from steadytrain.parler.training.setup import attach_parler_adapter, create_parler_adapters, open_speech_data
@@ -20,4 +21,5 @@ __all__ = [
     "create_parler_adapters",
     "open_speech_data",
     "speech_model_card",
+    "write_dry_run_clips",
 ]

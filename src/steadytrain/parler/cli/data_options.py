@@ -3,13 +3,15 @@
 import contextlib
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from steadytrain.core.cli.options import BaseOptions, option
 from steadytrain.core.cli.run_options import MOST_WORKERS
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
+from steadytrain.parler.modeling.assets import PLAIN_DESCRIPTION
 
 MOST_TOKENS = 2**16  # --pad_to_max_length would allocate any more
 
@@ -42,14 +44,18 @@ class SpeechSourceOptions(BaseOptions):
     eval_dataset_config_name: str | None = option(None, "The config of each held-out data set.")
     eval_split_name: str = option("test", "The split of each held-out data set.")
     eval_metadata_dataset_name: str | None = option(None, "Texts for each held-out data set.")
+    eval_fraction: float | None = option(None, "Share of the training clips to hold out instead.", above=0, below=1)
     target_audio_column_name: str = option("audio", "The column that holds the sound.")
     prompt_column_name: str | None = option(None, "The column of spoken words, unless it is 'text' or 'transcript'.")
     description_column_name: str | None = option(None, "The column that describes the voice, unless 'description'.")
     id_column_name: str | None = option(None, "Pair rows with their metadata by this column, and not by position.")
-    default_description: str = option("A person speaks clearly.", "The description of clips that have none.")
+    default_description: str = option(PLAIN_DESCRIPTION, "The description of clips that have none.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        held_out = ("eval_dataset_name", "eval_dataset_config_name", "eval_split_name", "eval_metadata_dataset_name")
+        if self.eval_fraction and (other := next(filter(self.changed, held_out), None)):
+            raise InputError(f"Give --{other} or --eval_fraction, not both.")
         if any(count is not None and count % 1 for count in self.row_counts()):
             say(
                 f"--train_dataset_samples {self.train_dataset_samples} has no effect: it takes row counts, and data "
@@ -103,6 +109,15 @@ class ClipFilterOptions(BaseOptions):
     max_prompt_token_length: int | None = option(
         None, "The same for the tokens of the spoken words.", at_least=1, at_most=MOST_TOKENS
     )
+    keep_bad_clips: bool | None = option(
+        None, "Keep clips that cannot be right, such as silent ones, as release 0.1 did. A resumed run keeps its way."
+    )
+
+    def left_open(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        decided = super().left_open(earlier)
+        if self.keep_bad_clips is None:
+            decided["keep_bad_clips"] = bool(earlier) and earlier.get("keep_bad_clips", True)
+        return decided
 
 
 @dataclass(kw_only=True)
@@ -113,6 +128,7 @@ class SpeechBatchOptions(BaseOptions):
     temporary_save_to_disk: str | None = option(None, "Folder for each clip's codes, instead of the cache.")
     overwrite_cache: bool = option(False, "Encode every clip again.")
     preprocessing_only: bool = option(False, "Prepare the data and stop.")
+    dry_run: bool = option(False, "Prepare the data, print the plan, write the first clips to listen to, and stop.")
     preprocessing_num_workers: int | None = option(
         None, "Threads that decode and resample sound.", at_least=1, at_most=MOST_WORKERS
     )

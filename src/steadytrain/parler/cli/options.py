@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from accelerate.utils import DynamoBackend
 
@@ -15,12 +15,14 @@ from steadytrain.core.checkpoints.names import CHECKPOINT_NAME, OPTIONS_FILE
 from steadytrain.core.cli.options import BaseOptions, option
 from steadytrain.core.cli.run_options import MOST_STEPS, AdapterOptions, RunOptions
 from steadytrain.core.console import say
-from steadytrain.core.errors import InputError
+from steadytrain.core.errors import InputError, import_extra
 from steadytrain.parler.cli.data_options import ClipFilterOptions, SpeechBatchOptions, SpeechSourceOptions, same_place
 from steadytrain.parler.cli.inherited_flags import PARLER_IGNORED_FLAGS, PARLER_REFUSED_FLAGS
 from steadytrain.parler.modeling.tensors import PretrainedFiles, holds_model_weights
 
 PRECISION_OF_DTYPE = {"float32": "no", "float16": "fp16", "bfloat16": "bf16"}
+ADAMW_OPTIM_NAMES = ("adamw_torch", "adamw_torch_fused", "adamw_hf")
+EIGHT_BIT_OPTIM_NAMES = ("adamw_bnb_8bit", "adamw_8bit")
 
 
 @dataclass(kw_only=True)
@@ -35,6 +37,7 @@ class SpeechModelOptions(BaseOptions):
     feature_extractor_name: str | None = option(None, "A feature extractor, whose rate is checked against the codec's.")
     freeze_text_encoder: bool = option(False, "Train without changing T5, which saves much time and memory.")
     use_lora: bool = option(False, "Train only an adapter on the decoder. A merged model is saved beside it.")
+    adapter_only_checkpoints: bool = option(False, "Leave that merged model out of checkpoints. The result has it.")
     codebook_weights: list[float] | None = option(None, "The weight of each codebook in the loss.", at_least=0)
     pad_token_id: int | None = option(None, "Replaces the config's decoder input for padding.", at_least=0)
     decoder_start_token_id: int | None = option(None, "Replaces the config's first decoder input.", at_least=0)
@@ -53,7 +56,7 @@ class SpeechModelOptions(BaseOptions):
         self.note_unused("as no downloaded code is ever run", "trust_remote_code")
         self.note_unused("with a DAC codec", "bandwidth")
         if not self.use_lora:
-            self.note_unused("without --use_lora", *AdapterOptions.__annotations__)
+            self.note_unused("without --use_lora", "adapter_only_checkpoints", *AdapterOptions.__annotations__)
         if self.codebook_weights and not any(self.codebook_weights):
             raise InputError("--codebook_weights are all zero, so nothing would be learned. Raise at least one.")
 
@@ -136,6 +139,7 @@ class ParlerOptions(
         choices=(*PRECISION_OF_DTYPE, *PRECISION_OF_DTYPE.values()),
     )
 
+    optim: str = option("adamw_torch", "adamw_torch, or adamw_bnb_8bit, which is short for --use_8bit_adam.")
     fp16: bool = option(False, "Short for --dtype float16.")
     bf16: bool = option(False, "Short for --dtype bfloat16.")
     warmup_ratio: float = option(0.0, "--warmup_steps as a share of the run.", at_least=0, at_most=1)
@@ -148,7 +152,16 @@ class ParlerOptions(
     def __post_init__(self) -> None:
         if (self.checkpoints_total_limit or 0) <= 0:  # as in transformers, that keeps them all
             self.checkpoints_total_limit = None
+        if self.eval_fraction:
+            self.do_train, self.do_eval = not self.do_eval if self.do_train is None else self.do_train, True
         super().__post_init__()
+        if self.dry_run:
+            self.note_unused("in a dry run", "push_to_hub")
+            self.push_to_hub = False
+        if self.optim in EIGHT_BIT_OPTIM_NAMES:
+            import_extra("bitsandbytes", f"--optim {self.optim}")
+        elif self.optim not in ADAMW_OPTIM_NAMES:
+            say(f"--optim {self.optim} is ignored: the optimizer is AdamW, or with adamw_bnb_8bit its 8-bit form.")
         if not (self.do_train or self.do_eval or self.preprocessing_only):
             raise InputError("--do_train is false and --do_eval is not given, so there is nothing to do.")
         if not (self.train_dataset_name or self.save_to_disk or (self.eval_dataset_name and not self.do_train)):
@@ -186,6 +199,16 @@ class ParlerOptions(
     @property
     def forces_cpu(self) -> bool:
         return self.use_cpu
+
+    def left_open(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        decided = super().left_open(earlier)
+        if self.optim in EIGHT_BIT_OPTIM_NAMES and not self.use_8bit_adam:
+            # Release 0.1 ignored the flag, and its optimizer's state is of no use to the other kind.
+            if earlier and not earlier.get("use_8bit_adam") and earlier.get("optim", self.optim) == self.optim:
+                say(f"--optim {self.optim} has no effect on this run, which began with the usual AdamW.")
+            else:
+                decided["use_8bit_adam"] = True
+        return decided
 
     def warmup_steps(self, total_steps: int) -> int:
         return self.lr_warmup_steps or math.ceil(self.warmup_ratio * total_steps)

@@ -1,7 +1,9 @@
 """Sound in whatever format, rate and channel count it was stored, as mono float32."""
 
+import contextlib
 import io
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -48,31 +50,47 @@ def _is_torn_ogg(file: BinaryIO) -> bool:
     return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
 
 
-def read_recording(stored: Any, max_seconds: float) -> Recording:
-    """Decode a cell of an audio column, stopping just past `max_seconds`. Raises ValueError with the cause."""
+@contextlib.contextmanager
+def open_sound(stored: Path | bytes) -> Iterator[soundfile.SoundFile]:
+    """Open a file, or its content, to be read from start to end. Raises ValueError with the cause."""
+    try:
+        with io.BytesIO(stored) if isinstance(stored, bytes) else stored.open("rb") as file:
+            if _is_torn_ogg(file):
+                raise ValueError("the file is cut short")
+            file.seek(0)
+            with _ForwardSoundFile(file) as sound:
+                yield sound
+    except soundfile.LibsndfileError as error:
+        raise ValueError(error.error_string.rstrip(".") or "it cannot be decoded") from error
+    except OSError as error:
+        raise ValueError(error.strerror) from error
+
+
+def require_sane_samples(samples: numpy.ndarray) -> None:
+    if not numpy.isfinite(samples).all():
+        raise ValueError("it holds NaN or infinite samples")
+    if numpy.abs(samples).max(initial=0) > 2**31:  # not even unscaled integers are, and the codec overflows
+        raise ValueError("its samples are far beyond full scale")
+
+
+def read_channels(stored: Any, max_seconds: float) -> tuple[numpy.ndarray, int]:
+    """Decode a cell of an audio column as (sample, channel) and its rate, stopping just past `max_seconds`."""
     if not isinstance(stored, dict):
         stored = {"bytes": stored} if isinstance(stored, bytes) else {"path": stored}
     if stored.get("array"):
         channels = numpy.atleast_2d(numpy.asarray(stored["array"], dtype=numpy.float32))
-        recording = Recording(channels.mean(axis=int(numpy.argmin(channels.shape))), stored["sampling_rate"])
+        channels, rate = numpy.moveaxis(channels, int(numpy.argmin(channels.shape)), 1), stored["sampling_rate"]
     elif stored.get("bytes") is None and not stored.get("path"):
         raise ValueError("the row has no audio")
     else:
-        try:
-            in_row = stored.get("bytes") is not None
-            with io.BytesIO(stored["bytes"]) if in_row else Path(os.fsdecode(stored["path"])).open("rb") as file:
-                if _is_torn_ogg(file):
-                    raise ValueError("the file is cut short")
-                file.seek(0)
-                with _ForwardSoundFile(file) as sound:
-                    wanted = int(min(sound.frames, max_seconds * sound.samplerate + 1))
-                    recording = Recording(sound.read(wanted, "float32", always_2d=True).mean(axis=1), sound.samplerate)
-        except soundfile.LibsndfileError as error:
-            raise ValueError(error.error_string.rstrip(".") or "it cannot be decoded") from error
-        except OSError as error:
-            raise ValueError(error.strerror) from error
-    if not numpy.isfinite(recording.samples).all():
-        raise ValueError("it holds NaN or infinite samples")
-    if numpy.abs(recording.samples).max(initial=0) > 2**31:  # not even unscaled integers are, and the codec overflows
-        raise ValueError("its samples are far beyond full scale")
-    return recording
+        with open_sound(Path(os.fsdecode(stored["path"])) if stored.get("bytes") is None else stored["bytes"]) as sound:
+            wanted = int(min(sound.frames, max_seconds * sound.samplerate + 1))
+            channels, rate = sound.read(wanted, "float32", always_2d=True), sound.samplerate
+    require_sane_samples(channels)
+    return channels, rate
+
+
+def read_recording(stored: Any, max_seconds: float) -> Recording:
+    """The same as mono. Both raise ValueError with the cause."""
+    channels, rate = read_channels(stored, max_seconds)
+    return Recording(channels.mean(axis=1), rate)

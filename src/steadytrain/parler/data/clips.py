@@ -59,6 +59,11 @@ def count_of_clips(count: int, kind: str = "") -> str:
     return " ".join(filter(None, [f"{count:,}", kind, "clip" if count == 1 else "clips"]))
 
 
+def length_of_speech(seconds: float) -> str:
+    unit, size = ("seconds", 1) if seconds < 120 else ("minutes", 60) if seconds < 7200 else ("hours", 3600)
+    return f"{seconds / size:,.1f} {unit} of speech"
+
+
 def join_metadata(source: ClipSource, metadata: ClipSource, id_column: str | None) -> ClipSource:
     """Take the texts that the metadata has, which include corrected transcripts, by id or else by position."""
     texts = {"prompts": metadata.prompts, "descriptions": metadata.descriptions}

@@ -13,7 +13,7 @@ from steadytrain.core.data.fingerprints import fingerprint_rows
 from steadytrain.core.data.sampler import Samples
 from steadytrain.core.randomness import Draw
 from steadytrain.parler.cli.options import ParlerOptions
-from steadytrain.parler.data.clips import count_of_clips
+from steadytrain.parler.data.clips import count_of_clips, length_of_speech
 from steadytrain.parler.data.prepared import PreparedClips
 from steadytrain.parler.modeling.assets import ParlerAssets
 from steadytrain.parler.modeling.delay_pattern import LABEL_PADDING
@@ -49,8 +49,7 @@ class SpeechSamples(Samples[SpeechBatch]):
 
         frames = self.label_steps.sum(dtype=numpy.int64) - self.codebooks * len(clips)
         seconds = frames * assets.codec.hop_length / assets.codec.sampling_rate
-        unit, size = ("seconds", 1) if seconds < 120 else ("minutes", 60) if seconds < 7200 else ("hours", 3600)
-        self.description = f"{count_of_clips(len(clips))}, {seconds / size:,.1f} {unit} of speech"
+        self.description = f"{count_of_clips(len(clips))}, {length_of_speech(seconds)}"
 
     def __len__(self) -> int:
         return len(self.label_steps)

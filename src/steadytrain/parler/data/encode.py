@@ -17,8 +17,9 @@ from steadytrain.core.data.cache import TensorCache, cache_key, cache_root
 from steadytrain.core.errors import NumericalError
 from steadytrain.core.stages import stage
 from steadytrain.parler.cli.options import ParlerOptions
-from steadytrain.parler.data.audio import read_recording
+from steadytrain.parler.data.audio import Recording, read_channels
 from steadytrain.parler.data.clips import SpeechClip
+from steadytrain.parler.data.faults import clip_faults
 from steadytrain.parler.modeling.assets import ParlerAssets
 from steadytrain.parler.modeling.delay_pattern import delay_codes
 
@@ -26,7 +27,6 @@ BATCHES_SORTED_TOGETHER = 4
 UNREADABLE_CLIP = "unreadable"
 NAMES_KEPT_PER_REASON = 20
 LOWEST_USUAL_RATE = 16_000
-FAINTEST_USUAL_PEAK = 1 / 50  # 10 bits of sound in a 16-bit file reach 1 / 64
 
 
 @dataclass
@@ -36,10 +36,10 @@ class ClipTally:
     counts: Counter[str] = field(default_factory=Counter)
     names: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
-    def add(self, reason: str, name: str) -> None:
+    def add(self, reason: str, name: str, detail: str = "") -> None:
         self.counts[reason] += 1
         if len(self.names[reason]) < NAMES_KEPT_PER_REASON:
-            self.names[reason].append(name)
+            self.names[reason].append(f"{name} ({detail})" if detail else name)
 
     def absorb(self, other: "ClipTally") -> None:
         self.counts.update(other.counts)
@@ -56,7 +56,7 @@ class PendingClip:
     key: str
     codes: Tensor | None = None
     waveform: Tensor = field(default_factory=lambda: torch.empty(0))  # only if the codes are not in the cache
-    doubts: list[str] = field(default_factory=list)
+    doubts: list[tuple[str, str]] = field(default_factory=list)  # reasons, each with a detail
 
 
 class ClipEncoder:
@@ -81,14 +81,14 @@ class ClipEncoder:
                 for (clip, _), loaded in zip(held, threads.map(lambda pair: self.load_audio(*pair), held), strict=True):
                     if isinstance(loaded, PendingClip):
                         pending.append(loaded)
-                        for doubt in loaded.doubts:
-                            self.doubtful.add(doubt, clip.name)
+                        for doubt, detail in loaded.doubts:
+                            self.doubtful.add(doubt, clip.name, detail)
                         self.undescribed += not clip.description
                         if self.assets.tokenizers.both()[1].loses_most_of(clip.prompt):
                             self.doubtful.add("with a transcript that is mostly <unk> to the tokenizer", clip.name)
                     else:
                         reason, detail = loaded
-                        self.dropped.add(reason, f"{clip.name} ({detail})")
+                        self.dropped.add(reason, clip.name, detail)
                         if reason == UNREADABLE_CLIP:
                             warn(f"{clip.name} cannot be read, and is left out: {detail}.")
                 self.encode([clip for clip in pending if clip.codes is None])
@@ -122,10 +122,10 @@ class ClipEncoder:
         """Decode the clip and look for its codes, or give the reason to drop it. This runs in threads."""
         shortest, longest = self.options.min_duration_in_seconds, self.options.max_duration_in_seconds
         try:
-            recording = read_recording(clip.audio, longest)
+            channels, rate = read_channels(clip.audio, longest)
         except ValueError as error:
             return UNREADABLE_CLIP, str(error)
-        codec = self.assets.codec
+        recording, codec = Recording(channels.mean(axis=1), rate), self.assets.codec
         samples = round(recording.seconds * codec.sampling_rate)
         if recording.seconds >= longest:
             return "over --max_duration_in_seconds", f"{longest:g} s or more"
@@ -134,9 +134,11 @@ class ClipEncoder:
 
         pending = PendingClip(row | {"target_length": samples}, cache_key(recording.digest(), codec.fingerprint))
         if recording.rate < min(LOWEST_USUAL_RATE, codec.sampling_rate):
-            pending.doubts.append(f"recorded at under {LOWEST_USUAL_RATE:,} Hz, and so muffled")
-        if abs(recording.samples).max() < FAINTEST_USUAL_PEAK:
-            pending.doubts.append("nearly silent")
+            pending.doubts.append((f"recorded at under {LOWEST_USUAL_RATE:,} Hz, and so muffled", ""))
+        for reason, detail, is_certain in clip_faults(channels, recording, clip.prompt):
+            if is_certain and not self.options.keep_bad_clips:
+                return reason, detail
+            pending.doubts.append((reason, detail))
         if not self.options.overwrite_cache and (cached := self.cache.get(pending.key)):
             pending.codes = cached[0]
         else:

@@ -133,7 +133,8 @@ class PreparedClips:
 def preparation_settings(split: str) -> list[str]:
     """The options that decide, beside the sources and the model, what a split's table holds."""
     other_limit = "max_eval_samples" if split == "train" else "max_train_samples"
-    filters = [item.name for item in fields(ClipFilterOptions) if item.init and item.name != other_limit]
+    apart = (other_limit, "keep_bad_clips")  # see `SpeechSplit.path_for`
+    filters = [item.name for item in fields(ClipFilterOptions) if item.init and item.name not in apart]
     columns = ["target_audio_column_name", "prompt_column_name", "description_column_name", "id_column_name"]
     return [*filters, *columns, "default_description", *(["train_dataset_samples"] if split == "train" else [])]
 
@@ -173,6 +174,8 @@ def choose_prepared_set(folder: Path, split: str, assets: ParlerAssets, options:
     still_pads = ("max_description_token_length", "max_prompt_token_length") if options.pad_to_max_length else ()
     unused = [name for name in preparation_settings(split) if name not in still_pads]
     options.note_unused(f"on {split} data that is already prepared", *unused, "overwrite_cache")
+    if "keep_bad_clips" in options.given:
+        say(f"--keep_bad_clips has no effect on {split} data that is already prepared.")
     return fitting[0]
 
 

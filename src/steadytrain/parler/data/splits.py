@@ -106,6 +106,7 @@ class SpeechSplit:
             self.run.seed if self.split == "eval" and options.max_eval_samples else None,
             (assets.codec.fingerprint, decoder.num_codebooks, decoder.bos_token_id, decoder.eos_token_id),
             *(content for tokenizer in assets.tokenizers.both() for content in tokenizer.files.values()),
+            *(() if options.keep_bad_clips else ["checked"]),  # so that a run of release 0.1 finds its own table
         )
         return self.folder / f"{self.split}-{recipe[:16]}-{cache_key([s.stamp for s in self.sources])[:16]}.arrow"
 
@@ -179,7 +180,8 @@ class SpeechSplit:
         changed = filter(options.changed, preparation_settings(self.split))
         return {
             "sources": [source.name for source in self.sources],
-            "settings": {name: getattr(options, name) for name in changed},
+            "settings": {name: getattr(options, name) for name in changed}
+            | ({"keep_bad_clips": True} if options.keep_bad_clips else {}),
             "codec": assets.codec.fingerprint,
             "dropped": dropped.summary(),
             "doubtful": doubtful.summary(),

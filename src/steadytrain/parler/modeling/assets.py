@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +18,8 @@ from steadytrain.parler.modeling.tokenizer import CopiedTokenizer, SpeechTokeniz
 CODEC_PREFIX = "audio_encoder."
 T5_EMBEDDING = "text_encoder.shared.weight"
 T5_EMBEDDING_ALIAS = "text_encoder.encoder.embed_tokens.weight"
+PLAIN_DESCRIPTION = "A person speaks clearly."
+VOICE_FILE = "voice.json"  # ours alone: parler-tts hands unknown keys of its own files on to its classes
 PARLER_FORMAT_VERSION = "4.46.1"  # the transformers release that parler-tts pins
 
 
@@ -29,6 +31,7 @@ class ParlerAssets:
     codec: AudioCodec
     tokenizers: SpeechTokenizers
     generation_config: dict[str, Any]
+    voice: dict[str, Any] = field(default_factory=dict)  # the `description` that was commonest in training
 
     def __post_init__(self) -> None:
         if (codebooks := self.config.decoder.num_codebooks) > self.codec.num_codebooks:
@@ -36,12 +39,17 @@ class ParlerAssets:
 
     @classmethod
     def read(
-        cls, files: PretrainedFiles, description_tokenizer: str | None = None, prompt_tokenizer: str | None = None
+        cls,
+        files: PretrainedFiles,
+        description_tokenizer: str | None = None,
+        prompt_tokenizer: str | None = None,
+        tensors: dict[str, Tensor] | None = None,  # in place of those among the files
     ) -> Self:
         config = ParlerConfig.from_dict(files.read_json("config.json"), files.name)
         tokenizers = load_speech_tokenizers(files, config, description_tokenizer, prompt_tokenizer)
-        codec = AudioCodec(config.stored["audio_encoder"], tensors_under(CODEC_PREFIX, files.tensors()))
-        return cls(config, codec, tokenizers, files.read_json("generation_config.json", required=False))
+        codec = AudioCodec(config.stored["audio_encoder"], tensors_under(CODEC_PREFIX, tensors or files.tensors()))
+        voice = {key: value for key, value in files.read_json(VOICE_FILE, required=False).items() if key != "base"}
+        return cls(config, codec, tokenizers, files.read_json("generation_config.json", required=False), voice)
 
     @classmethod
     def assemble(
@@ -84,7 +92,7 @@ class ParlerAssets:
         generation = tokens | {"decoder_start_token_id": start, "do_sample": True, "max_length": 2580}
         return cls(config, codec, SpeechTokenizers(description, prompt), generation)
 
-    def write(self, folder: Path, tensors: dict[str, Tensor]) -> None:
+    def write(self, folder: Path, tensors: dict[str, Tensor], base: dict[str, Any] | None = None) -> None:
         """Write a whole model, given the tensors of its text encoder and decoder."""
         folder.mkdir(parents=True, exist_ok=True)
         tensors = tensors | {CODEC_PREFIX + name: tensor for name, tensor in self.codec.tensors.items()}
@@ -94,13 +102,20 @@ class ParlerAssets:
         on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
         save_file(on_cpu, partial, metadata={"format": "pt"})
         partial.replace(folder / "model.safetensors")
+        self.write_settings(folder, base)
+        shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors makes its files private
 
+    def write_settings(self, folder: Path, base: dict[str, Any] | None = None) -> None:
+        """Write all but the tensors. `base` names the model that an adapter in the folder was trained on."""
         documents = {"config.json": self.config.to_dict(), "preprocessor_config.json": self.feature_extractor()}
         if self.generation_config:
             documents["generation_config.json"] = self.generation_config
+        if voice := self.voice | ({"base": base} if base else {}):
+            documents[VOICE_FILE] = voice
+        else:
+            (folder / VOICE_FILE).unlink(missing_ok=True)
         for name, document in documents.items():
             (folder / name).write_text(json.dumps(document, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-        shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors makes its files private
         self.tokenizers.save(folder)
 
     def feature_extractor(self) -> dict[str, Any]:

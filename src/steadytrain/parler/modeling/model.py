@@ -1,5 +1,6 @@
 """Parler-TTS: T5 reads a description of the voice, and a decoder turns the words to speak into a codec's codes."""
 
+import textwrap
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForTextEncoding
 
+from steadytrain.core.console import warn, with_progress
 from steadytrain.core.errors import InputError
 from steadytrain.core.models.transforms import recompute_activations
 from steadytrain.parler.modeling.assets import (
+    PLAIN_DESCRIPTION,
     T5_EMBEDDING,
     T5_EMBEDDING_ALIAS,
     ParlerAssets,
@@ -28,7 +31,11 @@ from steadytrain.parler.modeling.delay_pattern import (
     undelay_codes,
 )
 from steadytrain.parler.modeling.generation import SamplingSettings, generate_delayed_codes
+from steadytrain.parler.modeling.loading import read_parler
+from steadytrain.parler.modeling.pieces import split_for_speech
 from steadytrain.parler.modeling.tensors import PretrainedFiles, require_matching_tensors
+
+PAUSE_BETWEEN_PIECES = 0.3  # seconds
 
 
 class ParlerOutput(NamedTuple):
@@ -82,6 +89,7 @@ class ParlerTTS(nn.Module):
         cls,
         name_or_path: str | PathLike[str],
         *,
+        adapter: str | PathLike[str] | None = None,
         dtype: torch.dtype | str = torch.float32,
         torch_dtype: torch.dtype | str | None = None,  # the same, as transformers 4 and parler-tts call it
         description_tokenizer: str | None = None,
@@ -90,13 +98,16 @@ class ParlerTTS(nn.Module):
         cache_dir: str | None = None,
         token: str | None = None,
     ) -> Self:
-        """Load a model and its tokenizers from a folder or the Hub, in evaluation mode."""
+        """Load a model and its tokenizers from a folder or the Hub, in evaluation mode.
+
+        `adapter`, a file or its folder, is merged in. A checkpoint that holds only an adapter is loaded over its base.
+        """
         wanted = torch_dtype or dtype
         if not isinstance(chosen := getattr(torch, wanted, None) if isinstance(wanted, str) else wanted, torch.dtype):
             raise InputError(f"dtype must be float32, bfloat16 or float16, not {wanted!r}.")
         files = PretrainedFiles(str(name_or_path), revision, cache_dir, token)
-        assets = ParlerAssets.read(files, description_tokenizer, prompt_tokenizer)
-        return cls.from_tensors(assets, files.tensors(), chosen)
+        adapter_path = None if adapter is None else Path(adapter).expanduser()
+        return cls.from_tensors(*read_parler(files, adapter_path, description_tokenizer, prompt_tokenizer), chosen)
 
     @classmethod
     def from_tensors(cls, assets: ParlerAssets, stored: dict[str, Tensor], dtype: torch.dtype = torch.float32) -> Self:
@@ -230,9 +241,36 @@ class ParlerTTS(nn.Module):
         speech = GeneratedSpeech(pad_sequence(waveforms, batch_first=True), list(map(len, waveforms)), codes, delayed)
         return speech if return_dict_in_generate else speech.sequences
 
-    def speak(self, text: str, description: str, **sampling: Any) -> numpy.ndarray:
-        """Return `text` in the described voice, as a waveform at `sampling_rate`."""
+    def usual_description(self) -> str:
+        """Give the description that was commonest in training. Another may not call up the voice."""
+        if "description" not in self.assets.voice:
+            warn(
+                "This model does not record the description that it was trained with. If that was not "
+                f"{PLAIN_DESCRIPTION!r}, give it with --description, or with `description=` in speak."
+            )
+        return self.assets.voice.get("description", PLAIN_DESCRIPTION)
+
+    def speak(self, text: str, description: str | None = None, **sampling: Any) -> numpy.ndarray:
+        """Return `text` in the described voice, as a waveform at `sampling_rate`.
+
+        A long text is spoken a few sentences at a time, and the limits on length hold for each such piece.
+        """
         description_tokenizer, prompt_tokenizer = self.assets.tokenizers.both()
+        description = self.usual_description() if description is None else description
         input_ids = torch.tensor([description_tokenizer.encode(description)], device=self.device)
-        prompt_input_ids = torch.tensor([prompt_tokenizer.encode(text)], device=self.device)
-        return self.generate(input_ids, prompt_input_ids=prompt_input_ids, **sampling)[0].cpu().numpy()
+        if prompt_tokenizer.loses_most_of(text):
+            warn("Most of the text is <unk> to the model's tokenizer, and cannot be spoken.")
+        pieces, waveforms = split_for_speech(text), []
+        pause = numpy.zeros(round(PAUSE_BETWEEN_PIECES * self.sampling_rate), numpy.float32)
+        for piece in with_progress(pieces, "Speaking"):
+            prompt_input_ids = torch.tensor([prompt_tokenizer.encode(piece)], device=self.device)
+            speech = self.generate(
+                input_ids, prompt_input_ids=prompt_input_ids, return_dict_in_generate=True, **sampling
+            )
+            if not (speech.codes[0, 0] == self.config.decoder.eos_token_id).any():
+                warn(
+                    f"The speech of {textwrap.shorten(piece, 60)!r} was cut off at the length limit, after "
+                    f"{speech.audios_length[0] / self.sampling_rate:.1f} s. Raise max_length, or try another seed."
+                )
+            waveforms += [pause, speech.sequences[0].cpu().numpy()]
+        return numpy.concatenate(waveforms[1:])

@@ -13,6 +13,7 @@ from transformers.models.whisper.english_normalizer import BasicTextNormalizer, 
 
 from steadytrain.core.console import warn
 from steadytrain.parler.data.audio import Recording
+from steadytrain.parler.data.transcribe import Transcriber
 from steadytrain.parler.modeling.tensors import PretrainedFiles
 
 METRIC_MODEL_SETTINGS: dict[str, Any] = {"dtype": torch.float32, "use_kernels": False}
@@ -35,25 +36,8 @@ def metric_model_source(files: PretrainedFiles) -> dict[str, Any]:
 
 
 def transcribe_speech(samples: Sequence[SpokenSample], files: PretrainedFiles, device: torch.device) -> list[str]:
-    source = metric_model_source(files)
-    processor = transformers.AutoProcessor.from_pretrained(**source)
-    whisper = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(**source, **METRIC_MODEL_SETTINGS).to(device)
-    extractor = processor.feature_extractor
-    task = {"task": "transcribe"} if getattr(whisper.generation_config, "is_multilingual", False) else {}
-    transcripts = []
-    for sample in samples:
-        heard = sample.heard_at(extractor.sampling_rate)
-        is_long = len(heard) > extractor.n_samples  # Whisper then moves its window along by timestamps
-        features = extractor(
-            heard,
-            sampling_rate=extractor.sampling_rate,
-            truncation=not is_long,
-            return_attention_mask=True,
-            return_tensors="pt",
-        )
-        tokens = whisper.generate(**features.to(device), return_timestamps=is_long, **task)
-        transcripts.append(processor.batch_decode(tokens, skip_special_tokens=True)[0].strip())
-    return transcripts
+    whisper = Transcriber(files, device)
+    return [whisper.transcribe(sample.recording) for sample in samples]
 
 
 def clap_similarities(samples: Sequence[SpokenSample], files: PretrainedFiles, device: torch.device) -> list[float]:

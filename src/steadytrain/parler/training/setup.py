@@ -13,11 +13,13 @@ from steadytrain.core.models.transforms import quantize_blocks
 from steadytrain.core.randomness import preserved_randomness
 from steadytrain.parler.cli.options import ParlerOptions
 from steadytrain.parler.data.dataset import SpeechSamples
+from steadytrain.parler.data.held_out import hold_out_clips
 from steadytrain.parler.data.splits import SpeechSplit
 from steadytrain.parler.modeling.assets import ParlerAssets
+from steadytrain.parler.modeling.merging import PARLER_ROLE
 from steadytrain.parler.modeling.model import ParlerTTS
 from steadytrain.parler.modeling.tensors import holds_model_weights
-from steadytrain.parler.training.weights import PARLER_LORA_LAYERS, PARLER_ROLE
+from steadytrain.parler.training.weights import PARLER_LORA_LAYERS
 
 
 @preserved_randomness()  # the codec loads only if there are clips to encode, which must not change a script's draws
@@ -28,13 +30,21 @@ def open_speech_data(run: Run, options: ParlerOptions) -> tuple[ParlerAssets, di
     """
     refuse_to_replace_model(run, options)
     wanted = {
-        "train": options.do_train or (options.preprocessing_only and options.train_dataset_name),
-        "eval": options.do_eval,
+        "train": options.do_train
+        or options.eval_fraction
+        or (options.preprocessing_only and options.train_dataset_name),
+        "eval": options.do_eval and not options.eval_fraction,
     }
     splits = {name: SpeechSplit(name, options, run) for name in wanted if wanted[name]}
     with run.ranks.together():
         assets = read_assets(options)
-    return assets, {name: SpeechSamples(split.prepare(assets), assets, options) for name, split in splits.items()}
+    clips = {name: split.prepare(assets) for name, split in splits.items()}
+    if options.eval_fraction:
+        clips = hold_out_clips(clips["train"], options.eval_fraction, options.max_eval_samples)
+    samples = {name: SpeechSamples(part, assets, options) for name, part in clips.items()}
+    if options.do_train:
+        assets.voice = {"description": samples["train"].usual_description}
+    return assets, samples
 
 
 def refuse_to_replace_model(run: Run, options: ParlerOptions) -> None:

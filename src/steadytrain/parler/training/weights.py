@@ -1,4 +1,4 @@
-"""The trained weights on their way into and out of checkpoints, each of which is a whole, loadable model."""
+"""The trained weights on their way into and out of checkpoints, each of which `from_pretrained` loads."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,16 +12,21 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.lora.adapters import Adapters
 from steadytrain.core.lora.format import ADAPTER_FILE, canonical_adapter_key
 from steadytrain.core.models.weights import Weights, copy_strictly
-from steadytrain.parler.modeling.assets import T5_EMBEDDING_ALIAS, network_tensors, uncompiled_names
+from steadytrain.parler.cli.options import ParlerOptions
+from steadytrain.parler.modeling.assets import T5_EMBEDDING_ALIAS, VOICE_FILE, network_tensors, uncompiled_names
+from steadytrain.parler.modeling.loading import base_reference, holds_only_an_adapter
+from steadytrain.parler.modeling.merging import PARLER_ROLE, base_digest, merged_layer
 from steadytrain.parler.modeling.model import ParlerTTS
 from steadytrain.parler.modeling.tensors import PretrainedFiles
 
-PARLER_ROLE = "parler"
+NAME_THE_BASE = "Name the model that the run started from, and not one into which the adapter is already merged"
 PARLER_LORA_LAYERS = ("q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2")
 
 
 class ParlerWeights(Weights):
     """Frozen tensors are saved from `base`, the starting model's file: in memory they may be rounded, or gone."""
+
+    _is_exporting = False
 
     def __init__(self, model: ParlerTTS, base: dict[str, Tensor], adapters: Adapters | None = None) -> None:
         self.model, self.base, self.adapters = model, network_tensors(base), adapters
@@ -47,27 +52,44 @@ class ParlerWeights(Weights):
 
     def save(self, folder: Path) -> None:
         super().save(folder)
-        if self.adapters:
-            self.adapters.save_adapter(folder)
-        changed = self._trained_in_base() | (self.merged(self.adapters) if self.adapters else {})
-        self.model.assets.write(folder, self.base | changed)
+        if not self.adapters:
+            self.model.assets.write(folder, self.base | self._trained_in_base())
+            return
+        self.adapters.save_adapter(folder)
+        options, base = self.adapters.options, {"digest": base_digest(self.base)}
+        if isinstance(options, ParlerOptions) and options.adapter_only_checkpoints and not self._is_exporting:
+            self.model.assets.write_settings(folder, base | base_reference(options.model_files))
+        else:  # this may be published, and so names no folder
+            self.model.assets.write(folder, self.base | self._trained_in_base() | self.merged(self.adapters), base)
+
+    def export(self, folder: Path) -> None:
+        self._is_exporting = True
+        try:
+            super().export(folder)
+        finally:
+            self._is_exporting = False
 
     def merged(self, adapters: Adapters) -> dict[str, Tensor]:
         """The adapted layers' weights with their updates added, in float32 and without touching the live ones."""
         tensors = {name: tensor.detach().cpu().float() for name, tensor in self.trained().items()}
         base = self.base | {name: item.detach().cpu() for name, item in self._trained_in_base().items()}
-        merged = {}
-        for layer in (name.removesuffix(".lora_A.weight") for name in tensors if name.endswith(".lora_A.weight")):
-            update = tensors[f"{layer}.lora_B.weight"] @ tensors[f"{layer}.lora_A.weight"]
-            weight = base[f"{layer}.weight"].float() + update * (adapters.alpha / adapters.options.rank)
-            if (magnitude := tensors.get(f"{layer}.lora_magnitude_vector")) is not None:
-                weight *= (magnitude / weight.norm(dim=1))[:, None]
-            merged[f"{layer}.weight"] = weight
-        return merged
+        layers = (name.removesuffix(".lora_A.weight") for name in tensors if name.endswith(".lora_A.weight"))
+        scale = adapters.alpha / adapters.options.rank
+        return {f"{layer}.weight": merged_layer(base[f"{layer}.weight"], tensors, layer, scale) for layer in layers}
 
     def load(self, folder: Path) -> None:
         if not self.adapters and (folder / ADAPTER_FILE).exists() and (folder / OPTIMIZER_FILE).exists():
             raise InputError("it was trained with --use_lora, and this run is not")
+        if self.adapters and holds_only_an_adapter(folder):
+            recorded = PretrainedFiles(str(folder.absolute())).read_json(VOICE_FILE).get("base", {})
+            if recorded.get("digest") != base_digest(self.base):
+                raise InputError(f"its adapter was not trained on --model_name_or_path. {NAME_THE_BASE}")
+            super().load(folder)
+            self.adapters.load_adapter(folder)
+        else:
+            self._load_whole(folder)
+
+    def _load_whole(self, folder: Path) -> None:
         stored = uncompiled_names(PretrainedFiles(str(folder.absolute())).tensors())
         saved = {name: tensor for name, tensor in network_tensors(stored).items() if "embed_positions" not in name}
         trained = self.trained()
@@ -93,10 +115,7 @@ class ParlerWeights(Weights):
         for name, merged in self.merged(adapters).items():
             rounding = 1e-5 * merged.norm() + 1e-2 * (merged - self.base[name]).norm()  # machines differ in it
             if name not in saved or (saved[name] - merged).norm() > rounding:
-                raise InputError(
-                    f"its adapter was not trained on the {name} of --model_name_or_path. Name the model that the run "
-                    "started from, and not a checkpoint or a result, into which the adapter is already merged"
-                )
+                raise InputError(f"its adapter was not trained on the {name} of --model_name_or_path. {NAME_THE_BASE}")
 
     def upstream_order(self, group_sizes: Sequence[int]) -> list[str]:
         """parler-tts hands its optimizer every tensor, frozen or not, in the order in which it also saves them."""
