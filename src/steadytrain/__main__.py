@@ -11,6 +11,7 @@ from steadytrain.check.report import MOST_STEPS, USUAL_STEPS, Request
 from steadytrain.copying import copy_script
 from steadytrain.core.console import escape_unprintable
 from steadytrain.core.errors import RunError
+from steadytrain.results.commands import add_result_commands
 from steadytrain.speech_commands import add_speech_commands
 
 
@@ -19,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     escape_unprintable()
     parser = argparse.ArgumentParser(prog="steadytrain", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for add_command in (_add_check, _add_copy, _add_demo, _add_export, add_speech_commands):
+    for add_command in (_add_check, _add_copy, _add_demo, add_result_commands, add_speech_commands):
         add_command(commands)
     options = parser.parse_args(arguments)
     try:
@@ -70,26 +71,6 @@ def _demo(options: argparse.Namespace) -> None:
     from steadytrain.demo.run import run_demo
 
     run_demo(options.output_dir)
-
-
-def _add_export(commands: Any) -> None:
-    parser = commands.add_parser("export", help="write an adapter in the form that ComfyUI and A1111 load")
-    parser.add_argument("adapter", type=Path, help="an adapter file, an output folder or a checkpoint")
-    parser.add_argument("destination", type=Path, nargs="?", help="default: kohya/<name>.safetensors beside it")
-    parser.add_argument(
-        "--family", help="the base model's family, for an adapter that does not show it, such as sdxl or flux"
-    )
-    parser.set_defaults(run=_export)
-
-
-def _export(options: argparse.Namespace) -> None:
-    from steadytrain.diffusion.export.kohya import export_adapter, kohya_file_name
-    from steadytrain.diffusion.families.known import known_families
-
-    folder = options.adapter if options.adapter.is_dir() else options.adapter.parent
-    destination = options.destination or folder / kohya_file_name(folder)
-    export_adapter(options.adapter, destination, list(known_families().values()), options.family)
-    print(f"Wrote {destination}")
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     "diffusion.image_report": "diffusion.data.check",
     "diffusion.image_samples": "diffusion.data.dataset",
     "diffusion.image_sets": ("diffusion.data.sources", "diffusion.data.hf_dataset"),
-    "diffusion.kohya": ("diffusion.export.kohya", "compat.images"),
+    "diffusion.kohya": ("diffusion.export.kohya", "diffusion.families.kohya_export", "compat.images"),
     "diffusion.latents": ("diffusion.encoders.latents", "compat.images"),
     "diffusion.model_files": "diffusion.pretrained.components",
     "diffusion.objectives": "diffusion.families.sdxl",

@@ -1,7 +1,7 @@
 """Pictures of pictures, with labels."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
@@ -9,6 +9,7 @@ GRID_MARGIN = 8
 LABEL_SIZE = 15
 LABEL_LINE_HEIGHT = 19
 SHEET_TILE = 224
+SMALLEST_CELL = 128
 SHEET_COLUMNS = 6
 
 
@@ -26,6 +27,27 @@ def labelled_grid(rows: Sequence[tuple[str, Sequence[Image.Image]]]) -> Image.Im
             grid.paste(image, (left, top))
             left += image.width + GRID_MARGIN
         top += height
+    return grid
+
+
+def comparison_grid(columns: Sequence[str], rows: Sequence[tuple[str, Mapping[int, Image.Image]]]) -> Image.Image:
+    """Lay out rows of images by their columns, under the columns' labels. Images too small to judge are enlarged."""
+    width, height = (max(sides) for sides in zip(*(item.size for _, row in rows for item in row.values()), strict=True))
+    zoom = -(-SMALLEST_CELL // width)
+    across = width * zoom + GRID_MARGIN
+
+    def strip(row: Mapping[int, Image.Image]) -> Image.Image:
+        joined = Image.new("RGB", (across * len(columns) - GRID_MARGIN, height * zoom), "white")
+        for column, image in row.items():
+            joined.paste(ImageOps.scale(image, zoom, Image.Resampling.NEAREST), (column * across, 0))
+        return joined
+
+    body = labelled_grid([(label, [strip(row)]) for label, row in rows])
+    titles = [_wrap_label(title, width * zoom, most_lines=4) for title in columns]
+    top = GRID_MARGIN + LABEL_LINE_HEIGHT * max(map(len, titles))
+    grid = ImageOps.expand(body, (0, top, 0, 0), "#ddd")
+    for column, lines in enumerate(titles):
+        _write_label(grid, lines, GRID_MARGIN + column * across, GRID_MARGIN // 2, "black")
     return grid
 
 

@@ -160,7 +160,13 @@ class ImageOptions(ValidationOptions, RunOptions, ImageDataOptions, BaseModelOpt
 class ImageAdapterOptions(AdapterOptions):
     """The adapter."""
 
-    export_kohya: bool = option(False, "Also write the adapter to kohya/ in the form that ComfyUI and A1111 load.")
+    export_kohya: bool = option(False, "Also write the result and each checkpoint to kohya/, for ComfyUI and A1111.")
+    export_precision: str | None = option(None, "The type of those files; else fp32.", choices=("fp32", "fp16", "bf16"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.export_kohya and not self.kohya_copy:
+            self.note_unused("without --export_kohya", "export_precision")
 
     @property
     def kohya_copy(self) -> str | None:

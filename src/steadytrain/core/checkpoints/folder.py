@@ -27,6 +27,7 @@ from steadytrain.core.checkpoints.names import (
     MANIFEST_NAME,
     OPTIONS_FILE,
     SAMPLES_NAME,
+    STEP_EXPORT_NAME,
     numbered_folders,
 )
 from steadytrain.core.console import first_few, say, warn
@@ -121,10 +122,10 @@ class OutputFolder:
             self._keep_copies(superseded)  # the result stays in place until there is a new one
             for path in reversed(later):
                 path.rename(self._archive / path.name.replace("checkpoint", "step"))
-            for path in sorted(self.path.glob("samples/step-*")) if will_train else ():
-                if (match := SAMPLES_NAME.match(path.name)) and int(match[1]) > step:
-                    (self._archive / "samples").mkdir(exist_ok=True)
-                    shutil.move(path, self._archive / "samples")
+            for pattern, name in (("samples/step-*", SAMPLES_NAME), ("kohya/*", STEP_EXPORT_NAME)):
+                for path in sorted(self.path.glob(pattern)) if will_train else ():
+                    if (match := name.match(path.name)) and int(match[1]) > step:
+                        self._set_aside(path)
             names = first_few([path.name for path in later] + ["the result"] * bool(superseded))
             say(f"{self._archive} keeps what this run would replace: {names}.")
         if result and will_train:
@@ -146,6 +147,8 @@ class OutputFolder:
         if (self._archive / BEST_FOLDER).exists():
             del self._archive  # the next number serves
         (self.path / BEST_FOLDER).rename(self._archive / BEST_FOLDER)
+        if (export := self.path / f"kohya/{self.path.resolve().name}-{BEST_FOLDER}.safetensors").exists():
+            self._set_aside(export)
         say(f"{self._archive} keeps the earlier {BEST_FOLDER}/.")
 
     make_way = archive_superseded  # its name in 0.1
@@ -218,6 +221,10 @@ class OutputFolder:
         archive = next(place for place in places if not place.exists())
         archive.mkdir(parents=True)
         return archive
+
+    def _set_aside(self, path: Path) -> None:
+        (place := self._archive / path.parent.name).mkdir(exist_ok=True)
+        shutil.move(path, place)
 
     def _keep_copies(self, names: Iterable[str]) -> None:
         for name in names:

@@ -1,5 +1,8 @@
 """When a run's state goes to disk, and which state it starts from. All ranks call; the first one writes."""
 
+from collections.abc import Callable
+from pathlib import Path
+
 from steadytrain.core.checkpoints.folder import OutputFolder
 from steadytrain.core.checkpoints.format import Checkpoint, Manifest
 from steadytrain.core.checkpoints.progress import reaches_the_end
@@ -22,6 +25,7 @@ class Checkpointer:
         self.protected: list[str] = list(manifest.protected) if manifest else []
         self.saved_step = self.resumed.step if self.resumed else 0
         self.result: Manifest | None = manifest if self.resumed and not self.resumed.has_optimizer else None
+        self.after_saving: Callable[[Path, int], None] | None = None  # gets each checkpoint and its step
         self._may_prune = False
 
     @stage("saving a checkpoint")
@@ -31,8 +35,10 @@ class Checkpointer:
             return
         write = state.checkpoint_writer()
         with state.engine.full_precision():
-            self._ranks.on_main(lambda: self._folder.add_checkpoint(write, self._manifest(state)))
+            path = self._ranks.on_main(lambda: self._folder.add_checkpoint(write, self._manifest(state)))
         self.saved_step, self._may_prune = state.progress.step, True
+        if follow := self.after_saving:
+            self._ranks.on_main(lambda: follow(path, self.saved_step))
 
     def prune(self) -> None:
         """Call this once the newest checkpoint has proved usable: finite weights can still give a non-finite loss."""

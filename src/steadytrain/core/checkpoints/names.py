@@ -8,6 +8,7 @@ CHECKPOINT_NAME = re.compile(r"checkpoint-([0-9]+)(-epoch-[0-9]+)?")
 # The state after a run's last step. Tools count the folders that have "checkpoint" in their names.
 LAST_STATE_NAME = re.compile(r"last-state-([0-9]+)")
 SAMPLES_NAME = re.compile(r"step-([0-9]{6,})\b")
+STEP_EXPORT_NAME = re.compile(r".*-step-([0-9]{6,})\.safetensors$")
 BEST_FOLDER = "best"
 EARLIER_RUNS = "earlier-runs"
 MANIFEST_NAME = "steadytrain.json"

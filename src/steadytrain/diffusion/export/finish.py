@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from steadytrain.core.checkpoints.names import BEST_FOLDER
 from steadytrain.core.console import say
 from steadytrain.core.loop.run import Run
 from steadytrain.core.tracking.hub import model_card, verbatim
-from steadytrain.diffusion.export.kohya import export_adapter, kohya_file_name
+from steadytrain.diffusion.export.kohya import export_adapter
 from steadytrain.diffusion.families.family import imported_families
+from steadytrain.diffusion.families.kohya_export import kohya_file_name
 from steadytrain.diffusion.generation.validation import Validator
 from steadytrain.diffusion.options import ImageAdapterOptions, ImageOptions
 
@@ -41,18 +43,24 @@ def finish_image_run(
     """Save, export, validate a last time and upload. `trigger` is the prompt that calls up what was learned."""
     run.save_result()
     folder = Path(options.output_dir)
-    kohya, exports = kohya_file_name(folder), []
+    kohya, exports = kohya_file_name(folder), list[str]()
+
+    def export(source: Path, name: str, precision: str | None) -> None:
+        exports.append(name)
+        run.ranks.on_main(lambda: export_adapter(source, folder / name, imported_families(), None, precision))
+        say(f"In kohya's format: {folder / name}")
+
     if isinstance(options, ImageAdapterOptions) and options.export_kohya:
-        exports.append(kohya)
-        run.ranks.on_main(lambda: export_adapter(folder, folder / kohya, imported_families()))
-        say(f"In kohya's format: {folder / kohya}")
+        export(folder, kohya, options.export_precision)
     elif (folder / kohya).exists():
         advice = " --export_kohya would renew it." if isinstance(options, ImageAdapterOptions) else ""
         say(f"{folder / kohya} is from an earlier run.{advice}")
-    if isinstance(options, ImageAdapterOptions) and (copy := options.kohya_copy):
-        exports.append(copy)
-        run.ranks.on_main(lambda: export_adapter(folder, folder / copy, imported_families()))
-    samples = validator.finish()
+    if isinstance(options, ImageAdapterOptions) and options.kohya_copy:
+        export(folder, options.kohya_copy, options.export_precision)
+    samples = validator.finish()  # whose evaluation may yet be the best
+    has_best = options.keep_best and run.ranks.on_main((folder / BEST_FOLDER).is_dir)
+    if isinstance(options, ImageAdapterOptions) and options.export_kohya and has_best:
+        export(folder / BEST_FOLDER, kohya_file_name(folder, BEST_FOLDER), options.export_precision)
     run.publish(lambda: image_model_card(options, samples, trigger, card), exports + [path for _, path in samples])
 
 

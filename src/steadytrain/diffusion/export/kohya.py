@@ -1,30 +1,24 @@
-"""Export an adapter in kohya's format, which ComfyUI and A1111 load.
-
-A layer's path is joined with underscores behind a prefix for its model, and the layer has the tensors
-`lora_down.weight`, `lora_up.weight` and `alpha`. A loader adds `alpha / rank * up @ down` to the layer's weight.
-"""
+"""Export an adapter in kohya's format, which sd-scripts, ComfyUI and A1111 load."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-import safetensors.torch
-import torch
-
 from steadytrain.core.checkpoints.format import options_behind
 from steadytrain.core.console import first_few, warn
 from steadytrain.core.errors import InputError, NumericalError
-from steadytrain.core.files import write_atomically
 from steadytrain.core.lora.format import AdapterFile, read_adapter
 from steadytrain.diffusion.families.family import Family
-from steadytrain.diffusion.families.kohya_names import KohyaNames
+from steadytrain.diffusion.families.kohya_export import write_kohya_file
 
 
-def kohya_file_name(folder: Path) -> str:
-    """Name the export, relative to the adapter's folder. The tools list adapters by file name."""
-    return f"kohya/{folder.resolve().name}.safetensors"
-
-
-def export_adapter(adapter: Path, destination: Path, families: Sequence[type[Family]], name: str | None = None) -> None:
+def export_adapter(
+    adapter: Path,
+    destination: Path,
+    families: Sequence[type[Family]],
+    name: str | None = None,
+    precision: str | None = None,
+    trigger: str | None = None,
+) -> None:
     """Write an adapter, given as its file or the folder that holds it, to a .safetensors file.
 
     `name` says which of the families it is for, where the adapter does not.
@@ -42,14 +36,7 @@ def export_adapter(adapter: Path, destination: Path, families: Sequence[type[Fam
         )
 
     family = _family_of_adapter(source, families, name)
-    if (names := family.kohya_names(source)) is None:
-        raise InputError(f"{source.path} is for {family.title}, whose adapters cannot be exported.")
-    data = safetensors.torch.save(_kohya_tensors(source, names, family.title), names.header or None)
-    try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(destination, data)
-    except OSError as error:
-        raise InputError(f"{destination} cannot be written: {error.strerror}.") from error
+    names = write_kohya_file(source, family, destination, precision, trigger)
     if source.uses_dora:
         warn(
             "This is a DoRA adapter, and the tools normalise DoRA in their own ways: ComfyUI comes close to the "
@@ -74,25 +61,3 @@ def _family_of_adapter(source: AdapterFile, families: Sequence[type[Family]], na
         f"{source.path} adapts {first_few(list(source.alphas), 1)}, which does not show its model family. If it is "
         f"one of {', '.join(by_name)}, name it with --family. Adapters of other models cannot be exported."
     )
-
-
-def _kohya_tensors(source: AdapterFile, names: KohyaNames, title: str) -> dict[str, torch.Tensor]:
-    tensors, prefixes = dict[str, torch.Tensor](), names.prefixes
-    for layer, alpha in source.alphas.items():
-        role, _, path = layer.partition(".")
-        if role not in prefixes:
-            raise InputError(
-                f"{source.path} adapts {layer}. Of {title}, only {first_few(list(prefixes))} can be exported."
-            )
-        down, up = (source.tensors[f"{layer}.lora_{half}.weight"] for half in "AB")
-        if names.keeps_names:
-            name = layer
-            tensors |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up * (alpha / len(down))}
-        else:
-            name = f"{prefixes[role]}_{names.renamed.get(layer, path).replace('.', '_')}"
-            tensors |= {f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": up}
-            tensors[f"{name}.alpha"] = torch.tensor(alpha, dtype=torch.float32)
-        if (magnitude := source.tensors.get(f"{layer}.lora_magnitude_vector")) is not None:
-            # The shape tells loaders that there is one magnitude for each output, rather than for each input.
-            tensors[f"{name}.dora_scale"] = magnitude.reshape(-1, *[1] * (down.dim() - 1))
-    return tensors

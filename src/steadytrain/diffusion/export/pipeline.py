@@ -49,12 +49,12 @@ class ModelWeights(Weights):
     def load(self, folder: Path) -> None:
         is_result = not (folder / OPTIMIZER_FILE).exists()  # whose model is the EMA
         home = folder / self._role if (folder / self._role).is_dir() or not is_result else folder
-        copy_strictly(self._model.state_dict(), _read_model_folder(home))
+        copy_strictly(self._model.state_dict(), read_model_folder(home))
         super().load(folder)
         if self._ema is None:
             return
         if (averaged := folder / f"{self._role}_ema").is_dir():
-            saved = _read_model_folder(averaged)
+            saved = read_model_folder(averaged)
             copy_strictly(self._ema.tensors(), {name: saved[name] for name in saved.keys() & self._ema.parameters})
             self._ema.load_settings(json.loads((averaged / "config.json").read_bytes()))
         else:
@@ -93,7 +93,7 @@ class PipelineWeights(ModelWeights):
         self._export(folder, folder / self._role)
 
 
-def _read_model_folder(folder: Path) -> dict[str, torch.Tensor]:
+def read_model_folder(folder: Path) -> dict[str, torch.Tensor]:
     paths = folder.glob("diffusion_pytorch_model*.safetensors")
     if not (tensors := {name: tensor for path in paths for name, tensor in load_file(path).items()}):
         raise InputError(f"it has no weights in {folder.name}/, so it may be from another trainer")

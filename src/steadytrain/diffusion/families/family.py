@@ -34,6 +34,7 @@ from steadytrain.diffusion.data.crops import Size
 from steadytrain.diffusion.data.splits import ImageData, training_sizes
 from steadytrain.diffusion.encoders.latents import CachedVAE, LatentSpace
 from steadytrain.diffusion.encoders.text import BlockwiseTextEncoder, CachedTextEncoder, Encoded, encode_captions_ahead
+from steadytrain.diffusion.families.kohya_export import export_each_checkpoint
 from steadytrain.diffusion.families.kohya_names import KohyaNames, OriginalLayer, in_diffusers_names
 from steadytrain.diffusion.families.sample_settings import SampleSettings, stock_arguments
 from steadytrain.diffusion.options import BaseModelOptions, ImageOptions
@@ -193,11 +194,10 @@ class Family(ABC):
         self.adapted_encoders = self.clip_roles if train_text_encoder else ()
         if train_text_encoder and not self.clip_roles:
             raise InputError(f"{self.title} has no text encoder that can be adapted.")
-        if (
-            getattr(self.options, "export_kohya", False)
-            and inspect.getattr_static(self, "kohya_names") is vars(Family)["kohya_names"]
-        ):
-            raise InputError(f"--export_kohya: adapters of {self.title} cannot be exported.")
+        if getattr(self.options, "export_kohya", False):
+            if inspect.getattr_static(self, "kohya_names") is vars(Family)["kohya_names"]:
+                raise InputError(f"--export_kohya: adapters of {self.title} cannot be exported.")
+            export_each_checkpoint(run, self)
         adapters = Adapters(self.options, run.seed, run.resumed, partial(in_diffusers_names, self))
         self.review_adapters(run, adapters)
         adapters.require_roles([self.denoiser_role, *self.adapted_encoders])

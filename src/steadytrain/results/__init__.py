@@ -1,0 +1,1 @@
+"""The commands for what an image run has saved: `sample` and `export`."""
