@@ -1,0 +1,131 @@
+"""Find the least costly flags with which a run fits a card. Every answer has been rehearsed."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from steadytrain.core.errors import InputError
+from steadytrain.diffusion.forecast.rehearsal import CLASS_STAGE, STEP_STAGE, Forecast
+from steadytrain.diffusion.options import ImageOptions
+
+# Beside tensors, a card holds CUDA's context, the kernels' workspaces and the allocator's gaps.
+CUDA_CONTEXT_BYTES, GAPS_SHARE = 0.6e9, 0.08
+LEAST_SAVING = 0.01  # as a share of a stage's peak
+LOWER_RESOLUTIONS = (768, 512)
+
+FlagValues = dict[str, Any]
+
+
+class Advice(NamedTuple):
+    flags: FlagValues
+    peak: int
+
+
+class Rung(NamedTuple):
+    """A run with one more saver than the rung before."""
+
+    flags: FlagValues
+    forecast: Forecast
+    added: str
+    saved: dict[str, int]  # by stage
+
+
+def room_on(card_bytes: float) -> float:
+    return (card_bytes - CUDA_CONTEXT_BYTES) / (1 + GAPS_SHARE)
+
+
+def savers_in_order(options: ImageOptions, given: Forecast) -> Iterator[tuple[str, Any]]:
+    """First those that cost nothing, then those that cost time, and last those that change what is learned."""
+    if given.precision == "no":
+        yield "mixed_precision", "bf16"
+    yield "no_cache", False
+    if CLASS_STAGE in given.peaks:
+        yield "sample_batch_size", 1
+    if given.batch_size > 1:
+        yield "train_batch_size", 1
+    yield "gradient_checkpointing", True
+    if getattr(options, "use_ema", False):
+        yield "foreach_ema", False
+        yield "offload_ema", True
+    if given.step.optimizer > LEAST_SAVING * sum(given.step[:3]):
+        yield "use_8bit_adam", True
+    if getattr(options, "quantize_base", None) is None:
+        yield "quantize_base", "fp8"
+    yield "quantize_base", "nf4"
+    if not options.bucket_list:
+        yield from (("resolution", side) for side in LOWER_RESOLUTIONS if side < options.resolution)
+
+
+class SaverSearch:
+    """Adds one saver after another until the run fits, then takes back those that the last one has made needless."""
+
+    def __init__(self, options: ImageOptions, forecast: Callable[[ImageOptions], Forecast]) -> None:
+        self._options, self._forecast, self.given = options, forecast, forecast(options)
+        self._known: dict[frozenset[tuple[str, Any]], Forecast | None] = {frozenset(): self.given}
+        self._savers = savers_in_order(options, self.given)
+        self._rungs = [Rung({}, self.given, "", {})]
+
+    def least_costly(self, room: float) -> Advice | None:
+        while self._rungs[-1].forecast.peak > room:
+            if (saver := next(self._savers, None)) is None:
+                return None
+            self._climb(*saver)
+        last = next(place for place, rung in enumerate(self._rungs) if rung.forecast.peak <= room)
+        flags, forecast = self._rungs[last][:2]
+        for rung in reversed(self._rungs[1 : last + 1]):
+            if lighter := self._without(rung, rung is self._rungs[last], flags, forecast, room):
+                flags, forecast = lighter
+        return Advice(self._with_accumulation(flags), forecast.peak)
+
+    @property
+    def lowest_peak(self) -> int:
+        return min(rung.forecast.peak for rung in self._rungs)
+
+    def _climb(self, name: str, value: Any) -> None:
+        last = self._rungs[-1]
+        if getattr(self._options, name, value) != value and (forecast := self._try(last.flags | {name: value})):
+            saved = {stage: peak - forecast.peaks.get(stage, peak) for stage, peak in last.forecast.peaks.items()}
+            if any(saved[stage] > LEAST_SAVING * peak for stage, peak in last.forecast.peaks.items()):
+                self._rungs.append(Rung(last.flags | {name: value}, forecast, name, saved))
+
+    def _without(
+        self, rung: Rung, is_last: bool, flags: FlagValues, now: Forecast, room: float
+    ) -> tuple[FlagValues, Forecast] | None:
+        """What the saver saved only picks what to rehearse."""
+        lighter = {name: value for name, value in flags.items() if name != rung.added}
+        if rung.added == "train_batch_size":
+            whole = self._options.train_batch_size
+            a_sample = min(now.step.activations, rung.saved[STEP_STAGE] / (self.given.batch_size - 1))
+            spare = room - now.peaks[STEP_STAGE]
+            sizes = [size for size in range(whole, 1, -1) if whole % size == 0]
+            sizes = [size for size in sizes if (min(size, self.given.batch_size) - 1) * a_sample <= spare][:2]
+            trials = [lighter if size == whole else flags | {rung.added: size} for size in sizes]
+        else:
+            is_replaced = flags.get(rung.added) != rung.flags[rung.added]
+            may_fit = all(peak + rung.saved.get(stage, 0) <= room for stage, peak in now.peaks.items())
+            trials = [lighter] if may_fit and not (is_last or is_replaced or rung.added == "mixed_precision") else []
+        fitting = ((trial, found) for trial in trials if (found := self._try(trial)) and found.peak <= room)
+        return next(fitting, None)
+
+    def _with_accumulation(self, flags: FlagValues) -> FlagValues:
+        """A smaller batch keeps the size of the step, and so the result."""
+        options, whole = self._options, FlagValues()
+        for name, value in flags.items():
+            whole[name] = value
+            if name == "train_batch_size":
+                samples = options.train_batch_size * options.gradient_accumulation_steps
+                whole["gradient_accumulation_steps"] = samples // value
+        return whole
+
+    def _try(self, flags: FlagValues) -> Forecast | None:
+        """None stands for flags that the trainer refuses, overrides or lacks a library for."""
+        if (key := frozenset(flags.items())) not in self._known:
+            changes, self._known[key] = self._with_accumulation(flags), None
+            try:
+                options = dataclasses.replace(self._options, **changes)
+                options.given = self._options.given | set(changes)
+                if all(getattr(options, name) == value for name, value in changes.items()):
+                    self._known[key] = self._forecast(options)
+            except InputError:
+                return None
+        return self._known[key]

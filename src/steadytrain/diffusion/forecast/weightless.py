@@ -1,0 +1,59 @@
+"""Let a pipeline's models load from their configs alone. No weight file is looked for, downloaded or read."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from steadytrain.core.randomness import preserved_randomness
+from steadytrain.diffusion.encoders.blockwise import T5ByBlocks
+from steadytrain.diffusion.forecast.fake_gpu import forget_values
+from steadytrain.diffusion.pretrained.converting import _default_dtype
+from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
+
+
+@contextlib.contextmanager
+def replaced(owner: type, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
+    """Send the calls of a method to `stand_in`, with the method itself as a first argument."""
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: stand_in(original, *args, **kwargs))
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def weightless_models() -> Iterator[None]:
+    with (
+        replaced(PretrainedPipeline, "weight_files", lambda *_: []),
+        replaced(PretrainedPipeline, "fetch_all", lambda *_: None),
+        replaced(PretrainedPipeline, "load", _build_from_config),
+        replaced(T5ByBlocks, "fits_its_files", lambda *_: True),
+        replaced(T5ByBlocks, "_loaded", _blank_part),
+    ):
+        yield
+
+
+@preserved_randomness()
+def _build_from_config(_: Any, pipeline: PretrainedPipeline, role: str, dtype: torch.dtype, *__: Any) -> Any:
+    kind, config = pipeline._class_of(role), pipeline.config(role)
+    with _default_dtype(dtype):
+        is_transformers = issubclass(kind, transformers.PreTrainedModel)
+        model = kind(kind.config_class.from_dict(config)) if is_transformers else kind.from_config(config)
+    sensitive = set(model._keep_in_fp32_modules or ()) if dtype == torch.float16 or not is_transformers else set()
+    for name, parameter in model.named_parameters():
+        if parameter.dtype != (wanted := torch.float32 if sensitive & set(name.split(".")) else dtype):
+            parameter.data = parameter.data.to(wanted)
+        forget_values(parameter)
+    model._loaded_frozen = True
+    return model.requires_grad_(False).eval()
+
+
+@contextlib.contextmanager
+def _blank_part(_: Any, self: Any, part: str) -> Iterator[Any]:
+    module = self._model.get_submodule(part)
+    yield module.to(self._dtype).to_empty(device=self._device)
+    module.to("meta")
