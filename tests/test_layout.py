@@ -30,6 +30,7 @@ ORDER = {
         "flow_dreambooth",
         "dreambooth",
         "text_to_image",
+        "forecast",
         "export",
         "generation",
         "families",

@@ -29,6 +29,7 @@ from steadytrain.api.images import (
     open_text_to_image_data,
     open_validation_images,
     squared_error,
+    with_memory_forecast,
     write_contact_sheet,
 )
 
@@ -97,4 +98,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    run_script(main, Options, __doc__)
+    run_script(with_memory_forecast(main), Options, __doc__)

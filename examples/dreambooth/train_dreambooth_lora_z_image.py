@@ -21,6 +21,7 @@ from steadytrain.api.images import (
     finish_image_run,
     open_dreambooth_data,
     squared_error,
+    with_memory_forecast,
     write_contact_sheet,
 )
 
@@ -71,4 +72,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    run_script(main, Options, __doc__)
+    run_script(with_memory_forecast(main), Options, __doc__)

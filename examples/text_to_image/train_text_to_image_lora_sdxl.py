@@ -23,6 +23,7 @@ from steadytrain.api.images import (
     min_snr_weights,
     open_text_to_image_data,
     squared_error,
+    with_memory_forecast,
     write_contact_sheet,
 )
 
@@ -87,4 +88,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    run_script(main, Options, __doc__)
+    run_script(with_memory_forecast(main), Options, __doc__)

@@ -22,6 +22,7 @@ from steadytrain.diffusion.families.sd3 import SD3, SD3Options
 from steadytrain.diffusion.families.sdxl import SDXL, SDXLOptions, SDXLWithEDM
 from steadytrain.diffusion.families.z_image import ZImage
 from steadytrain.diffusion.flow_dreambooth import FlowDreamBoothOptions
+from steadytrain.diffusion.forecast.report import with_memory_forecast
 from steadytrain.diffusion.generation.validation import Validator
 from steadytrain.diffusion.objectives import (
     FlowOptions,
@@ -84,5 +85,6 @@ __all__ = [
     "open_text_to_image_data",
     "open_validation_images",
     "squared_error",
+    "with_memory_forecast",
     "write_contact_sheet",
 ]

@@ -58,7 +58,8 @@ class ImageDataOptions(EncodingOptions):
     image_interpolation_mode: str = option("lanczos", "The filter for resizing.", choices=INTERPOLATIONS)
     background_color: str = option("white", "What shows through transparency: a name or #rrggbb.")
     skip_bad_samples: bool = option(False, "Train without broken or missing images, rather than stop.")
-    dry_run: bool = option(False, "Check the data, print the plan, draw a contact sheet and stop.")
+    dry_run: bool = option(False, "Check the data, print the plan, draw a contact sheet, forecast memory and stop.")
+    no_memory_check: bool = option(False, "On a GPU, start without first forecasting whether the run fits it.")
     cache_latents: bool = option(False, "Give each image one fixed crop, so that all its latents can be cached.")
 
     def __post_init__(self) -> None:

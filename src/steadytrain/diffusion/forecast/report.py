@@ -30,7 +30,7 @@ ForecastOptions = TypeVar("ForecastOptions", bound=ImageOptions)
 
 
 def with_memory_forecast(main: Callable[[ForecastOptions], None]) -> Callable[[ForecastOptions], None]:
-    """Return a `main` for `run_script` that forecasts memory, by calling this one without weights in another process."""
+    """Return a `main` for `run_script` that forecasts memory, by rehearsing this one in another process."""
 
     @functools.wraps(main)
     def forecasting(options: ForecastOptions) -> None:
