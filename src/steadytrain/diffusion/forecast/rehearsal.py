@@ -36,8 +36,12 @@ FEWEST_SAMPLING_STEPS = 2  # that every scheduler can take
 REHEARSAL_SETTINGS = {
     **dict.fromkeys(["dry_run", "push_to_hub", "compile"], False),
     **dict.fromkeys(["resume_from_checkpoint", "max_train_minutes"]),
-    **{"report_to": "none", "logging_dir": "logs", "dataloader_num_workers": 0, "checkpointing_steps": 2},
-    **{"no_cpu_kernels": True, "validation_inference_steps": FEWEST_SAMPLING_STEPS},
+    "report_to": "none",
+    "logging_dir": "logs",
+    "dataloader_num_workers": 0,
+    "checkpointing_steps": 2,
+    "no_cpu_kernels": True,
+    "validation_inference_steps": FEWEST_SAMPLING_STEPS,
 }
 
 
