@@ -1,11 +1,11 @@
 """The flags that the DreamBooth trainers of FLUX, Qwen-Image and Z-Image share."""
 
-import json
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 
 from steadytrain.core.cli.options import option
+from steadytrain.core.cli.quantization import Quantization, read_bnb_config
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.diffusion.dreambooth import DreamBoothOptions
@@ -26,10 +26,10 @@ class FlowDreamBoothOptions(FlowOptions, DreamBoothOptions, FlowModelOptions):
     aspect_ratio_buckets: str | None = option(None, "The buckets' sizes, each as height,width: '1024,1024;768,1360'.")
     final_validation_prompt: str | None = option(None, "The prompt for the samples of the finished adapter.")
     skip_final_inference: bool = option(False, "Make no samples of the finished adapter.")
-    bnb_quantization_config_path: str | None = option(None, "A bitsandbytes JSON file, which sets --quantize_base.")
+    bnb_quantization_config_path: str | None = option(None, "A JSON file of bitsandbytes' settings for the base.")
     offload: bool = option(False, "Not needed: the encoders leave memory once their work is cached.")
     fsdp_text_encoder: bool = option(False, "Not needed: the text encoder leaves memory before the transformer loads.")
-    do_fp8_training: bool = option(False, "Not supported. --quantize_base saves memory.")
+    do_fp8_training: bool = option(False, "Not supported: --quantize_base fp8 stores, and never computes, in fp8.")
     enable_npu_flash_attention: bool = option(False, "Not supported: nothing here runs on an Ascend NPU.")
 
     lora_alpha: float | None = option(4, "The update is scaled by alpha / rank.", above=0)
@@ -37,13 +37,18 @@ class FlowDreamBoothOptions(FlowOptions, DreamBoothOptions, FlowModelOptions):
     validation_inference_steps: int = 50
 
     def __post_init__(self) -> None:
-        if self.bnb_quantization_config_path:
-            self.quantize_base = self._quantization(self.bnb_quantization_config_path)
+        if (path := self.bnb_quantization_config_path) and self.quantize_base not in (None, self._bnb_config.kind):
+            raise InputError(f"{path} asks for {self._bnb_config.kind}, and --quantize_base does not. Drop either.")
+        self.quantize_base = self._bnb_config.kind if path else self.quantize_base
         self.aspect_buckets = self.aspect_buckets or self.use_aspect_ratio_buckets or bool(self.bucket_list)
         super().__post_init__()
-        for name in ("do_fp8_training", "enable_npu_flash_attention"):
-            if getattr(self, name):
-                raise InputError(f"--{name} is not supported. Drop it; --quantize_base nf4 saves memory instead.")
+        if self.do_fp8_training:
+            raise InputError(
+                "--do_fp8_training is not supported: nothing here multiplies in fp8. Drop it. To halve the base "
+                "model's memory, which that flag does not do, use --quantize_base fp8."
+            )
+        if self.enable_npu_flash_attention:
+            raise InputError("--enable_npu_flash_attention is not supported: nothing here runs on an NPU. Drop it.")
         self.note_unused("as the encoders leave memory once their work is cached", "offload", "fsdp_text_encoder")
         if self.skip_final_inference:
             self.note_unused("beside --skip_final_inference", "final_validation_prompt")
@@ -64,15 +69,10 @@ class FlowDreamBoothOptions(FlowOptions, DreamBoothOptions, FlowModelOptions):
             raise InputError(f"--aspect_ratio_buckets takes 'height,width;...', not {self.aspect_ratio_buckets!r}.")
         return sorted({(int(match[2]), int(match[1])) for match in matches if match})
 
-    def _quantization(self, path: str) -> str:
-        try:
-            config = dict(json.loads(Path(path).expanduser().read_bytes()))
-        except (OSError, ValueError, TypeError, RecursionError) as error:
-            raise InputError(
-                f"--bnb_quantization_config_path: cannot read a JSON object from {path}: {error}"
-            ) from error
-        kinds = [kind for kind, key in (("nf4", "load_in_4bit"), ("int8", "load_in_8bit")) if config.get(key)]
-        if len(kinds) != 1 or self.quantize_base not in (None, *kinds):
-            raise InputError(f"{path} must set one of load_in_4bit and load_in_8bit, and agree with --quantize_base.")
-        say(f"{path} acts as --quantize_base {kinds[0]}, in the run's precision. Its other settings have no effect.")
-        return kinds[0]
+    @property
+    def quantization(self) -> Quantization | None:
+        return self._bnb_config if self.bnb_quantization_config_path else super().quantization
+
+    @cached_property
+    def _bnb_config(self) -> Quantization:
+        return read_bnb_config(self.bnb_quantization_config_path or "", "--bnb_quantization_config_path")

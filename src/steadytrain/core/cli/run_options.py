@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from steadytrain.core.cli.options import BaseOptions, option
+from steadytrain.core.cli.quantization import QUANTIZED_KINDS, Quantization
 from steadytrain.core.console import warn
 from steadytrain.core.errors import InputError, import_extra
 from steadytrain.core.text import CodePage
@@ -254,10 +255,16 @@ class AdapterOptions(BaseOptions):
     lora_layers: str | None = option(None, "Endings of the layer names to adapt, joined by commas: 'to_q,ff.net.2'.")
     init_lora: str | None = option(None, "An adapter file or folder to continue from, with a fresh optimizer.")
     quantize_base: str | None = option(
-        None, "Hold the frozen blocks' linear layers in few bits. Needs bitsandbytes.", choices=("nf4", "int8")
+        None,
+        "Hold the frozen blocks' linear layers in few bits. All but fp8 need bitsandbytes.",
+        choices=QUANTIZED_KINDS,
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.use_dora and self.quantize_base == "int8":
-            raise InputError("--use_dora does not work on --quantize_base int8. Use nf4.")
+        if self.use_dora and self.quantize_base in ("int8", "fp8"):
+            raise InputError(f"--use_dora does not work on --quantize_base {self.quantize_base}. Use nf4.")
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return Quantization(self.quantize_base) if self.quantize_base else None

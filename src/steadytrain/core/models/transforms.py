@@ -1,11 +1,13 @@
 """Compiling, quantizing and activation checkpointing. All work in place, so parameters keep their names."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
+from steadytrain.core.cli.quantization import Quantization
 from steadytrain.core.errors import import_extra
+from steadytrain.core.models.fp8 import Fp8Linear
 
 # One compiled function serves blocks of several widths, each at every bucket's size until its shapes turn dynamic.
 RECOMPILE_LIMIT = 64
@@ -29,28 +31,46 @@ def repeated_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
     return [module for module in model.modules() if type(module).__name__ in kinds]
 
 
-def quantize_blocks(model: torch.nn.Module, kind: str, device: torch.device) -> None:
-    """Replace the linear layers of the transformer blocks by bitsandbytes' `nf4` or `int8` ones, on `device`.
+def quantize_blocks(
+    model: torch.nn.Module,
+    kind: str | Quantization,
+    device: torch.device,
+    read: Callable[[str], torch.Tensor] | None = None,
+) -> None:
+    """Replace the plain linear layers of the transformer blocks by quantized ones, on `device`, one at a time.
 
-    Layers move one at a time, so the unquantized model never has to fit there. Embeddings, convolutions and the
-    output layers keep their precision: they are small, and sensitive.
+    `read` gives a tensor by its name, for a model that has no weights yet. Embeddings, convolutions and the output
+    layers keep their precision: they are small, and sensitive.
     """
+    settings = Quantization(kind) if isinstance(kind, str) else kind
+    in_blocks = {id(module) for block in repeated_blocks(model) for module in block.modules()}
+    names = [name for name, layer in model.named_modules() if id(layer) in in_blocks and type(layer) is torch.nn.Linear]
+    for name in names:
+        if not any(f".{skipped}." in f".{name}." for skipped in settings.skipped):
+            dense = model.get_submodule(name)
+            if read:
+                dense.load_state_dict({part: read(f"{name}.{part}") for part in dense.state_dict()}, assign=True)
+            model.set_submodule(name, _quantized_linear(dense, settings, device))
+    if settings.kind != "fp8":  # peft picks its layer classes by these marks
+        vars(model)["is_loaded_in_8bit" if settings.kind == "int8" else "is_loaded_in_4bit"] = True
+
+
+def _quantized_linear(dense: Any, settings: Quantization, device: torch.device) -> torch.nn.Module:
+    weight, sizes = dense.weight.data, (dense.in_features, dense.out_features, dense.bias is not None)
+    if settings.kind == "fp8":
+        return Fp8Linear(weight.to(device), dense.bias).to(device)
     layers = import_extra("bitsandbytes", "--quantize_base").nn
-    for parent in [module for block in repeated_blocks(model) for module in block.modules()]:
-        for name, dense in list(parent.named_children()):
-            if type(dense) is not torch.nn.Linear:
-                continue
-            sizes = (dense.in_features, dense.out_features, dense.bias is not None)
-            if kind == "nf4":
-                quantized = layers.Linear4bit(*sizes, dense.weight.dtype, quant_type="nf4", device="meta")
-                quantized.weight = layers.Params4bit(dense.weight.data, quant_type="nf4", module=quantized)
-            else:
-                quantized = layers.Linear8bitLt(*sizes, has_fp16_weights=False, device="meta")
-                quantized.weight = layers.Int8Params(dense.weight.data, requires_grad=False, has_fp16_weights=False)
-            quantized.bias = dense.bias
-            setattr(parent, name, quantized.to(device))
-    # peft picks its layer classes by these marks.
-    vars(model)["is_loaded_in_4bit" if kind == "nf4" else "is_loaded_in_8bit"] = True
+    if settings.kind == "int8":
+        layer = layers.Linear8bitLt(*sizes, has_fp16_weights=False, threshold=settings.threshold, device="meta")
+        layer.weight = layers.Int8Params(weight, requires_grad=False, has_fp16_weights=False)
+    else:
+        form = {"quant_type": settings.kind, "compress_statistics": settings.double}
+        layer = layers.Linear4bit(*sizes, weight.dtype, **form, device="meta")
+        layer.weight = layers.Params4bit(weight, **form, module=layer)
+        # On such a CPU, the first evaluation would repack the weight for good, for a kernel that passes no gradient.
+        layer.support_avx512bf16_for_cpu = False
+    layer.bias = dense.bias
+    return layer.to(device)
 
 
 def recompute_activations(model: Any) -> None:

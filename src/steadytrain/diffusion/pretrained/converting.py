@@ -1,50 +1,71 @@
-"""Load a model into another precision than its files have, without holding both in memory."""
+"""Read a model one tensor at a time, so that it is never in memory both as stored and as the run needs it."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 from accelerate import init_empty_weights
 from diffusers import ModelMixin
 from safetensors import safe_open
 
 SAFETENSORS_DTYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+# Given a model without weights and a function that reads a tensor by its name, fills or replaces some of its layers.
+Shrink = Callable[[Any, Callable[[str], torch.Tensor]], None]
 
 
-def load_converting(kind: Any, folder: Path, files: Sequence[Path], dtype: torch.dtype) -> Any | None:
+class StoredTensors:
+    """The tensors of a model's safetensors files. Creating this reads only their headers."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self.shapes: dict[str, list[int]] = {}
+        self.dtypes: set[str] = set()
+        self._paths: dict[str, Path] = {}
+        for path in files:
+            with safe_open(path, "pt") as file:
+                for name in file.offset_keys():
+                    self.shapes[name], self._paths[name] = file.get_slice(name).get_shape(), path
+                    self.dtypes.add(file.get_slice(name).get_dtype())
+
+    def mapped(self, name: str) -> torch.Tensor:
+        """Each tensor maps its file anew, so the pages that it has touched leave memory with it."""
+        with safe_open(self._paths[name], "pt") as file:
+            return file.get_tensor(name)
+
+
+def loaded_dtype(model: Any, name: str, dtype: torch.dtype) -> torch.dtype:
+    """A model's class names the modules that half precision would spoil."""
+    return torch.float32 if set(model._keep_in_fp32_modules or ()) & set(name.split(".")) else dtype
+
+
+def load_converting(
+    kind: Any, folder: Path, files: Sequence[Path], dtype: torch.dtype, shrink: Shrink | None = None
+) -> Any | None:
     """Give what `from_pretrained` gives, which keeps a whole file mapped while it converts it.
 
-    Returns None for what is better left to it: files that it need not convert, and any that do not fit the model.
+    Returns None for what is better left to it: files that it can use as they lie, and any that do not fit the model.
     """
     if not issubclass(kind, ModelMixin) or files[0].suffix != ".safetensors":
         return None
-    if safetensors.__version__.startswith(("0.6.", "0.7.")):  # they can only map a file
-        return None
-    stored = {name: file.get_slice(name) for name, file in _stored_tensors(files)}
-    config = kind.load_config(folder)
-    if SAFETENSORS_DTYPES[dtype] in {part.get_dtype() for part in stored.values()} or "quantization_config" in config:
+    stored, config = StoredTensors(files), kind.load_config(folder)
+    if (SAFETENSORS_DTYPES[dtype] in stored.dtypes and not shrink) or "quantization_config" in config:
         return None
     with init_empty_weights(include_buffers=False), _default_dtype(dtype):
         model = kind.from_config(config)
-    shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
-    if shapes != {name: part.get_shape() for name, part in stored.items()}:
+    if {name: list(tensor.shape) for name, tensor in model.state_dict().items()} != stored.shapes:
         return None
+    unread = dict.fromkeys(stored.shapes)
 
-    tensors, sensitive = {}, set(kind._keep_in_fp32_modules or ())
-    for name, file in _stored_tensors(files):
-        tensor, wanted = file.get_tensor(name), torch.float32 if sensitive & set(name.split(".")) else dtype
-        tensors[name] = tensor.to(wanted) if tensor.is_floating_point() else tensor
-    model.load_state_dict(tensors, assign=True)
+    def read(name: str) -> torch.Tensor:
+        del unread[name]
+        tensor = stored.mapped(name)
+        return tensor.to(loaded_dtype(model, name, dtype) if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+    if shrink:
+        shrink(model, read)
+    model.load_state_dict({name: read(name) for name in list(unread)}, strict=False, assign=True)
     return model
-
-
-def _stored_tensors(files: Sequence[Path]) -> Iterator[tuple[str, Any]]:
-    for path in files:
-        with safe_open(path, "pt", backend="pread") as file:
-            yield from ((name, file) for name in file.offset_keys())
 
 
 @contextlib.contextmanager

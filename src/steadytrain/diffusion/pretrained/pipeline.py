@@ -22,7 +22,7 @@ from steadytrain.core.randomness import preserved_randomness
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.options import BaseModelOptions
 from steadytrain.diffusion.pretrained.components import ModelFiles
-from steadytrain.diffusion.pretrained.converting import load_converting
+from steadytrain.diffusion.pretrained.converting import Shrink, load_converting
 
 MODEL_FLAG = "--pretrained_model_name_or_path"
 
@@ -101,8 +101,11 @@ class PretrainedPipeline:
 
     @stage("loading a model")
     @preserved_randomness()  # whether an encoder loads depends on the cache, which must not change a script's draws
-    def load(self, role: str, dtype: torch.dtype, revision: str | None = None) -> Any:
-        """Load a component straight into `dtype`, frozen and on the CPU. A missing tensor is an error."""
+    def load(self, role: str, dtype: torch.dtype, revision: str | None = None, shrink: Shrink | None = None) -> Any:
+        """Load a component straight into `dtype`, frozen and on the CPU. A missing tensor is an error.
+
+        `shrink` takes the layers that it wants as they are read, if the files can be read piecemeal.
+        """
         files, component = (replace(self._files, revision=revision), role) if revision else self._whereabouts(role)
         variant, folder = self._variant_of(files, component), files.folder(component)
         weights = self._weights_in(files, component, role)
@@ -116,7 +119,7 @@ class PretrainedPipeline:
         else:
             settings["torch_dtype"] = dtype  # older diffusers pass over `dtype` in silence
         try:
-            model, missing = load_converting(kind, folder, weights, dtype), []
+            model, missing = load_converting(kind, folder, weights, dtype, shrink), []
             if model is None:
                 model, report = kind.from_pretrained(folder, **settings, output_loading_info=True)
                 missing = sorted(report["missing_keys"])

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from steadytrain.core.cli.quantization import Quantization
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.models.cpu_kernels import use_cpu_kernels
 from steadytrain.core.models.divisors import skip_divisions_by_one
@@ -25,8 +26,8 @@ class LazyModel:
     def get(self) -> Any:
         loaded = self._runtime.loaded
         if self._role not in loaded:
-            model = self._pipeline.load(self._role, self._dtype).to(self._runtime.device)
-            loaded[self._role] = self._wrapper(model) if self._wrapper else model
+            model = self._pipeline.load(self._role, self._dtype)
+            loaded[self._role] = (self._wrapper(model) if self._wrapper else model).to(self._runtime.device)
             skip_divisions_by_one(loaded[self._role])
             if self._runtime.cpu_kernels:
                 use_cpu_kernels(loaded[self._role])
@@ -37,13 +38,19 @@ class LazyModel:
             return_memory()
 
 
-def load_frozen(runtime: Runtime, pipeline: PretrainedPipeline, role: str, quantize: str | None = None) -> Any:
-    """Return a component in the run's precision and on its device."""
+def load_frozen(
+    runtime: Runtime, pipeline: PretrainedPipeline, role: str, quantize: str | Quantization | None = None
+) -> Any:
+    """Return a component in the run's precision and on its device. Each layer is quantized as soon as it is read."""
     runtime.weight_files[role] = pipeline.weight_files(role)
-    model = pipeline.load(role, runtime.dtype)
-    skip_divisions_by_one(model)
     if quantize:
-        quantize_blocks(model, quantize, runtime.device)
+        model = pipeline.load(
+            role, runtime.dtype, shrink=lambda empty, read: quantize_blocks(empty, quantize, runtime.device, read)
+        )
+        quantize_blocks(model, quantize, runtime.device)  # files that could only be read whole, such as pickles
+    else:
+        model = pipeline.load(role, runtime.dtype)
+    skip_divisions_by_one(model)
     model.to(runtime.device)
     if runtime.device.type == "cuda" and runtime.dtype != torch.float32:
         model.to(memory_format=torch.channels_last)  # the layout in which tensor cores convolve
