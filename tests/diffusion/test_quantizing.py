@@ -136,3 +136,17 @@ def test_a_bad_file_is_refused(train, tmp_path, config, message):
 
     with pytest.raises(InputError, match=message):
         train("flux", bnb_quantization_config_path=tmp_path / "bnb.json", quantize_base="nf4")
+
+
+def test_class_images_come_from_a_model_no_larger_than_the_one_that_trains(train, tmp_path, monkeypatch):
+    types, generate = [], Flux1.generate_with
+
+    def watched(model, denoiser, prompt, seeds, steps):
+        types.append({parameter.dtype for parameter in denoiser.parameters()})
+        return generate(model, denoiser, prompt, seeds, 1)
+
+    monkeypatch.setattr(Flux1, "generate_with", watched)
+    prior = {"with_prior_preservation": True, "class_prompt": "a", "num_class_images": 1, "max_train_steps": 1}
+    train("flux", quantize_base="fp8", mixed_precision="bf16", class_data_dir=tmp_path / "class", **prior)
+
+    assert types == [{torch.uint8, torch.bfloat16}]

@@ -107,9 +107,10 @@ def test_init_lora_takes_the_adapter_of_a_lone_unet_at_its_strength(train, model
     torch.testing.assert_close(pipeline.unet(*inputs).sample, unet(*inputs).sample)
 
 
-def test_dora_on_int8_is_refused(train):
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_dora_on_8_bits_is_refused(train, kind):
     with pytest.raises(InputError, match="Use nf4"):
-        train(use_dora=True, quantize_base="int8")
+        train(use_dora=True, quantize_base=kind)
 
 
 def test_the_flag_and_the_command_export_the_same_kohya_file(train, tmp_path):
@@ -122,7 +123,9 @@ def test_the_flag_and_the_command_export_the_same_kohya_file(train, tmp_path):
     torch.testing.assert_close(exported, load_file(tmp_path / "exported.safetensors"), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("trainer", "bits"), [("lora", "nf4"), ("lora", "int8"), ("sdxl", "int8"), ("sd3", "nf4")])
+@pytest.mark.parametrize(
+    ("trainer", "bits"), [("lora", "nf4"), ("lora", "int8"), ("sdxl", "int8"), ("sd3", "nf4"), ("sd3", "fp8")]
+)
 def test_a_quantized_base_trains_resumes_and_gives_an_ordinary_adapter(device, train, monkeypatch, trainer, bits):
     pytest.importorskip("bitsandbytes")
     plain = train(trainer, "plain")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import MISSING, dataclass
 from typing import Any
 
+import torch
 from PIL import Image
 
 from steadytrain.core.cli.options import BaseOptions, option
@@ -20,6 +21,7 @@ from steadytrain.diffusion.encoders.text import encode_captions_ahead
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.generation.class_images import ClassImages
 from steadytrain.diffusion.options import ImageAdapterOptions, ImageOptions
+from steadytrain.diffusion.pretrained.placement import load_quantized
 
 
 @dataclass(kw_only=True)
@@ -38,7 +40,9 @@ class SubjectOptions(BaseOptions):
     prior_loss_weight: float = option(1.0, "Weight of their loss.", at_least=0)
     sample_batch_size: int = option(4, "How many to generate at a time on each device.", at_least=1)
     prior_generation_precision: str | None = option(
-        None, "Precision for generating them; fp16 on a GPU if unset.", choices=("no", "fp32", "fp16", "bf16")
+        None,
+        "Precision for generating them; else the run's if that is half, else fp16 on a GPU.",
+        choices=("no", "fp32", "fp16", "bf16"),
     )
 
     def __post_init__(self) -> None:
@@ -114,10 +118,13 @@ def open_class_images(run: Run, model: Family) -> ImageSet | None:
     if options.dry_run:
         say(f"A real run would first generate {options.num_class_images - len(present or ())} class images.")
         return present
-    dtype = COMPUTE_DTYPES[options.prior_generation_precision or ("fp32" if run.device.type == "cpu" else "fp16")]
+    # Unless it is asked for, the model takes no more memory here than it will in training.
+    usual = torch.float16 if run.dtype == torch.float32 and run.device.type != "cpu" else run.dtype
+    dtype = COMPUTE_DTYPES.get(options.prior_generation_precision or "", usual)
 
     def load() -> Callable[..., list[Image.Image]]:
         encode_captions_ahead(model.encoders.values(), [options.class_prompt or "", ""])
-        return functools.partial(model.generate_with, model.pipeline.load(model.denoiser_role, dtype).to(run.device))
+        denoiser = load_quantized(model.pipeline, model.denoiser_role, dtype, options.quantization, run.device)
+        return functools.partial(model.generate_with, denoiser.to(run.device))
 
     return folder.open() if folder.fill(run, load, dtype, options.sample_batch_size) else present

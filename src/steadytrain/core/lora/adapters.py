@@ -47,7 +47,7 @@ class Adapters(Weights):
         self.options, self.seed, self.models = options, seed, {}
         self.fresh_roles: Collection[str] = ()  # roles that may start afresh although the run resumes
         self._idle_layers: set[str] = set()
-        if options.quantize_base:
+        if options.quantize_base not in (None, "fp8"):
             import_extra("bitsandbytes", "--quantize_base")
 
         self.start: AdapterFile | None = None  # what the adapters continue from

@@ -212,7 +212,7 @@ class Family(ABC):
             encode_captions_ahead(frozen, data.captions_ahead(run))
         self.vae.precompute(data, run.upcoming_draws(), run.progress.epochs)
 
-    def load_denoiser(self, trainable: bool = False, quantize: str | None = None, revision: str | None = None) -> Any:
+    def load_denoiser(self, trainable: bool = False, quantize: Any = None, revision: str | None = None) -> Any:
         """Load the denoiser: frozen in the run's precision, or in float32 with every weight trainable."""
         if trainable:
             self.denoiser = load_trainable(self.runtime, self.pipeline, self.denoiser_role, revision)
@@ -227,7 +227,7 @@ class Family(ABC):
     def attach(self, adapters: Adapters) -> None:
         """Load the denoiser and adapt it, and the text encoders too if `create_adapters` was told so."""
         idle, role = self.idle_layers(), self.denoiser_role
-        denoiser = self.load_denoiser(quantize=adapters.options.quantize_base)
+        denoiser = self.load_denoiser(quantize=adapters.options.quantization)
         chosen = split_commas(adapters.options.lora_layers)
         adapters.attach(role, denoiser, self.lora_layers, chosen, idle.get(role, ()), self.adapted_blocks())
         for role in self.adapted_encoders:

@@ -38,18 +38,23 @@ class LazyModel:
             return_memory()
 
 
+def load_quantized(
+    pipeline: PretrainedPipeline, role: str, dtype: torch.dtype, kind: str | Quantization | None, device: torch.device
+) -> Any:
+    """Load a frozen component. Each layer goes quantized to `device` as soon as it is read; the rest is on the CPU."""
+    if not kind:
+        return pipeline.load(role, dtype)
+    model = pipeline.load(role, dtype, shrink=lambda empty, read: quantize_blocks(empty, kind, device, read))
+    quantize_blocks(model, kind, device)  # for files that could only be read whole, such as pickles
+    return model
+
+
 def load_frozen(
     runtime: Runtime, pipeline: PretrainedPipeline, role: str, quantize: str | Quantization | None = None
 ) -> Any:
-    """Return a component in the run's precision and on its device. Each layer is quantized as soon as it is read."""
+    """Return a component in the run's precision and on its device."""
     runtime.weight_files[role] = pipeline.weight_files(role)
-    if quantize:
-        model = pipeline.load(
-            role, runtime.dtype, shrink=lambda empty, read: quantize_blocks(empty, quantize, runtime.device, read)
-        )
-        quantize_blocks(model, quantize, runtime.device)  # files that could only be read whole, such as pickles
-    else:
-        model = pipeline.load(role, runtime.dtype)
+    model = load_quantized(pipeline, role, runtime.dtype, quantize, runtime.device)
     skip_divisions_by_one(model)
     model.to(runtime.device)
     if runtime.device.type == "cuda" and runtime.dtype != torch.float32:
