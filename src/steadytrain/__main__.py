@@ -1,4 +1,4 @@
-"""The `steadytrain` command: check any training script, copy one of ours, run a demo, or export an adapter."""
+"""The `steadytrain` command: check or copy a training script, prepare its data, and look at or export its results."""
 
 import argparse
 import sys
@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     escape_unprintable()
     parser = argparse.ArgumentParser(prog="steadytrain", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for add_command in (_add_check, _add_copy, _add_demo, add_result_commands, add_speech_commands):
+    for add_command in (_add_check, _add_copy, _add_demo, _add_report, add_result_commands, add_speech_commands):
         add_command(commands)
     options = parser.parse_args(arguments)
     try:
@@ -71,6 +71,18 @@ def _demo(options: argparse.Namespace) -> None:
     from steadytrain.demo.run import run_demo
 
     run_demo(options.output_dir)
+
+
+def _add_report(commands: Any) -> None:
+    parser = commands.add_parser("report", help="write one page with a run's curves, samples and best step")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="output folders to compare; the first gets report.html")
+    parser.set_defaults(run=_report)
+
+
+def _report(options: argparse.Namespace) -> None:
+    from steadytrain.report.page import write_report
+
+    print(f"Wrote {write_report(options.runs)}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from steadytrain.core.console import say
 from steadytrain.core.errors import RunError
-from steadytrain.demo.shipped import DEMO_BASE_MODEL, DEMO_HELD_OUT_PHOTOS, DEMO_TRAINING_PHOTOS
+from steadytrain.demo.shipped import DEMO_BASE_MODEL, DEMO_HELD_OUT_PHOTOS, DEMO_PROMPT, DEMO_TRAINING_PHOTOS
 
 
 class DemoTrainingError(RunError):
@@ -32,7 +32,9 @@ def demo_command(output_dir: Path) -> list[list[str]]:
         [f"--train_data_dir={DEMO_TRAINING_PHOTOS}"],
         [f"--eval_data_dir={DEMO_HELD_OUT_PHOTOS}"],
         ["--resolution=32", "--random_flip", "--seed=0"],
-        ["--train_batch_size=16", "--max_train_steps=400", "--eval_steps=100"],
+        ["--train_batch_size=16", "--max_train_steps=400", "--eval_steps=50", "--keep_best"],
+        [f"--validation_prompt={DEMO_PROMPT}", "--validation_steps=100", "--validation_at_start"],
+        ["--num_validation_images=2", "--validation_guidance_scale=2"],
         # A model of a million parameters takes a far higher learning rate than Stable Diffusion's usual 1e-4.
         ["--rank=16", "--learning_rate=1e-2", "--lr_scheduler=cosine", "--lr_warmup_steps=20"],
         [f"--output_dir={output_dir}"],

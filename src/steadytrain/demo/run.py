@@ -20,7 +20,7 @@ OFFLINE_AND_QUIET = {
 
 
 def run_demo(output_dir: Path) -> None:
-    """Train an adapter into `output_dir`, and leave a before-and-after picture beside it."""
+    """Train an adapter into `output_dir`, and leave a before-and-after picture and a report beside it."""
     output_dir = output_dir.expanduser()
     try:
         output_dir.mkdir(parents=True, exist_ok=True)
@@ -33,10 +33,12 @@ def run_demo(output_dir: Path) -> None:
 
     # Imported only now, because diffusers takes seconds to load and reads the environment as it does.
     from steadytrain.demo.picture import before_and_after
+    from steadytrain.report.page import write_report
 
     say("\nDrawing with stock diffusers, without and with the adapter.")
     before_and_after(output_dir).save(picture := output_dir / DEMO_PICTURE_NAME)
     say(f"\n{describe_eval_loss(output_dir / METRICS_FILE)}\nBefore and after: {picture}")
+    say(f"Curves and samples, for a browser: {write_report([str(output_dir)])}")
 
 
 def describe_eval_loss(metrics_file: Path) -> str:
