@@ -38,7 +38,9 @@ def weightless_models() -> Iterator[None]:
 
 
 @preserved_randomness()
-def _build_from_config(_: Any, pipeline: PretrainedPipeline, role: str, dtype: torch.dtype, *__: Any) -> Any:
+def _build_from_config(
+    _: Any, pipeline: PretrainedPipeline, role: str, dtype: torch.dtype, *__: Any, **___: Any
+) -> Any:
     kind, config = pipeline._class_of(role), pipeline.config(role)
     with _default_dtype(dtype):
         is_transformers = issubclass(kind, transformers.PreTrainedModel)
