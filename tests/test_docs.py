@@ -65,17 +65,21 @@ def test_the_training_commands_run(page, models, pictures, pairs, tmp_path, monk
             assert list((tmp_path / arguments[arguments.index("--output_dir") + 1]).glob("**/*.safetensors"))
 
 
-def test_the_export_commands_run(train, tmp_path, monkeypatch):
-    output = train(name="my-run", checkpointing_steps=2)
-    (output / "checkpoint-2").rename(output / "checkpoint-500")
+def test_the_export_and_sample_commands_run(train, tmp_path, monkeypatch):
+    best = {"keep_best": True, "eval_steps": 2}
+    for output in (
+        train(name="my-run", checkpointing_steps=2, **best),
+        train("full", "my-unet-run", checkpointing_steps=2),
+    ):
+        (output / "checkpoint-2").rename(output / "checkpoint-500")
     monkeypatch.chdir(tmp_path)
 
-    for words in commands(ROOT / "docs/export.md"):
-        if "export" in words:
-            steadytrain_command(words[words.index("export") :])
+    for words in commands(ROOT / "docs/export.md") + commands(ROOT / "docs/sampling.md"):
+        if words[2] == "steadytrain":
+            steadytrain_command(words[3:] + ["--steps=1"] * ("sample" in words))
 
-    assert (output / "kohya" / "my-run.safetensors").exists()
-    assert (tmp_path / "style.safetensors").exists()
+    written = ["my-run/kohya/my-run.safetensors", "style.safetensors", "my-model", "my-other-model", "strengths.png"]
+    assert all((tmp_path / name).exists() for name in written)
 
 
 def test_the_fixes_work_one_by_one_in_a_loop_of_ones_own(models, tmp_path, monkeypatch):

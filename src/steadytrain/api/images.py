@@ -15,7 +15,7 @@ from steadytrain.diffusion.export.pipeline import ModelWeights, PipelineWeights
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.families.flux import Flux1
 from steadytrain.diffusion.families.flux2_klein import Flux2Klein, Flux2KleinOptions
-from steadytrain.diffusion.families.kohya_names import KohyaNames
+from steadytrain.diffusion.families.kohya_names import KohyaNames, OriginalLayer
 from steadytrain.diffusion.families.qwen_image import QwenImage
 from steadytrain.diffusion.families.sd import SD
 from steadytrain.diffusion.families.sd3 import SD3, SD3Options
@@ -62,6 +62,7 @@ __all__ = [
     "KohyaNames",
     "LatentSpace",
     "ModelWeights",
+    "OriginalLayer",
     "PairedImageOptions",
     "PipelineWeights",
     "QwenImage",
