@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.core.errors import InputError
+from steadytrain.core.text import tidy_text
 
 USUAL = "(default: %(default)s)"
 
@@ -66,7 +67,7 @@ def _speak(options: argparse.Namespace) -> None:
     output: Path = options.output
     if output.suffix.lower() not in (".wav", ".flac", ".mp3") or output.is_dir():
         raise InputError(f"--output must name a file that ends in .wav, .flac or .mp3, and {output} is none.")
-    if not options.text.strip():
+    if not (text := tidy_text(options.text)):
         raise InputError("The text is empty. Give the words to speak.")
     if not 0 <= (options.temperature or 0) < math.inf:
         raise InputError(f"--temperature must be 0 or more, not {options.temperature}.")
@@ -89,7 +90,7 @@ def _speak(options: argparse.Namespace) -> None:
     generator = torch.Generator(model.device).manual_seed(derive_seed(options.seed, "speak"))
     description = model.usual_description() if options.description is None else options.description
     say(f"Speaking as described by {description!r}")
-    audio = model.speak(options.text, description, generator=generator, **sampling)
+    audio = model.speak(text, tidy_text(description), generator=generator, **sampling)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         soundfile.write(content := io.BytesIO(), audio, model.sampling_rate, format=output.suffix[1:])

@@ -35,12 +35,18 @@ class Prompt(NamedTuple):
     end: float
 
 
+def prompt_texts() -> dict[str, str]:
+    """Those with a remark in brackets are tones, silences, or not spoken as written."""
+    lines = (line.split(": ", 1) for line in gzip.decompress(TRANSCRIPTS.read_bytes()).decode().splitlines())
+    texts = {line[0]: line[1] for line in lines if len(line) == 2 and not re.search(r"[\[(<]", line[1])}
+    return {name: text for name, text in texts.items() if (SOUNDS / f"{name}.wav").exists()}
+
+
 def join_prompts(path: Path, seconds: float, pauses=(0.4, 1.2)) -> list[Prompt]:
     """Write prompts of three words or more in a random order, with random pauses, over noise at -60 dB."""
-    lines = (line.split(": ", 1) for line in gzip.decompress(TRANSCRIPTS.read_bytes()).decode().splitlines())
-    texts = {line[0]: line[-1] for line in lines if len(line[-1].split()) >= 3 and not re.search(r"[\[(<]", line[-1])}
+    texts = {name: text for name, text in prompt_texts().items() if len(text.split()) >= 3}
     rng, parts, prompts, now = numpy.random.default_rng(0), [], [], 0.0
-    for name in rng.permutation([name for name in sorted(texts) if (SOUNDS / f"{name}.wav").exists()]):
+    for name in rng.permutation(sorted(texts)):
         if now >= seconds:
             break
         pause, (samples, _) = numpy.zeros(round(rng.uniform(*pauses) * RATE)), soundfile.read(SOUNDS / f"{name}.wav")

@@ -1,6 +1,7 @@
 """A run's output folder: its lock, and the order of writing, renaming and pruning that a kill cannot hurt."""
 
 import contextlib
+import dataclasses
 import errno
 import itertools
 import shutil
@@ -34,6 +35,8 @@ from steadytrain.core.console import first_few, say, warn
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import file_lock, flush_to_disk, remove_tree, write_atomically
 from steadytrain.core.stages import is_out_of_memory
+
+WEIGHTS_OF_STEP = "weights_of_step"  # in the manifest of a result that holds the best weights and not the last
 
 
 class OutputFolder:
@@ -174,6 +177,19 @@ class OutputFolder:
             write(self._staging)
             manifest = seal_folder(self._staging, manifest)
             self._put_in_place(manifest, self.path / BEST_FOLDER)
+        return manifest
+
+    def make_best_the_result(self, result: Manifest) -> Manifest:
+        """The manifest stays that of the last step, which tells that the run is finished, and notes whose weights."""
+        if not (best := self.best()) or best.step == result.step:
+            return result
+        with self._staged("the result"):
+            _link_result(self.path / BEST_FOLDER, self._staging)
+            (self._staging / MANIFEST_NAME).unlink()
+            noted = dataclasses.replace(result, options=result.options | {WEIGHTS_OF_STEP: best.step})
+            manifest = seal_folder(self._staging, noted)
+            self._put_in_place(manifest, self.path)
+        say(f"The result in {self.path} now holds the weights of step {best.step}.")
         return manifest
 
     def prune(self, keep: int | None, protected: Collection[str]) -> None:

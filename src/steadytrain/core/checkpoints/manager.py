@@ -59,6 +59,10 @@ class Checkpointer:
             manifest = self._manifest(state)
             return self._ranks.on_main(lambda: self._folder.add_best(state.write_result, manifest))
 
+    def make_best_the_result(self) -> None:
+        if result := self.result:
+            self.result = self._ranks.on_main(lambda: self._folder.make_best_the_result(result))
+
     @stage("saving the last state")
     def save_last_state(self, state: TrainingState) -> None:
         """Let a finished run be extended. The result is safe by now, so a failure here is worth only a warning."""

@@ -25,7 +25,6 @@ PARLER_IGNORED_FLAGS = _flags_by_reason(
         "a whole checkpoint is written every --save_steps": (
             "save_strategy save_safetensors save_on_each_node save_only_model restore_callback_states_from_checkpoint"
         ),
-        "the result is always that of the last step": "load_best_model_at_end metric_for_best_model greater_is_better",
         "--push_to_hub uploads the result once, at the end": "hub_strategy hub_always_push",
         "--token or `hf auth login` gives access": "use_auth_token",
         "--seed decides the order of the data, and a resumed run continues it": "data_seed ignore_data_skip",

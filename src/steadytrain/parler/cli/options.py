@@ -68,6 +68,9 @@ class SpeechEvaluationOptions(BaseOptions):
     do_train: bool | None = option(None, "Train. This is implied, unless --do_eval is given.")
     do_eval: bool = option(False, "Measure the loss on held-out data.")
     eval_steps: int | None = option(None, "Steps between evaluations, instead of one an epoch.", at_least=1)
+    load_best_model_at_end: bool = option(False, "Make the weights with the lowest eval_loss the result.")
+    metric_for_best_model: str | None = option(None, "What decides that. It can only be eval_loss.")
+    greater_is_better: bool | None = option(None, "It can only be false, as a lower loss is better.")
     eval_on_start: bool = option(False, "Also evaluate before the first step.")
     per_device_eval_batch_size: int = option(8, "Held-out clips that one device works on at a time.", at_least=1)
     eval_dataloader_num_workers: int | None = option(0, "No effect: held-out batches need no decoding.")
@@ -91,6 +94,17 @@ class SpeechEvaluationOptions(BaseOptions):
                 say("With --do_eval and without --do_train, the run only evaluates.")
         if not self.do_eval:
             self.note_unused("without --do_eval", "eval_steps", "eval_on_start", "predict_with_generate")
+        if not (self.do_train and self.do_eval):
+            self.note_unused("without both --do_train and --do_eval", "load_best_model_at_end")
+            self.load_best_model_at_end = False
+        if not self.load_best_model_at_end:
+            self.note_unused("without --load_best_model_at_end", "metric_for_best_model", "greater_is_better")
+        elif self.metric_for_best_model not in (None, "loss", "eval_loss") or self.greater_is_better:
+            flag = "--greater_is_better" if self.greater_is_better else "--metric_for_best_model"
+            raise InputError(
+                f"{flag} is not supported: the best model is that with the lowest eval_loss. Leave the flag out. "
+                "To go by another metric, look it up in metrics.jsonl and take that step's checkpoint."
+            )
         if not self.predict_with_generate:
             self.note_unused("without --predict_with_generate", "eval_generation_steps")
 
@@ -155,6 +169,12 @@ class ParlerOptions(
         if self.eval_fraction:
             self.do_train, self.do_eval = not self.do_eval if self.do_train is None else self.do_train, True
         super().__post_init__()
+        self.keep_best |= self.load_best_model_at_end
+        if not self.do_eval:
+            self.require_evaluations("Hold some clips out with --eval_fraction, or add --do_train --do_eval.")
+        elif not self.do_train:
+            self.note_unused("without --do_train", "keep_best", "early_stopping_patience")
+            self.keep_best, self.early_stopping_patience = False, None
         if self.dry_run:
             self.note_unused("in a dry run", "push_to_hub")
             self.push_to_hub = False

@@ -14,8 +14,10 @@ from steadytrain.parler.modeling.merging import base_digest, with_adapter_merged
 from steadytrain.parler.modeling.tensors import PretrainedFiles, holds_model_weights
 
 
-def holds_only_an_adapter(folder: Path) -> bool:
-    return (folder / ADAPTER_FILE).exists() and not holds_model_weights(str(folder))
+def holds_only_an_adapter(name: str) -> bool:
+    """Only a local folder can tell: the cache may hold any part of a repository."""
+    place = locate_model(name, "The model")
+    return isinstance(place, Path) and (place / ADAPTER_FILE).exists() and not holds_model_weights(str(place))
 
 
 def base_reference(files: PretrainedFiles) -> dict[str, str | None]:
@@ -28,7 +30,7 @@ def read_parler(
     files: PretrainedFiles, adapter: Path | None, description_tokenizer: str | None, prompt_tokenizer: str | None
 ) -> tuple[ParlerAssets, dict[str, Tensor]]:
     tokenizers = description_tokenizer, prompt_tokenizer
-    if adapter is None and not holds_only_an_adapter(files.folder()):
+    if adapter is None and not holds_only_an_adapter(files.name):
         return ParlerAssets.read(files, *tokenizers), files.tensors()
 
     path = adapter or files.folder()

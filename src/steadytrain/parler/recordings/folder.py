@@ -75,3 +75,6 @@ class ClipFolder:
                 self.notes.setdefault(name, {}).update(facts)
                 whole += len(line)
         os.truncate(self._journal, whole)
+        for name, facts in self.notes.items():
+            if facts.get("is_listed") and not self.table.exists():
+                self.note(name, is_listed=False)

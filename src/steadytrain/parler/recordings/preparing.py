@@ -61,7 +61,7 @@ def prepare_speech(recordings: str, output: Path, settings: PreparationSettings,
     folder = ClipFolder(output)
     with folder.opened():
         preparation = SpeechPreparation(folder, settings)
-        names = [preparation.add(recording) for recording in with_progress(found, "Recordings")]
+        names = list(map(preparation.add, with_progress(found, "Recordings") if len(found) > 1 else found))
         preparation.finish(list(dict.fromkeys(filter(None, names))))
 
 
@@ -94,20 +94,25 @@ class SpeechPreparation:
         """Write whichever of the recording's clips are not there yet, and give its name if it can be read."""
         try:
             name = cache_key(file_checksum(found.path), found.text, found.description)[:12]
-            sound = None if self.notes.get(name, {}).get("is_listed") else LongRecording(found.path)
+            earlier = self.notes.get(name, {})
+            changed = {key: was for key, was in earlier.get("settings", {}).items() if was != vars(self.settings)[key]}
+            if earlier.get("is_listed") and not changed:
+                return name
+            sound = LongRecording(found.path)
         except (OSError, ValueError) as error:
             self.left_out.add(UNREADABLE_CLIP, str(found.path), getattr(error, "strerror", str(error)))
             return None
-        for flag, value in self.notes.get(name, {}).get("settings", {}).items():
-            if value != getattr(self.settings, flag):
-                was = f"without --{flag}" if value is None else f"with --{flag} {value!r}"
-                raise InputError(
-                    f"{found.path} was prepared into {self.folder.path} {was}. Keep to that, or name a new folder."
-                )
-        if sound:
-            if name not in self.notes:
-                self.plan(name, found, sound)
-            self.write_clips(self.notes[name], sound)
+        if earlier.get("is_listed") and earlier["measured"]:  # its rows may have been corrected since
+            flags = (f"without --{key}" if was is None else f"with --{key} {was!r}" for key, was in changed.items())
+            raise InputError(
+                f"{found.path} was prepared into {self.folder.path} {' and '.join(flags)}. Keep to that, or name a "
+                "new folder."
+            )
+        if changed or not earlier:
+            for clip in earlier.get("clips", ()):
+                (self.folder.path / clip).unlink(missing_ok=True)
+            self.plan(name, found, sound)
+        self.write_clips(self.notes[name], sound)
         return name
 
     def plan(self, name: str, found: FoundRecording, sound: LongRecording) -> None:
@@ -130,7 +135,7 @@ class SpeechPreparation:
         stem = re.sub(r"[^A-Za-z0-9]+", "-", found.path.stem)[:40].strip("-") or "clip"
         clips = {f"clips/{stem}-{name}-{number:04}.wav": span for number, span in enumerate(spans, 1)}
         facts = found._asdict() | {"path": str(found.path), "settings": asdict(self.settings)}
-        self.folder.note(name, **facts, clips=clips, is_whole=is_whole, language=language)
+        self.folder.note(name, **facts, clips=clips, is_whole=is_whole, language=language, is_listed=False)
 
     def write_clips(self, plan: dict[str, Any], sound: LongRecording) -> None:
         todo = {name: span for name, span in plan["clips"].items() if not self.is_written(name)}
@@ -176,8 +181,8 @@ class SpeechPreparation:
                     "description": plan["description"],
                     "description_source": GIVEN_BY_USER if plan["description"] else "automatic, from pace and pitch",
                     "recording": Path(plan["path"]).name,
-                    "start": round(start, 3),
-                    "end": round(end, 3),
+                    "start": round(start, 6),
+                    "end": round(end, 6),
                     "letters_per_second": round(count_letters(text) / max(end - start - 2 * MARGIN_SECONDS, 0.1), 2),
                     "pitch_hz": self.notes[name]["pitch"],
                 }

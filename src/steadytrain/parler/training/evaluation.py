@@ -8,6 +8,7 @@ from typing import Any
 import soundfile
 import torch
 
+from steadytrain.core.checkpoints.folder import WEIGHTS_OF_STEP
 from steadytrain.core.console import warn, with_progress
 from steadytrain.core.loop.losses import LossFunction
 from steadytrain.core.loop.run import Run
@@ -42,8 +43,11 @@ class SpeechEvaluator:
         return self.metrics
 
     def evaluate_if_due(self, loss_of: LossFunction) -> None:
+        """After the last evaluation, `--load_best_model_at_end` replaces the result, which must be saved by then."""
         run, options = self.run, self.options
-        if run.out_of_time:
+        result = run.checkpoints.result
+        # A result that was replaced has been evaluated, and its weights are not those of the present step.
+        if run.out_of_time or (result and WEIGHTS_OF_STEP in result.options):
             return
         if run.step == 0 or run.finished:
             loss_is_due = speech_is_due = run.finished or options.eval_on_start
@@ -56,6 +60,8 @@ class SpeechEvaluator:
         if loss_is_due or speech_is_due:
             losses = run.evaluate(loss_of, self.samples, options.per_device_eval_batch_size)
             run.log(losses | (self.speech_metrics() if speech_is_due else {}))
+        if options.load_best_model_at_end and run.finished:
+            run.checkpoints.make_best_the_result()
 
     @stage("generating speech")
     def speech_metrics(self) -> dict[str, float]:

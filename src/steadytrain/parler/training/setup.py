@@ -16,6 +16,7 @@ from steadytrain.parler.data.dataset import SpeechSamples
 from steadytrain.parler.data.held_out import hold_out_clips
 from steadytrain.parler.data.splits import SpeechSplit
 from steadytrain.parler.modeling.assets import ParlerAssets
+from steadytrain.parler.modeling.loading import holds_only_an_adapter
 from steadytrain.parler.modeling.merging import PARLER_ROLE
 from steadytrain.parler.modeling.model import ParlerTTS
 from steadytrain.parler.modeling.tensors import holds_model_weights
@@ -76,6 +77,11 @@ def attach_parler_adapter(model: ParlerTTS, adapters: Adapters, runtime: Runtime
 
 def read_assets(options: ParlerOptions) -> ParlerAssets:
     """Read the config, the tokenizers and the codec, and check the flags that depend on them."""
+    if holds_only_an_adapter(options.model_name_or_path):
+        raise InputError(
+            f"--model_name_or_path: {options.model_name_or_path} holds only an adapter. Name its base, and this folder "
+            "with --use_lora --init_lora."
+        )
     assets = ParlerAssets.read(options.model_files, options.description_tokenizer_name, options.prompt_tokenizer_name)
     assets.tokenizers.both()
     config = assets.config

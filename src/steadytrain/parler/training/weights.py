@@ -80,7 +80,7 @@ class ParlerWeights(Weights):
     def load(self, folder: Path) -> None:
         if not self.adapters and (folder / ADAPTER_FILE).exists() and (folder / OPTIMIZER_FILE).exists():
             raise InputError("it was trained with --use_lora, and this run is not")
-        if self.adapters and holds_only_an_adapter(folder):
+        if self.adapters and holds_only_an_adapter(str(folder)):
             recorded = PretrainedFiles(str(folder.absolute())).read_json(VOICE_FILE).get("base", {})
             if recorded.get("digest") != base_digest(self.base):
                 raise InputError(f"its adapter was not trained on --model_name_or_path. {NAME_THE_BASE}")
