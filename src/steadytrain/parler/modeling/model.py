@@ -1,6 +1,5 @@
 """Parler-TTS: T5 reads a description of the voice, and a decoder turns the words to speak into a codec's codes."""
 
-import textwrap
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -260,7 +259,7 @@ class ParlerTTS(nn.Module):
         input_ids = torch.tensor([description_tokenizer.encode(description)], device=self.device)
         if prompt_tokenizer.loses_most_of(text):
             warn("Most of the text is <unk> to the model's tokenizer, and cannot be spoken.")
-        pieces, waveforms = split_for_speech(text), []
+        pieces, waveforms, cut_off = split_for_speech(text), [], []
         pause = numpy.zeros(round(PAUSE_BETWEEN_PIECES * self.sampling_rate), numpy.float32)
         for piece in with_progress(pieces, "Speaking"):
             prompt_input_ids = torch.tensor([prompt_tokenizer.encode(piece)], device=self.device)
@@ -268,9 +267,11 @@ class ParlerTTS(nn.Module):
                 input_ids, prompt_input_ids=prompt_input_ids, return_dict_in_generate=True, **sampling
             )
             if not (speech.codes[0, 0] == self.config.decoder.eos_token_id).any():
-                warn(
-                    f"The speech of {textwrap.shorten(piece, 60)!r} was cut off at the length limit, after "
-                    f"{speech.audios_length[0] / self.sampling_rate:.1f} s. Raise max_length, or try another seed."
-                )
+                cut_off.append((piece, speech.audios_length[0] / self.sampling_rate))
             waveforms += [pause, speech.sequences[0].cpu().numpy()]
+        for piece, seconds in cut_off:
+            warn(
+                f"The speech of {piece[:60]!r} was cut off at the length limit, after {seconds:.1f} s. Raise "
+                "max_length, or try another seed."
+            )
         return numpy.concatenate(waveforms[1:])
