@@ -23,6 +23,7 @@ from benchmark_contenders import OURS, PEERS, VARIANTS, Contender, contenders
 
 SCRIPTS = Path(__file__).resolve().parent
 WORKLOADS = ("sd", "sd3", "parler")
+ALL_WORKLOADS = (*WORKLOADS, "flux")  # which needs a smaller --size than the others
 UNTIMED_STEPS = 4  # the first epoch of the image runs, in which caches fill
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
 
@@ -34,6 +35,8 @@ class Measurement(NamedTuple):
     trained: int  # parameters
     operators: int  # of a step; 0 if it is compiled
     platform: str
+    # The peaks before and after the optimizer is made, and the memory that importing the script takes.
+    phases_gb: tuple[float, ...] = (0, 0, 0)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -44,14 +47,15 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(
             f"{flag}_python", type=existing_path, default=sys.executable, metavar="PYTHON", help="default: this one"
         )
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--workloads", nargs="+", choices=ALL_WORKLOADS, default=WORKLOADS)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["plain"], help="of our runs")
     parser.add_argument("--batch_size", type=int, choices=(1, 2, 4), help="default: 1 image, or 4 clips")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--precision", choices=("no", "bf16"), default="no", help="mixed precision, for all contenders")
-    parser.add_argument("--size", choices=("toy", "quarter", "full"), default="quarter", help="of SD3 and Parler")
+    parser.add_argument("--size", choices=("toy", "tenth", "quarter", "full"), default="quarter", help="of all but SD")
     parser.add_argument("--sd_resolution", type=positive, default=256)
     parser.add_argument("--sd3_resolution", type=positive, default=512)
+    parser.add_argument("--flux_resolution", type=positive, default=512)
     parser.add_argument("--steps", type=positive, default=6, help="timed steps of each run, after the first epoch")
     parser.add_argument("--rounds", type=positive, default=2, help="runs of each contender")
     parser.add_argument("--work_dir", type=Path, help="keep the models (14 GB) and logs here, and reuse the models")
@@ -125,10 +129,11 @@ def measure(name: str, contender: Contender, options: argparse.Namespace, work_d
     return Measurement(
         steps=[end - start for start, end in itertools.pairwise(ends[UNTIMED_STEPS - 1 :])],
         first_step=ends[0] - launched,
-        peak_gb=found["peak_bytes"] / 1e9,
+        peak_gb=max(found["loading_bytes"], found["training_bytes"]) / 1e9,
         trained=found["trained"],
         operators=found["operators"],
         platform=f"{found['device']}, torch {found['torch']}",
+        phases_gb=tuple(found[f"{phase}_bytes"] / 1e9 for phase in ("loading", "training", "libraries")),
     )
 
 
@@ -137,6 +142,7 @@ def combined(runs: list[Measurement]) -> Measurement:
         steps=[seconds for run in runs for seconds in run.steps],
         first_step=median(run.first_step for run in runs),
         peak_gb=max(run.peak_gb for run in runs),
+        phases_gb=tuple(map(max, zip(*(run.phases_gb for run in runs), strict=True))),
     )
 
 
@@ -169,6 +175,8 @@ def print_report(results: dict[str, Measurement], present: dict[str, Contender])
         "Trained parameters",
     ]
     print_markdown(header, [contender_row(name, result) for name, result in results.items()])
+    phases = [[name, *(f"{size:.2f}" for size in result.phases_gb)] for name, result in results.items()]
+    print_markdown(["Run", "Peak GB while loading", "Peak GB while training", "Libraries alone, GB"], phases)
     pairs = [(name, ours.against) for name, ours in present.items() if ours.against and ours.against in results]
     if rows := [[ours, theirs, *ratios(results[ours], results[theirs])] for ours, theirs in pairs]:
         print_markdown(["Run", "Against", "Speed", "Operators", "Peak memory"], rows)
@@ -192,7 +200,7 @@ def choose_contenders(options: argparse.Namespace, folders: dict[str, Path]) -> 
 
 
 def run_benchmark(options: argparse.Namespace, work_dir: Path) -> None:
-    folders = {workload: work_dir / f"{workload}-{options.size}" for workload in WORKLOADS}
+    folders = {workload: work_dir / f"{workload}-{options.size}" for workload in ALL_WORKLOADS}
     present = choose_contenders(options, folders)
     for workload in options.workloads:
         build_workload(workload, options.size, folders[workload])

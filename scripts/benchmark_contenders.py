@@ -9,7 +9,10 @@ PEERS = ("diffusers", "sd-scripts", "parler-tts")
 # sd-scripts cannot narrow its choice of layers to ours, so ours is widened to match.
 SD_SCRIPTS_LAYERS = "to_q,to_k,to_v,to_out.0,proj_in,proj_out,ff.net.0.proj,ff.net.2"
 PARLER_DTYPES = {"no": "float32", "bf16": "bfloat16"}
-VARIANTS = ("plain", "no_cpu_kernels", "no_cache", "compile", "nf4", "wide", "random_crops", "phone_photos")
+VARIANTS = (
+    *("plain", "no_cpu_kernels", "no_cache", "compile", "nf4", "fp8"),
+    *("wide", "random_crops", "phone_photos", "validation", "class_images"),
+)
 
 
 class Contender(NamedTuple):
@@ -57,6 +60,18 @@ def contenders(options: Namespace, folders: dict[str, Path], steps: int) -> dict
         center_crop=True,
         rank=4,
     )
+    # The VAE has no depth to cut. Without --cache_latents it would fill much of diffusers' step, and none of ours.
+    flux = as_flags(
+        **image_flags,
+        pretrained_model_name_or_path=folders["flux"] / "model",
+        resolution=options.flux_resolution,
+        dataset_name=folders["flux"] / "photos",
+        caption_column="text",
+        instance_prompt="a photo",
+        center_crop=True,
+        cache_latents=True,
+        rank=4,
+    )
     # By default one batch holds all the clips, so the trainers see the same batches however they shuffle.
     parler = as_flags(
         model_name_or_path=folders["parler"] / "model",
@@ -73,22 +88,29 @@ def contenders(options: Namespace, folders: dict[str, Path], steps: int) -> dict
     )
     sd_script = "examples/text_to_image/train_text_to_image_lora.py"
     sd3_script = "examples/dreambooth/train_dreambooth_lora_sd3.py"
+    flux_script = "examples/dreambooth/train_dreambooth_lora_flux.py"
     parler_script = "examples/text_to_speech/run_parler_tts_training.py"
     everyone = {}
     for workload, script, flags, peer, peers_script in (
         ("sd", sd_script, sd, "diffusers", sd_script),
         ("sd3", sd3_script, sd3, "diffusers", sd3_script),
+        ("flux", flux_script, flux, "diffusers", flux_script),
         ("parler", parler_script, parler, "parler-tts", "training/run_parler_tts_training.py"),
     ):
         against = f"{workload}, {peer}"
         everyone[workload] = Contender(OURS, workload, script, flags, "plain", against)
         everyone[against] = Contender(peer, workload, peers_script, flags)
         extras = {"no_cpu_kernels": "--no_cpu_kernels", "compile": "--compile"}
-        extras |= {} if workload == "parler" else {"no_cache": "--no_cache", "nf4": "--quantize_base=nf4"}
+        if workload != "parler":
+            extras |= {"no_cache": "--no_cache", "nf4": "--quantize_base=nf4", "fp8": "--quantize_base=fp8"}
         for variant, flag in extras.items():
             everyone[f"{workload} {variant}"] = Contender(OURS, workload, script, [*flags, flag], variant, against)
     wide = [*sd, f"--lora_layers={SD_SCRIPTS_LAYERS}"]
+    samples = as_flags(validation_prompt="a", validation_steps=3, num_validation_images=1, validation_inference_steps=2)
+    prior = as_flags(with_prior_preservation=True, class_prompt="a", class_data_dir="class", num_class_images=1)
     return everyone | {
+        "flux validation": Contender(OURS, "flux", flux_script, [*flux, *samples], "validation", "flux"),
+        "flux class_images": Contender(OURS, "flux", flux_script, [*flux, *prior], "class_images"),
         "parler nf4": Contender(OURS, "parler", parler_script, [*parler, "--use_lora", "--quantize_base=nf4"], "nf4"),
         "sd wide": Contender(OURS, "sd", sd_script, wide, "wide", "sd wide, sd-scripts"),
         "sd wide, sd-scripts": Contender("sd-scripts", "sd", "train_network.py", sd_scripts),

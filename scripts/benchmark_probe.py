@@ -3,6 +3,7 @@
 This file runs under each contender's own interpreter, so it imports nothing but torch.
 """
 
+import contextlib
 import json
 import os
 import resource
@@ -33,11 +34,27 @@ def peak_bytes(on_gpu: bool) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def reset_peak(on_gpu: bool) -> None:
+    if on_gpu:
+        return torch.cuda.reset_peak_memory_stats()
+    with contextlib.suppress(OSError):  # only Linux can
+        Path("/proc/self/clear_refs").write_text("5")
+
+
 def main(report: str, steps: str, script: str, *flags: str) -> None:
     """Time `steps` steps, and count the operators of one more."""
     step_ends: list[float] = []
     findings: dict[str, Any] = {}
-    count = OperatorCount()
+    count, create_optimizer = OperatorCount(), torch.optim.Optimizer.__init__
+    uses_gpu = os.environ.get("ACCELERATE_USE_CPU") != "true" and torch.cuda.is_available()
+    memory: dict[str, int] = {}
+
+    def after_loading(*args: Any, **kwargs: Any) -> None:
+        """Every trainer makes its optimizer once its models are in place."""
+        if "loading_bytes" not in memory:
+            memory["loading_bytes"] = peak_bytes(uses_gpu)
+            reset_peak(uses_gpu)
+        create_optimizer(*args, **kwargs)
 
     def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         trained = [tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.requires_grad]
@@ -48,7 +65,7 @@ def main(report: str, steps: str, script: str, *flags: str) -> None:
             return
         findings.update(
             step_ends=step_ends,
-            peak_bytes=peak_bytes(on_gpu),
+            training_bytes=peak_bytes(on_gpu),
             trained=sum(tensor.numel() for tensor in trained),
             device=torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads",
             torch=torch.__version__,
@@ -58,13 +75,16 @@ def main(report: str, steps: str, script: str, *flags: str) -> None:
 
     def before_step(*_: Any) -> None:
         if findings:
-            Path(report).write_text(json.dumps(findings | {"operators": count.total}))
+            Path(report).write_text(json.dumps(findings | memory | {"operators": count.total}))
             # What follows the last step is not training: some trainers load a second pipeline there.
             os._exit(0)
 
     register_optimizer_step_post_hook(after_step)
     register_optimizer_step_pre_hook(before_step)
     sys.argv, sys.path[0] = [script, *flags], str(Path(script).parent)
+    torch.optim.Optimizer.__init__ = after_loading  # type: ignore[method-assign]
+    runpy.run_path(script, run_name="imports_only")
+    memory["libraries_bytes"] = peak_bytes(uses_gpu)
     runpy.run_path(script, run_name="__main__")
 
 

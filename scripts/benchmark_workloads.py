@@ -1,7 +1,8 @@
 """Write a model with random weights and real shapes, and data for it: `benchmark_workloads.py NAME SIZE FOLDER`.
 
 At the size "quarter", SD3 and Parler keep their widths and a quarter of their layers, and SD3's VAE has half its width,
-so that every part does about a quarter of its arithmetic. SD 1.5 is whole at any size but "toy".
+so that every part does about a quarter of its arithmetic. SD 1.5 is whole at any size but "toy". At the size
+"tenth", which is meant for FLUX.1, models keep a tenth of their layers. FLUX.1 is stored in bf16, as it is published.
 """
 
 import json
@@ -33,10 +34,10 @@ T5_VOCABULARY = 32_128
 
 class Scale:
     def __init__(self, size: str) -> None:
-        self.is_toy, self.is_full = size == "toy", size == "full"
+        self.is_toy, self._share = size == "toy", {"tenth": 0.1, "quarter": 0.25}.get(size, 1)
 
     def depth(self, real: int) -> int:
-        return 2 if self.is_toy else real if self.is_full else real // 4
+        return 2 if self.is_toy else round(real * self._share)
 
     def width(self, real: int) -> int:
         return real // 32 if self.is_toy else real
@@ -87,8 +88,7 @@ def write_sd3(folder: Path, size: str) -> None:
         pos_embed_max_size=192,
     )
     latents = {"latent_channels": 16, "scaling_factor": 1.5305, "shift_factor": 0.0609}
-    vae_width = {"toy": 32, "quarter": 64, "full": 128}[size]
-    pieces = ["<pad>", "</s>", "<unk>", "\u2581", *"abcdefghijklmnopqrstuvwxyz0123456789"]
+    vae_width = {"toy": 32, "tenth": 32, "quarter": 64, "full": 128}[size]
     diffusers.StableDiffusion3Pipeline(
         transformer=transformer,
         vae=random_vae(vae_width, **latents, use_quant_conv=False, use_post_quant_conv=False),
@@ -97,8 +97,32 @@ def write_sd3(folder: Path, size: str) -> None:
         text_encoder_3=random_t5(scale, width=4096, inner_width=10_240),
         tokenizer=clip_tokenizer(folder / "model" / "tokenizer"),
         tokenizer_2=clip_tokenizer(folder / "model" / "tokenizer_2"),
-        tokenizer_3=transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0),
+        tokenizer_3=t5_tokenizer(),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+    ).save_pretrained(folder / "model")
+    write_photos(folder)
+
+
+def write_flux(folder: Path, size: str) -> None:
+    scale = Scale(size)
+    torch.set_default_dtype(torch.bfloat16)
+    transformer = diffusers.FluxTransformer2DModel(
+        num_layers=scale.depth(19),
+        num_single_layers=scale.depth(38),
+        num_attention_heads=1 if scale.is_toy else 24,
+        joint_attention_dim=scale.width(4096),
+        pooled_projection_dim=scale.width(768),
+        guidance_embeds=True,
+    )
+    latents = {"latent_channels": 16, "scaling_factor": 0.3611, "shift_factor": 0.1159}
+    diffusers.FluxPipeline(
+        transformer=transformer,
+        vae=random_vae(32 if scale.is_toy else 128, **latents, use_quant_conv=False, use_post_quant_conv=False),
+        text_encoder=transformers.CLIPTextModel(clip_config(scale, width=768, depth=12, heads=12)),
+        text_encoder_2=random_t5(scale, width=4096, inner_width=10_240),
+        tokenizer=clip_tokenizer(folder / "model" / "tokenizer"),
+        tokenizer_2=t5_tokenizer(),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
     ).save_pretrained(folder / "model")
     write_photos(folder)
 
@@ -174,6 +198,11 @@ def random_t5(scale: Scale, width: int, inner_width: int) -> Any:
     return transformers.T5EncoderModel(config)
 
 
+def t5_tokenizer() -> Any:
+    pieces = ["<pad>", "</s>", "<unk>", "\u2581", *"abcdefghijklmnopqrstuvwxyz0123456789"]
+    return transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
+
+
 def clip_config(scale: Scale, width: int, depth: int, heads: int) -> Any:
     return transformers.CLIPTextConfig(
         hidden_size=scale.width(width),
@@ -215,4 +244,5 @@ def write_photos(
 if __name__ == "__main__":
     workload, chosen_size, destination = sys.argv[1:]
     torch.manual_seed(0)
-    {"sd": write_sd, "sd3": write_sd3, "parler": write_parler}[workload](Path(destination), chosen_size)
+    writers = {"sd": write_sd, "sd3": write_sd3, "flux": write_flux, "parler": write_parler}
+    writers[workload](Path(destination), chosen_size)

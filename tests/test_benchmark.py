@@ -7,7 +7,7 @@ import pytest
 from tests.support.training import ROOT, run_command
 
 BENCHMARK = [sys.executable, ROOT / "scripts" / "benchmark.py", "--size=toy", "--steps=1", "--rounds=1"]
-TINY_PICTURES = ["--sd_resolution=128", "--sd3_resolution=32"]
+TINY_PICTURES = ["--sd_resolution=128", "--sd3_resolution=32", "--flux_resolution=32"]
 
 
 @pytest.fixture
@@ -17,12 +17,15 @@ def benchmark_script(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "workload", ["sd3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sd", "parler"))]
+    "workload", ["sd3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sd", "flux", "parler"))]
 )
 def test_it_measures_our_trainer_without_a_peer(workload, device, tmp_path):
     flags = [f"--workloads={workload}", f"--device={device}", f"--work_dir={tmp_path}"]
     report = run_command([*BENCHMARK, *TINY_PICTURES, *flags]).stdout
     assert re.search(rf"\n\| {workload} \| [^|]+ \| [1-9][\d,]{{2,}} \|", report)
+    loading, training, libraries = map(float, re.findall(r"\d+\.\d+", report.splitlines()[-1]))
+    assert min(loading, training) >= libraries
+    assert libraries > 0.1 or device == "cuda"
     assert "Against" not in report
 
 
