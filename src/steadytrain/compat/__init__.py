@@ -79,7 +79,7 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     "diffusion.safe_vae": "diffusion.encoders.vae",
     "diffusion.sd3_rescue": "diffusion.families.sd3_rescue",
     "diffusion.single_file": ("diffusion.pretrained.single_file", "compat.images"),
-    "diffusion.t5_by_blocks": "diffusion.encoders.blockwise",
+    "diffusion.t5_by_blocks": ("diffusion.encoders.blockwise", "compat.images"),
     "diffusion.text_encoders": ("diffusion.encoders.text", "compat.images"),
     "diffusion.validation": ("diffusion.generation.validation", "compat.images"),
     "diffusion.views": ("diffusion.data.crops", "compat.images"),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
+from transformers import T5Config, T5EncoderModel
 
 from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import say
@@ -23,6 +24,7 @@ from steadytrain.diffusion.data.crops import Size, View, crop_corner
 from steadytrain.diffusion.data.sources import ImageSet
 from steadytrain.diffusion.data.splits import ImageData, split_image_data, training_sizes
 from steadytrain.diffusion.dreambooth import DreamBoothOptions, open_class_images
+from steadytrain.diffusion.encoders.blockwise import EncoderByBlocks
 from steadytrain.diffusion.encoders.latents import CachedVAE, LatentSpace
 from steadytrain.diffusion.encoders.text import (
     BlockwiseTextEncoder,
@@ -137,6 +139,14 @@ class TextEncoder(CachedTextEncoder):
 
     def for_training(self, gradient_checkpointing: bool = False) -> Any:
         return super().for_training(gradient_checkpointing or self._run.options.gradient_checkpointing)
+
+
+class T5ByBlocks(EncoderByBlocks):
+    def __init__(self, config: dict[str, Any], files: Sequence[Path], dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(lambda: T5EncoderModel(T5Config.from_dict(config)), files, dtype, device)
+
+    def __call__(self, tokens: torch.Tensor) -> list[torch.Tensor]:
+        return [states for (states,) in self.encode(final_states, tokens.split(1))]
 
 
 class T5TextEncoder(BlockwiseTextEncoder):

@@ -50,7 +50,7 @@ class ImageData(NamedTuple):
             return None  # it is reported when its turn comes
         captions += self.evaluation.all_captions() if self.evaluation else []
         prompts = options.sample_prompts + options.final_prompts
-        return captions + ([*prompts, ""] if prompts else [])
+        return captions + ([*prompts, "", options.validation_negative_prompt or ""] if prompts else [])
 
 
 def open_training_set(

@@ -5,7 +5,6 @@ from collections.abc import Collection
 from steadytrain.core.data.cache import TensorCache, cache_key
 from steadytrain.core.data.code_identity import code_identity
 from steadytrain.core.engine.runtime import Runtime
-from steadytrain.diffusion.encoders.blockwise import T5ByBlocks
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 
 # What an encoder's code touches, and has no bearing on its result beyond what the model's files tell.
@@ -29,6 +28,6 @@ BESIDE_THE_ENCODING = (
 
 def encoder_identity(encoder: object, pipeline: PretrainedPipeline, runtime: Runtime, calling: Collection[str]) -> str:
     """Key the encoder's code as it stands, edited or subclassed, with the options and attributes that it names."""
-    stateless = (Runtime, PretrainedPipeline, TensorCache, T5ByBlocks)
+    stateless = (Runtime, PretrainedPipeline, TensorCache)
     code = code_identity(encoder, pipeline.options, calling=calling, ignoring=BESIDE_THE_ENCODING, stateless=stateless)
     return cache_key(code, runtime.dtype, runtime.device.type, runtime.deterministic, runtime.cpu_kernels)

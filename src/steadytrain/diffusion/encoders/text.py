@@ -16,13 +16,15 @@ from steadytrain.core.models.transfer import to_device
 from steadytrain.core.models.transforms import recompute_activations
 from steadytrain.core.randomness import global_random_state, preserved_randomness
 from steadytrain.core.stages import stage
-from steadytrain.diffusion.encoders.blockwise import T5ByBlocks
+from steadytrain.diffusion.encoders.blockwise import EncoderByBlocks
 from steadytrain.diffusion.encoders.identity import encoder_identity
 from steadytrain.diffusion.encoders.tokens import add_learned_token
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 from steadytrain.diffusion.pretrained.placement import LazyModel
 
 Encoded = tuple[torch.Tensor, ...]
+# Texts that were not encoded ahead, and for each of which a large encoder is read anew before it is rather kept.
+MOST_STRAY_TEXTS = 8
 
 
 def final_states(model: Any, tokens: torch.Tensor) -> Encoded:
@@ -63,7 +65,7 @@ class CachedTextEncoder:
         self._length = length or min(
             self._tokenizer.model_max_length, pipeline.config(role).get("max_position_embeddings", 77)
         )
-        self._model = LazyModel(runtime, pipeline, role, runtime.dtype)
+        self._model = LazyModel(runtime, pipeline, role, runtime.dtype, self._trimmed)
         self._cache = pipeline.cache
         self._pipeline, self._files = pipeline, (role, tokenizer_role)
         pipeline.identity(*self._files)  # so that missing files are found now
@@ -77,7 +79,7 @@ class CachedTextEncoder:
 
     @cached_property
     def _identity(self) -> str:
-        code = encoder_identity(self, self._pipeline, self._runtime, calling=["_encode", "_encode_each"])
+        code = encoder_identity(self, self._pipeline, self._runtime, calling=["_encode", "_encode_each", "_trimmed"])
         reader = code_identity(self._read, stateless=(Runtime,))
         return cache_key(code, reader, self._pipeline.identity(*self._files))
 
@@ -106,7 +108,7 @@ class CachedTextEncoder:
         known = {text: found for text in distinct if cache and (found := cache.get(self._key(text)))}
         new = [text for text in distinct if text not in known]
         for some in [[text] for text in new] if runtime.deterministic else filter(None, [new]):
-            encoded = self._encode(some)
+            encoded = self._encode_missing(some)
             known.update(zip(some, _rows_of(encoded), strict=True))
             self._store(some, encoded)
         columns = zip(*(known[text] for text in texts), strict=True)
@@ -130,6 +132,13 @@ class CachedTextEncoder:
                         break
         if not cache.is_full and not self._is_random:
             self._model.release()
+
+    def _trimmed(self, model: Any) -> Any:
+        """Return as much of the model as is read."""
+        return model
+
+    def _encode_missing(self, texts: Sequence[str]) -> Encoded:
+        return self._encode(texts)
 
     def _encode_each(self, texts: Sequence[str]) -> Iterator[tuple[str, Encoded]]:
         """Encode each text alone, so that its rounding is the same whenever it is computed."""
@@ -161,22 +170,43 @@ class CachedTextEncoder:
 
 
 class BlockwiseTextEncoder(CachedTextEncoder):
-    """Works ahead block by block, so that T5 is loaded whole only for texts that the cache cannot hold."""
+    """Works block by block, so that the model is loaded whole only if the cache cannot stand in for it."""
+
+    _kept_states: tuple[int, ...] = ()  # the hidden states that `_read` takes besides the output
+    _strays = 0
 
     def __init__(self, runtime: Runtime, pipeline: PretrainedPipeline, role: str, length: int) -> None:
         super().__init__(runtime, pipeline, role, final_states, length)
-        self._by_blocks = T5ByBlocks(
-            pipeline.config(role), pipeline.weight_files(role), runtime.dtype, runtime.device, runtime.cpu_kernels
-        )
+
+    def _encode_missing(self, texts: Sequence[str]) -> Encoded:
+        """A prompt that nobody foresaw must not bring the whole model in beside the denoiser."""
+        self._strays += 1
+        is_stray = self._cache and len(texts) == 1 and self._strays <= MOST_STRAY_TEXTS
+        return next(self._encode_each(texts))[1] if is_stray else self._encode(texts)
 
     def _encode_each(self, texts: Sequence[str]) -> Iterator[tuple[str, Encoded]]:
-        if not self._by_blocks.fits_its_files():
+        by_blocks = self._by_blocks() if texts and self.role not in self._runtime.loaded else None
+        if not (by_blocks and by_blocks.fits_its_files()):
             yield from super()._encode_each(texts)
             return
-        count = self._by_blocks.texts_a_round(self._length)
+        count = by_blocks.texts_a_round(self._length)
         for some in (texts[first : first + count] for first in range(0, len(texts), count)):
-            for text, states in zip(some, self._by_blocks(self._tokenize(some)), strict=True):
-                yield text, (states,)
+            before = global_random_state()
+            encoded = by_blocks.encode(self._read, [self._tokenize([text]) for text in some])
+            self._is_random |= global_random_state() != before
+            yield from zip(some, map(_as_tuple, encoded), strict=True)
+
+    @preserved_randomness()
+    def _by_blocks(self) -> EncoderByBlocks:
+        runtime, pipeline = self._runtime, self._pipeline
+        return EncoderByBlocks(
+            lambda: self._trimmed(pipeline.build(self.role)),
+            pipeline.weight_files(self.role),
+            runtime.dtype,
+            runtime.device,
+            runtime.cpu_kernels,
+            self._kept_states,
+        )
 
 
 def encode_captions_ahead(encoders: Iterable[CachedTextEncoder], captions: Sequence[str] | None) -> None:

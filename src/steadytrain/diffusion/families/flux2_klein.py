@@ -16,9 +16,9 @@ from steadytrain.core.console import say
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
 from steadytrain.diffusion.data.batch import ImageBatch
-from steadytrain.diffusion.encoders.chat import ChatTextEncoder, language_states
+from steadytrain.diffusion.encoders.chat import ChatTextEncoder
 from steadytrain.diffusion.encoders.latents import LatentSpace
-from steadytrain.diffusion.encoders.text import CachedTextEncoder, Encoded
+from steadytrain.diffusion.encoders.text import CachedTextEncoder
 from steadytrain.diffusion.families.flow import (
     PATCH_SIDE,
     FlowFamily,
@@ -79,11 +79,6 @@ class StandardisedPatches(LatentSpace):
         return pixel_shuffle(pixel_unshuffle(latents, PATCH_SIDE) * deviation + mean, PATCH_SIDE)
 
 
-def joined_layers(model: Any, tokens: Tensor, layers: Sequence[int]) -> Encoded:
-    states = language_states(model, tokens)
-    return (torch.cat([states[layer] for layer in layers], dim=-1),)
-
-
 class Flux2Klein(FlowFamily):
     name, title, script = "flux2_klein", "FLUX.2 klein", "train_dreambooth_lora_flux2_klein.py"
     pipeline_class, denoiser_class = "Flux2KleinPipeline", "Flux2Transformer2DModel"
@@ -112,8 +107,8 @@ class Flux2Klein(FlowFamily):
         return StandardisedPatches({"latent_channels": 32} | self.pipeline.config("vae"), self.runtime.device, load)
 
     def text_encoders(self) -> list[CachedTextEncoder]:
-        read, length = functools.partial(joined_layers, layers=self._layers), self.options.max_sequence_length
-        return [ChatTextEncoder(self.runtime, self.pipeline, "text_encoder", read, length, thinks=False, pads=True)]
+        layers, length = self._layers, self.options.max_sequence_length
+        return [ChatTextEncoder(self.runtime, self.pipeline, "text_encoder", layers, length, thinks=False, pads=True)]
 
     def encode_text(self, captions: Sequence[str]) -> dict[str, Tensor]:
         return {"prompt_embeds": self.encoders["text_encoder"](captions)[0]}

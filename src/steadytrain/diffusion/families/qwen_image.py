@@ -9,9 +9,9 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor
 
 from steadytrain.diffusion.data.batch import ImageBatch
-from steadytrain.diffusion.encoders.chat import ChatTextEncoder, language_states, padded_conditioning
+from steadytrain.diffusion.encoders.chat import ChatTextEncoder, padded_conditioning
 from steadytrain.diffusion.encoders.latents import LatentSpace
-from steadytrain.diffusion.encoders.text import CachedTextEncoder, Encoded
+from steadytrain.diffusion.encoders.text import CachedTextEncoder
 from steadytrain.diffusion.families.flow import FlowFamily, pack_tokens, token_counts, unpack_tokens
 
 # The model was trained behind this very text. All before the caption is dropped from the encoder's output.
@@ -59,10 +59,6 @@ class VideoLatentSpace(LatentSpace):
     vae_wrapper = StillImageVAE
 
 
-def states_after_prefix(model: Any, tokens: Tensor) -> Encoded:
-    return (language_states(model, tokens)[-1][:, QWEN_IMAGE_PREFIX_TOKENS:],)
-
-
 class QwenImageTextEncoder(ChatTextEncoder):
     def _chat(self, text: str) -> str:
         return QWEN_IMAGE_TEMPLATE.format(text)
@@ -79,8 +75,9 @@ class QwenImage(FlowFamily):
         return VideoLatentSpace(image_vae_config(self.pipeline.config("vae")), self.runtime.device)
 
     def text_encoders(self) -> list[CachedTextEncoder]:
-        length = QWEN_IMAGE_PREFIX_TOKENS + self.options.max_sequence_length
-        return [QwenImageTextEncoder(self.runtime, self.pipeline, "text_encoder", states_after_prefix, length)]
+        prefix = QWEN_IMAGE_PREFIX_TOKENS
+        length = prefix + self.options.max_sequence_length
+        return [QwenImageTextEncoder(self.runtime, self.pipeline, "text_encoder", [-1], length, skipped=prefix)]
 
     def encode_text(self, captions: Sequence[str]) -> dict[str, Tensor]:
         return padded_conditioning(self.encoders["text_encoder"], captions)

@@ -7,14 +7,10 @@ import torch
 from torch import Tensor
 
 from steadytrain.diffusion.data.batch import ImageBatch
-from steadytrain.diffusion.encoders.chat import ChatTextEncoder, language_states
+from steadytrain.diffusion.encoders.chat import ChatTextEncoder
 from steadytrain.diffusion.encoders.latents import LatentSpace
-from steadytrain.diffusion.encoders.text import CachedTextEncoder, Encoded
+from steadytrain.diffusion.encoders.text import CachedTextEncoder
 from steadytrain.diffusion.families.flow import FlowFamily
-
-
-def penultimate_language_states(model: Any, tokens: Tensor) -> Encoded:
-    return (language_states(model, tokens)[-2],)
 
 
 class ZImage(FlowFamily):
@@ -34,8 +30,8 @@ class ZImage(FlowFamily):
         return self.space.channels
 
     def text_encoders(self) -> list[CachedTextEncoder]:
-        read, length = penultimate_language_states, self.options.max_sequence_length
-        return [ChatTextEncoder(self.runtime, self.pipeline, "text_encoder", read, length, thinks=True)]
+        length = self.options.max_sequence_length
+        return [ChatTextEncoder(self.runtime, self.pipeline, "text_encoder", [-2], length, thinks=True)]
 
     def encode_text(self, captions: Sequence[str]) -> dict[str, Any]:
         """The embeddings are a list, as each has its own length."""

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from steadytrain.core.randomness import preserved_randomness
-from steadytrain.diffusion.encoders.blockwise import T5ByBlocks
+from steadytrain.diffusion.encoders.blockwise import EncoderByBlocks
 from steadytrain.diffusion.forecast.fake_gpu import forget_values
 from steadytrain.diffusion.pretrained.converting import _default_dtype
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
@@ -31,8 +31,8 @@ def weightless_models() -> Iterator[None]:
         replaced(PretrainedPipeline, "weight_files", lambda *_: []),
         replaced(PretrainedPipeline, "fetch_all", lambda *_: None),
         replaced(PretrainedPipeline, "load", _build_from_config),
-        replaced(T5ByBlocks, "fits_its_files", lambda *_: True),
-        replaced(T5ByBlocks, "_loaded", _blank_part),
+        replaced(EncoderByBlocks, "fits_its_files", lambda *_: True),
+        replaced(EncoderByBlocks, "_weight", _blank_weight),
     ):
         yield
 
@@ -54,8 +54,5 @@ def _build_from_config(
     return model.requires_grad_(False).eval()
 
 
-@contextlib.contextmanager
-def _blank_part(_: Any, self: Any, part: str) -> Iterator[Any]:
-    module = self._model.get_submodule(part)
-    yield module.to(self._dtype).to_empty(device=self._device)
-    module.to("meta")
+def _blank_weight(_: Any, encoder: Any, name: str) -> torch.Tensor:
+    return torch.empty(encoder._model.get_parameter(name).shape, dtype=encoder._dtype)

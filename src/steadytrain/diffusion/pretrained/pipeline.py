@@ -87,7 +87,13 @@ class PretrainedPipeline:
     def on_meta(self, role: str) -> Any:
         """Build a component without weights, to see its layers."""
         with torch.device("meta"):
-            return self._class_of(role).from_config(self.config(role))
+            return self.build(role)
+
+    def build(self, role: str) -> Any:
+        """Build a component from its config alone."""
+        kind, config = self._class_of(role), self.config(role)
+        is_transformers = issubclass(kind, transformers.PreTrainedModel)
+        return kind(kind.config_class.from_dict(config)) if is_transformers else kind.from_config(config)
 
     def tokenizer(self, role: str) -> Any:
         kind, folder = self._class_of(role), self._folder_of(role)
