@@ -100,6 +100,7 @@ def test_a_merged_pipeline_draws_as_the_adapted_one(name, train, models, tmp_pat
     assert difference(merged, adapted) <= 1 < difference(merged, plain)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_a_whole_unet_becomes_the_pipeline_that_its_step_would_have_given(train, tmp_path, capsys):
     output = train("full", use_ema=True, max_train_steps=3, checkpointing_steps=3, prediction_type="v_prediction")
 

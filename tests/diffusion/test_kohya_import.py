@@ -56,7 +56,7 @@ def write_mixed_file(name, stock, path, without=()):
     return merged
 
 
-@pytest.mark.parametrize("name", ["sd", "sdxl", "sd3"])
+@pytest.mark.parametrize("name", ["sdxl", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sd", "sd3"))])
 def test_every_layer_keeps_its_rank_and_alpha_through_to_stock_diffusers(name, train, models, tmp_path):
     stock = DiffusionPipeline.from_pretrained(models[TRAINERS[name]])
     expected = write_mixed_file(name, stock, tmp_path / "theirs.safetensors", ("lora_te_",))

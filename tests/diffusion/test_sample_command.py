@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from diffusers import ControlNetModel, DiffusionPipeline, StableDiffusionControlNetPipeline, UNet2DConditionModel
@@ -12,6 +13,7 @@ from steadytrain.core.files import file_lock
 from steadytrain.results import sampling
 from tests.diffusion.test_families import STOCK_SETTINGS, TRAINERS, difference, stock_image
 from tests.diffusion.test_sample_settings import FLAGS, SETTINGS, stock_sample
+from tests.support.pretend_gpu import GPU, pretend_gpu
 from tests.support.training import ADAPTER, as_flags
 
 STRONG = {"learning_rate": 0.05, "checkpointing_steps": 1}
@@ -43,7 +45,7 @@ def with_adapter(base, folder, strength=1):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "sdxl" else pytest.param(name, marks=pytest.mark.slow) for name in TRAINERS]
+    "name", [name if name == "sd" else pytest.param(name, marks=pytest.mark.slow) for name in TRAINERS]
 )
 def test_a_run_and_its_export_give_the_stock_picture(name, train, models, sample):
     kind = {"train_text_encoder": True} if name in ("sdxl", "sd3", "flux") else {}
@@ -57,6 +59,7 @@ def test_a_run_and_its_export_give_the_stock_picture(name, train, models, sample
     assert difference(sample(output, **SETTINGS), expected) > 1
 
 
+@pytest.mark.slow
 def test_the_settings_default_to_those_of_the_runs_validation(train, models, sample):
     output = train(**STRONG, **FLAGS | {"num_validation_images": 0})
     assert difference(sample(output, steps=None), stock_sample("sd", with_adapter(models["lora"], output), 5)) <= 1
@@ -69,6 +72,7 @@ def test_a_flow_model_draws_at_the_runs_resolution(train, models, sample):
     assert difference(sample(output), expected) <= 1
 
 
+@pytest.mark.slow
 def test_a_grid_has_every_step_at_every_strength(train, models, sample, grids):
     output = train(max_train_steps=3, checkpoints_total_limit=1, export_kohya=True, use_dora=True, **STRONG)
     first = train(name="first", max_train_steps=1, use_dora=True, **STRONG)
@@ -84,6 +88,33 @@ def test_a_grid_has_every_step_at_every_strength(train, models, sample, grids):
         assert difference(row[0], stock_image(with_adapter(models["lora"], folder), "a cat", 5)) <= 1
 
 
+def test_each_prompt_and_seed_has_its_place_in_the_grid(models, sample, grids, tmp_path):
+    words = ["sample", str(models["lora"]), "--prompt=a cat", "--prompt=dog", "--seed", "1", "2", "--steps=2"]
+    steadytrain_command([*words, "--device=cpu", f"--output={tmp_path / 'grid.png'}"])
+
+    ((columns, rows),) = grids
+    assert (columns, [label for label, _ in rows]) == (["seed 1", "seed 2"], ["a cat", "dog"])
+    stock = DiffusionPipeline.from_pretrained(models["lora"])
+    assert all(difference(row[n], stock_image(stock, prompt, n + 1)) <= 1 for prompt, row in rows for n in (0, 1))
+    assert difference(rows[0][1][0], rows[1][1][0]) > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("saving", [{"mixed_precision": "bf16"}, {"quantize_base": "fp8"}, {"quantize_base": "nf4"}])
+def test_saving_memory_comes_close(train, sample, saving):
+    output = train("sdxl", train_text_encoder=True, **STRONG)
+    exact, near, base = (np.asarray(sample(output, **flags), float) for flags in ({}, saving, {"strength": 0}))
+    assert 0 < np.abs(near - exact).mean() < np.abs(base - exact).mean() / 2
+
+
+@pytest.mark.slow
+def test_every_tensor_reaches_the_device(train, sample, monkeypatch):
+    output = train("sdxl", train_text_encoder=True, use_dora=True, **STRONG)
+    expected = sample(output)
+    with pretend_gpu(monkeypatch):
+        assert difference(sample(output, device=GPU), expected) <= 1
+
+
 def test_beside_a_live_run_it_takes_the_newest_checkpoint_and_writes_nothing(train, sample):
     output = train(**STRONG)
     (output / "steadytrain.json").unlink()  # as in a run that has begun again
@@ -94,6 +125,7 @@ def test_beside_a_live_run_it_takes_the_newest_checkpoint_and_writes_nothing(tra
         assert sorted(output.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_a_whole_unet_is_drawn_with_its_ema_and_the_best_step_is_marked(train, models, sample, grids):
     run = {"use_ema": True, "max_train_steps": 3, "keep_best": True, "eval_steps": 1, "eval_fraction": 0.3}
     output = train("full", checkpointing_steps=1, **run)

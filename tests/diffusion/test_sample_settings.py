@@ -14,7 +14,7 @@ from tests.support.training import assert_identical
 SAMPLES = {"validation_prompt": "a cat", "num_validation_images": 1, "validation_inference_steps": 2}
 SETTINGS = {"negative_prompt": "a blurred dog", "guidance_scale": 2.5, "width": 24, "height": 16}
 FLAGS = SAMPLES | {f"validation_{name}": value for name, value in SETTINGS.items()}
-QUICK = ("sd", "qwen_image")
+QUICK = ("sd",)
 
 
 def stock_settings(name):

@@ -11,6 +11,7 @@ MODEL_FLAGS = {
     "revision": (str, "branch, tag or commit of a model on the Hub"),
     "variant": (str, "which of the model's weight files to read, such as fp16"),
     "single_file_config": (str, "Hub name or folder with the configs for a single-file model"),
+    "pretrained_vae_model_name_or_path": (str, "a VAE to use instead of SDXL's own"),
     "prediction_type": (str, "epsilon or v_prediction, for SD and SDXL"),
     "cache_dir": (str, "folder for downloads and encoded prompts"),
 }
@@ -48,7 +49,7 @@ def _add_sample(commands: Any) -> None:
     add("--image", type=Path, help="the hint for a ControlNet")
     add("--device", help="such as cpu or cuda:1; default: the GPU, if there is one")
     add("--mixed_precision", choices=("no", "fp16", "bf16"), help="default: the run's, and no on a CPU")
-    add("--quantize_base", choices=("nf4", "int8"), help="hold the base model in few bits, to save memory")
+    add("--quantize_base", choices=("nf4", "int8", "fp8"), help="hold the base model in few bits, to save memory")
     _add_base_model(parser, MODEL_FLAGS | TEXT_FLAGS)
     parser.set_defaults(run=_sample)
 

@@ -18,7 +18,7 @@ from steadytrain.core.models.nonfinite import first_nonfinite_tensor
 from steadytrain.diffusion.export.kohya import export_adapter
 from steadytrain.diffusion.families.known import known_families
 from steadytrain.diffusion.families.kohya_export import EXPORT_DTYPES, kohya_file_name
-from steadytrain.results.saved import SavedWeights, advice_on_memory, fitted_adapter, open_base_model, open_weights
+from steadytrain.results.saved import SavedWeights, advice_on_memory, find_base_model, fitted_adapter, open_weights
 
 
 def write_export(options: argparse.Namespace, given: Mapping[str, Any]) -> None:
@@ -69,7 +69,8 @@ def _write_pipeline(
     saved: SavedWeights, given: Mapping[str, Any], destination: Path, precision: str, strength: float
 ) -> None:
     """One model is in memory at a time, and the folder gets its name only when it is whole."""
-    model = open_base_model(saved, given, Runtime.local(device="cpu"))
+    family, options = find_base_model(saved, given)
+    model = family(Runtime.local(device="cpu"), options)
     base, adapter = model.pipeline, saved.adapter and fitted_adapter(saved.adapter, model)
     changed = adapter.roles if adapter else [model.denoiser_role]
     own_vae = ["vae"] * bool(model.separate_vae())

@@ -30,8 +30,8 @@ from steadytrain.diffusion.pretrained.placement import load_frozen, return_memor
 from steadytrain.results.saved import (
     SavedWeights,
     advice_on_memory,
+    find_base_model,
     fitted_adapter,
-    open_base_model,
     open_every_step,
     open_weights,
     unless_pruned,
@@ -50,11 +50,15 @@ def write_samples(options: argparse.Namespace, given: Mapping[str, Any]) -> None
     hint = _open_hint(options, sources)
     groups: list[tuple[Family, dict[int, SavedWeights]]] = []
     for place, saved in enumerate(sources):
-        model = open_base_model(saved, given, replace(runtime, loaded={}))
-        if not groups or (model.options, saved.kind) != (groups[-1][0].options, sources[place - 1].kind):
+        family, base = find_base_model(saved, given)
+        if not groups or (base, saved.kind) != (groups[-1][0].options, sources[place - 1].kind):
+            model = family(replace(runtime, loaded={}), base)
+            if tokenizer := saved.options.get("tokenizer_name"):
+                model.pipeline.take_from("tokenizer", tokenizer, f"The --tokenizer_name of {saved.label}")
             model.sample_arguments = stock_arguments(model, settings, "--")
             groups.append((model, {}))
         groups[-1][1][place] = replace(saved, adapter=saved.adapter and fitted_adapter(saved.adapter, model))
+    del model  # or it would stay in memory beside the others
     steps = options.steps or recorded.get("validation_inference_steps") or _usual_steps(groups[0][0])
     shown = {name: value for name, value in settings._asdict().items() if value is not None}
     say(f"Drawing in {steps} steps" + "".join(f", {name} {value!r}" for name, value in shown.items()) + ".")
@@ -100,7 +104,9 @@ def _open_sources(options: argparse.Namespace) -> list[SavedWeights]:
             raise InputError(f"--strength: {saved.path} is a whole model, which has no strength. Drop the flag.")
         if options.quantize_base and saved.kind == "denoiser":
             raise InputError(f"--quantize_base: {saved.path} is a whole model. Export it as a pipeline first.")
-    if options.quantize_base:
+        if options.quantize_base in ("int8", "fp8") and saved.adapter and saved.adapter.uses_dora:
+            raise InputError(f"{saved.path} uses DoRA, which does not work on {options.quantize_base}. Use nf4.")
+    if options.quantize_base not in (None, "fp8"):
         import_extra("bitsandbytes", "--quantize_base")
     return sources
 

@@ -16,7 +16,6 @@ from steadytrain.core.checkpoints.format import (
 from steadytrain.core.checkpoints.names import BEST_FOLDER, MANIFEST_NAME, OPTIONS_FILE, STEP_EXPORT_NAME
 from steadytrain.core.cli.options import option_types
 from steadytrain.core.console import first_few, warn
-from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
 from steadytrain.core.lora.applying import adapted_modules
 from steadytrain.core.lora.format import ADAPTER_FILE, PEFT_ADAPTER_FILE, AdapterFile, read_adapter
@@ -120,8 +119,8 @@ def advice_on_memory(advice: str) -> Iterator[None]:
         raise InputError(f"Out of memory. {advice}\n{error}") from error
 
 
-def open_base_model(saved: SavedWeights, given: Mapping[str, Any], runtime: Runtime) -> Family:
-    """Open the base model as the run did, but for what is `given`. Only configs are read."""
+def find_base_model(saved: SavedWeights, given: Mapping[str, Any]) -> tuple[type[Family], BaseModelOptions]:
+    """Return the family and the options that open the base model as the run did, but for what is `given`."""
     hide_loading_bars()
     if saved.kind == "pipeline":
         if BASE_MODEL_OPTION in given:
@@ -141,7 +140,7 @@ def open_base_model(saved: SavedWeights, given: Mapping[str, Any], runtime: Runt
         raise InputError(f"--{name} does not apply to {family.title}. Drop it.")
     options = _options_from(values, family.options_class)
     vars(options)["resolution"] = values.get("resolution", 0)  # at which the flow models draw
-    return (SDXLWithEDM if family is SDXL else family)(runtime, options)
+    return SDXLWithEDM if family is SDXL else family, options
 
 
 def fitted_adapter(adapter: AdapterFile, model: Family) -> AdapterFile:
@@ -160,10 +159,11 @@ def _open_adapter(path: Path) -> SavedWeights:
         return SavedWeights("adapter", adapter.path, options, read_manifest(home).step, str(path), adapter)
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         options = shareable_options(dict(json.loads(adapter.header.get(HEADER_OPTIONS_KEY, "{}"))))
-    # An export's header leaves out paths, which its run has.
-    options = (
-        _json_object((home.absolute().parent if home.absolute().name == "kohya" else home) / OPTIONS_FILE) | options
-    )
+    if not adapter.path.exists():
+        raise InputError(f"{adapter.path} was removed while it was being read. Run the command again.")
+    # An export's header leaves out paths, and the best weights get their manifest last.
+    run = home.resolve().parent if home.resolve().name in ("kohya", BEST_FOLDER) else home
+    options = _json_object(run / OPTIONS_FILE) | options
     return SavedWeights("adapter", adapter.path, options, None, str(path), adapter)
 
 

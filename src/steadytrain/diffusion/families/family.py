@@ -275,10 +275,8 @@ class Family(ABC):
         if self.extra_channels and extra_input is None:
             raise InputError("A widened model generates only with `extra_input`, the content of its further channels.")
         if extra_input is not None:
-            arguments = {
-                "height": extra_input.shape[2] * downscale,
-                "width": extra_input.shape[3] * downscale,
-            } | arguments
+            height, width = (cells * downscale for cells in extra_input.shape[2:])
+            arguments = {"height": height, "width": width} | arguments
         if (negative := arguments.pop("negative_prompt", None)) is not None:
             encoded = self.generation_arguments([negative] * len(seeds)).items()
             arguments |= {f"negative_{key}": item for key, item in encoded if key.startswith(("prompt", "pooled"))}
