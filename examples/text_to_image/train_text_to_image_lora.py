@@ -16,6 +16,7 @@ from steadytrain.api.images import (
     SD,
     ImageAdapterOptions,
     ImageBatch,
+    TextEncoderOptions,
     TextToImageOptions,
     Validator,
     denoising_target,
@@ -30,7 +31,7 @@ from steadytrain.api.images import (
 
 
 @dataclass(kw_only=True)
-class Options(ImageAdapterOptions, TextToImageOptions):
+class Options(TextEncoderOptions, ImageAdapterOptions, TextToImageOptions):
     """This trainer."""
 
     output_dir: str = "sd-model-finetuned-lora"
@@ -41,7 +42,7 @@ def main(options: Options) -> None:
     with Run(options) as run:
         # Everything that can be checked is checked before any weights load.
         model = SD(run.runtime, options)
-        adapters = model.create_adapters(run)
+        adapters = model.create_adapters(run, options.train_text_encoder)
         data = open_text_to_image_data(run, model)
         run.plan(data.training)
         if options.dry_run:

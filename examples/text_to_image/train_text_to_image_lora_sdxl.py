@@ -15,6 +15,7 @@ from steadytrain.api.images import (
     ImageAdapterOptions,
     ImageBatch,
     SDXLOptions,
+    TextEncoderOptions,
     TextToImageOptions,
     Validator,
     denoising_target,
@@ -29,10 +30,9 @@ from steadytrain.api.images import (
 
 
 @dataclass(kw_only=True)
-class Options(ImageAdapterOptions, TextToImageOptions, SDXLOptions):
+class Options(TextEncoderOptions, ImageAdapterOptions, TextToImageOptions, SDXLOptions):
     """Stable Diffusion XL."""
 
-    train_text_encoder: bool = option(False, "Adapt both text encoders as well.")
     debug_loss: bool = option(False, "Report each image's loss to the trackers, under its file name.")
     enable_npu_flash_attention: bool = option(False, "Use the fused attention of Ascend NPUs.")
 

@@ -33,7 +33,13 @@ from steadytrain.diffusion.objectives import (
     min_snr_weights,
     squared_error,
 )
-from steadytrain.diffusion.options import BaseModelOptions, ImageAdapterOptions, ImageOptions, TextToImageOptions
+from steadytrain.diffusion.options import (
+    BaseModelOptions,
+    ImageAdapterOptions,
+    ImageOptions,
+    TextEncoderOptions,
+    TextToImageOptions,
+)
 from steadytrain.diffusion.paired import PairedImageOptions, open_validation_images
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
 from steadytrain.diffusion.text_to_image import open_text_to_image_data
@@ -70,6 +76,7 @@ __all__ = [
     "SDXLOptions",
     "SDXLWithEDM",
     "SingleFileLayout",
+    "TextEncoderOptions",
     "TextToImageOptions",
     "Validator",
     "ZImage",

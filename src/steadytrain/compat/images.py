@@ -44,7 +44,7 @@ from steadytrain.diffusion.families.sd3 import SD3, SD3Options, join_sd3_text, n
 from steadytrain.diffusion.families.sdxl import SDXL
 from steadytrain.diffusion.generation.class_images import ClassImages
 from steadytrain.diffusion.generation.validation import Validator
-from steadytrain.diffusion.options import ImageOptions
+from steadytrain.diffusion.options import DenoisingModelOptions, ImageOptions
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline, import_pipeline_class
 from steadytrain.diffusion.pretrained.placement import LazyModel, load_frozen, load_trainable
 
@@ -60,6 +60,11 @@ class BaseModel(PretrainedPipeline):
     denoiser = "unet"
 
     def __init__(self, options: ImageOptions, pipeline_name: str, separate_vae: str | None = None) -> None:
+        for name in ("clip_skip", "max_token_length", "zero_terminal_snr"):
+            # A script that declares one of these itself also gives it a meaning.
+            is_ours = options.__dataclass_fields__.get(name) is DenoisingModelOptions.__dataclass_fields__[name]
+            if is_ours and options.changed(name):
+                raise InputError(f"--{name} does not reach a script of release 0.1. Use today's script.")
         self.family = family = RELEASED_FAMILIES[pipeline_name]
         super().__init__(options, family.locate(options), family.denoiser_role, separate_vae)
         family.require_own(self)

@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 
 from steadytrain.core.cli.options import BaseOptions, option
-from steadytrain.core.cli.run_options import ProdigyOptions
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
@@ -20,7 +19,7 @@ from steadytrain.diffusion.data.splits import ImageData, open_training_set, spli
 from steadytrain.diffusion.encoders.text import encode_captions_ahead
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.generation.class_images import ClassImages
-from steadytrain.diffusion.options import ImageAdapterOptions, ImageOptions
+from steadytrain.diffusion.options import ImageAdapterOptions, ImageOptions, TextEncoderOptions
 from steadytrain.diffusion.pretrained.placement import load_quantized
 
 
@@ -57,31 +56,24 @@ class SubjectOptions(BaseOptions):
 
 
 @dataclass(kw_only=True)
-class TextEncoderOptions(ProdigyOptions):
+class DreamBoothEncoderOptions(TextEncoderOptions):
     """The text encoders."""
 
-    train_text_encoder: bool = option(False, "Adapt the CLIP encoders as well.")
     text_encoder_lr: float = option(5e-6, "Their learning rate; 0 means --learning_rate.", at_least=0)
     adam_weight_decay_text_encoder: float = option(1e-3, "Their weight decay.", at_least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.uses_prodigy:
-            self.note_unused("with Prodigy", "text_encoder_lr")
         if not self.train_text_encoder:
-            self.note_unused("without --train_text_encoder", "text_encoder_lr", "adam_weight_decay_text_encoder")
+            self.note_unused("without --train_text_encoder", "adam_weight_decay_text_encoder")
 
     def group_settings(self, role: str) -> dict[str, Any]:
-        if not role.startswith("text_encoder"):
-            return {}
-        own_rate = (
-            {"lr": self.text_encoder_lr, "unscaled": True} if self.text_encoder_lr and not self.uses_prodigy else {}
-        )
-        return {"weight_decay": self.adam_weight_decay_text_encoder} | own_rate
+        decay = {"weight_decay": self.adam_weight_decay_text_encoder} if role.startswith("text_encoder") else {}
+        return decay | super().group_settings(role)
 
 
 @dataclass(kw_only=True)
-class DreamBoothOptions(SubjectOptions, TextEncoderOptions, ImageAdapterOptions, ImageOptions):
+class DreamBoothOptions(SubjectOptions, DreamBoothEncoderOptions, ImageAdapterOptions, ImageOptions):
     """The adapter."""
 
     upcast_before_saving: bool = option(False, "Not needed: the adapter is always saved in float32.")

@@ -13,14 +13,16 @@ from steadytrain.core.cli.options import BaseOptions, option
 from steadytrain.core.errors import InputError
 from steadytrain.core.models.transfer import to_device
 from steadytrain.diffusion.data.batch import ImageBatch
+from steadytrain.diffusion.options import TIMESTEP_SCALE
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 
 ONLY_DDPM_SCHEDULES = (
     "This trainer adds noise as DDPM does, which would spoil it. For Playground 2.5, use train_dreambooth_lora_sdxl.py."
 )
+ZERO_SNR_SCHEDULE = {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}  # Lin et al. 2024
 
 
-def load_noise_scheduler(base: PretrainedPipeline, prediction_type: str | None) -> Any:
+def load_noise_scheduler(base: PretrainedPipeline, prediction_type: str | None, zero_terminal_snr: bool = False) -> Any:
     """Return the forward process of the base model, whichever scheduler its pipeline samples with."""
     config = base.config("scheduler")
     for name in (base.classes.get("scheduler"), config.get("_class_name")):
@@ -28,10 +30,15 @@ def load_noise_scheduler(base: PretrainedPipeline, prediction_type: str | None) 
         # Playground 2.5 and CosXL are such models. DDPM would take their config, and fill in betas of its own.
         if "beta_schedule" not in inspect.signature(kind).parameters or config.get("timestep_type") == "continuous":
             raise InputError(f"The model's scheduler, {name}, has another noise schedule. {ONLY_DDPM_SCHEDULES}")
-    changes = {"prediction_type": prediction_type} if prediction_type else {}
-    scheduler = DDPMScheduler.from_config(config, **changes)
+    changes: dict[str, Any] = {"prediction_type": prediction_type} if prediction_type else {}
+    scheduler = DDPMScheduler.from_config(config, **changes, **ZERO_SNR_SCHEDULE if zero_terminal_snr else {})
     if (kind := scheduler.config.prediction_type) not in ("epsilon", "v_prediction"):
         raise InputError(f"The model's scheduler predicts {kind!r}. Set --prediction_type to epsilon or v_prediction.")
+    if zero_terminal_snr and kind == "epsilon":
+        raise InputError(
+            "--zero_terminal_snr needs --prediction_type v_prediction: in pure noise, a prediction of the noise says "
+            "nothing of the image, and sampling would divide by zero."
+        )
     return scheduler
 
 
@@ -131,7 +138,7 @@ def draw_sigmas(
     ]
     count = scheduler.config.num_train_timesteps
     indices = (torch.tensor(places) * count).long().clamp(0, count - 1)
-    if shift is None:
-        return scheduler.sigmas[indices]
     levels = (count - indices) / count
-    return shift * levels / (1 + (shift - 1) * levels)
+    sigmas = scheduler.sigmas[indices] if shift is None else shift * levels / (1 + (shift - 1) * levels)
+    low, high = (end / TIMESTEP_SCALE for end in batch.timestep_range)
+    return low + (high - low) * sigmas  # after the shift, so that the range is of what the model is told

@@ -6,12 +6,14 @@ from typing import Any, ClassVar
 
 from PIL import ImageColor
 
+from steadytrain.core.cli.optimizer_choice import OptimizerChoice
 from steadytrain.core.cli.options import BaseOptions, option
 from steadytrain.core.cli.run_options import AdapterOptions, CacheOptions, RunOptions
 from steadytrain.core.console import say, warn
 from steadytrain.core.errors import InputError
 
 INTERPOLATIONS = ("bicubic", "bilinear", "box", "hamming", "lanczos", "nearest", "nearest_exact")
+TIMESTEP_SCALE = 1000
 
 
 @dataclass(kw_only=True)
@@ -40,6 +42,43 @@ class DenoisingModelOptions(BaseModelOptions):
         "What the model learns to output. The scheduler's setting holds otherwise.",
         choices=("epsilon", "v_prediction"),
     )
+    zero_terminal_snr: bool = option(False, "Rescale the noise schedule to end in pure noise. Needs v_prediction.")
+    clip_skip: int = option(1, "SD reads its text encoder at this layer from the end; 1 is the last.", at_least=1)
+    max_token_length: int | None = option(
+        None, "Tokens of a caption that CLIP reads, 75 at a time: 150 or 225. Else 75.", at_least=75, at_most=225
+    )
+
+
+@dataclass(kw_only=True)
+class TimestepOptions(BaseOptions):
+    """The range of noise."""
+
+    min_timestep: int = option(0, "Train from this timestep up; 0 is a clean image.", at_least=0)
+    max_timestep: int = option(TIMESTEP_SCALE, "Train up to this one; 1000 is pure noise.", at_most=TIMESTEP_SCALE)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_timestep >= self.max_timestep:
+            raise InputError(f"--min_timestep {self.min_timestep} must be below --max_timestep {self.max_timestep}.")
+
+
+@dataclass(kw_only=True)
+class TextEncoderOptions(OptimizerChoice):
+    """The text encoders."""
+
+    train_text_encoder: bool = option(False, "Adapt the CLIP encoders as well.")
+    text_encoder_lr: float | None = option(None, "Their learning rate; else --learning_rate.", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.train_text_encoder:
+            self.note_unused("without --train_text_encoder", "text_encoder_lr")
+        elif self.uses_prodigy:
+            self.note_unused("with Prodigy", "text_encoder_lr")
+
+    def group_settings(self, role: str) -> dict[str, Any]:
+        has_own_rate = role.startswith("text_encoder") and self.text_encoder_lr and not self.uses_prodigy
+        return {"lr": self.text_encoder_lr, "unscaled": True} if has_own_rate else {}
 
 
 @dataclass(kw_only=True)
@@ -140,7 +179,7 @@ class ValidationOptions(BaseOptions):
 
 
 @dataclass(kw_only=True)
-class ImageOptions(ValidationOptions, RunOptions, ImageDataOptions, BaseModelOptions):
+class ImageOptions(TimestepOptions, ValidationOptions, RunOptions, ImageDataOptions, BaseModelOptions):
     """Everything that the shared image code reads."""
 
     MEMORY_SAVERS: ClassVar[dict[str, str]] = RunOptions.MEMORY_SAVERS | {"resolution": "lower"}
@@ -176,7 +215,7 @@ class ImageAdapterOptions(AdapterOptions):
 
 
 @dataclass(kw_only=True)
-class TextToImageOptions(ImageOptions, DenoisingModelOptions):
+class TextToImageOptions(OptimizerChoice, ImageOptions, DenoisingModelOptions):
     """Text-to-image training."""
 
     train_data_dir: str | None = option(None, "A folder of images, with a metadata table or .txt captions.")

@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 
 from steadytrain.core.cli.options import BaseOptions, option
 from steadytrain.core.cli.quantization import QUANTIZED_KINDS, Quantization
-from steadytrain.core.console import warn
-from steadytrain.core.errors import InputError, import_extra
+from steadytrain.core.errors import InputError
 from steadytrain.core.text import CodePage
 
 # Far beyond any real run. More is a slip of the finger, and would exhaust the machine or overflow a counter.
@@ -86,34 +85,6 @@ class OptimizerOptions(BaseOptions):
     def group_settings(self, role: str) -> dict[str, Any]:
         """Return what the optimizer does differently for this role's parameters."""
         return {}
-
-
-@dataclass(kw_only=True)
-class ProdigyOptions(OptimizerOptions):
-    """Optimizer and learning rate."""
-
-    optimizer: str = option("AdamW", "AdamW, or Prodigy, which finds its own learning rate and needs prodigyopt.")
-    prodigy_beta3: float | None = option(None, "Decay of Prodigy's step size estimate; the root of beta2 if unset.")
-    prodigy_decouple: bool = option(True, "Apply Prodigy's weight decay apart from the gradient.")
-    prodigy_use_bias_correction: bool = option(True, "Correct the bias of Prodigy's moments.")
-    prodigy_safeguard_warmup: bool = option(True, "Keep a warm-up from inflating Prodigy's step size.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.optimizer.lower() not in ("adamw", "prodigy"):
-            raise InputError(f"--optimizer must be AdamW or Prodigy, not {self.optimizer!r}.")
-        if self.uses_prodigy:
-            import_extra("prodigyopt", "--optimizer prodigy")
-            self.note_unused("with Prodigy", "use_8bit_adam")
-            self.use_8bit_adam = False
-            if self.learning_rate <= 0.1:
-                warn(f"Prodigy expects a --learning_rate near 1; at {self.learning_rate} it will hardly learn.")
-        else:
-            self.note_unused("with AdamW", *(name for name in vars(self) if name.startswith("prodigy_")))
-
-    @property
-    def uses_prodigy(self) -> bool:
-        return self.optimizer.lower() == "prodigy"
 
 
 @dataclass(kw_only=True)
@@ -252,7 +223,10 @@ class AdapterOptions(BaseOptions):
     lora_alpha: float | None = option(None, "The update is scaled by alpha / rank. Equals the rank if unset.", above=0)
     lora_dropout: float = option(0.0, "Chance of dropping each input of an adapter.", at_least=0, below=1)
     use_dora: bool = option(False, "Learn each weight's magnitude apart from its direction (DoRA).")
-    lora_layers: str | None = option(None, "Endings of the layer names to adapt, joined by commas: 'to_q,ff.net.2'.")
+    lora_layers: str | None = option(
+        None,
+        "Layers to adapt, joined by commas: attention, all-linear, all (with convolutions), or endings such as to_q.",
+    )
     init_lora: str | None = option(None, "An adapter file or folder to continue from, with a fresh optimizer.")
     quantize_base: str | None = option(
         None,

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from diffusers.optimization import get_scheduler
-from transformers.optimization import get_inverse_sqrt_schedule
+from transformers.optimization import Adafactor, get_inverse_sqrt_schedule
 
-from steadytrain.core.cli.run_options import ProdigyOptions, RunOptions
+from steadytrain.core.cli.optimizer_choice import OptimizerChoice
+from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.errors import InputError, import_extra
 from steadytrain.core.models.weights import Weights
 
@@ -17,6 +18,8 @@ LEARNED_GROUP_KEYS = ("d", "d_max", "d_numerator", "d_denom", "d_hat", "k")
 
 def create_adamw(parameters: Iterable[Any], options: RunOptions) -> torch.optim.Optimizer:
     """Return AdamW, or its 8-bit form, over parameters or parameter groups that are already on their device."""
+    if isinstance(options, OptimizerChoice) and options.optimizer.lower() != "adamw":
+        raise InputError(f"--optimizer {options.optimizer}: this script makes its own AdamW. Use `create_optimizer`.")
     parameters = list(parameters)
     settings: dict[str, Any] = {
         "lr": options.learning_rate,
@@ -43,8 +46,12 @@ def create_optimizer(weights: Weights, options: RunOptions) -> torch.optim.Optim
     groups: list[dict[str, Any]] = [{"params": list(weights.parameters().values())}]
     if any(settings.values()):
         groups = [{"params": parameters, **settings[role]} for role, parameters in by_role.items()]
-    if not (isinstance(options, ProdigyOptions) and options.uses_prodigy):
+    if not isinstance(options, OptimizerChoice) or options.optimizer.lower() == "adamw":
         return create_adamw(groups, options)
+    if not options.uses_prodigy:
+        # Its own rates would pass over the schedule, and scale with the weights, of which an adapter has half at zero.
+        fixed_rate = {"relative_step": False, "scale_parameter": False}
+        return Adafactor(groups, lr=options.learning_rate, weight_decay=options.adam_weight_decay, **fixed_rate)
     if rates:
         raise InputError(f"Prodigy finds one learning rate for all. Give {next(iter(rates))} none of its own.")
     return import_extra("prodigyopt", "--optimizer prodigy").Prodigy(
@@ -58,6 +65,11 @@ def create_optimizer(weights: Weights, options: RunOptions) -> torch.optim.Optim
         use_bias_correction=options.prodigy_use_bias_correction,
         safeguard_warmup=options.prodigy_safeguard_warmup,
     )
+
+
+def learned_step_size(optimizer: torch.optim.Optimizer) -> float:
+    """Return what the next step multiplies the schedule's rate by: Prodigy's estimate, and 1 for any other."""
+    return float(optimizer.param_groups[0].get("d", 1))
 
 
 def optimized_parameters(optimizer: torch.optim.Optimizer) -> list[torch.nn.Parameter]:
@@ -95,7 +107,8 @@ def adopt_optimizer_state(
 
 def _optimizer_kind(state_dict: Mapping[str, Any]) -> str:
     group = state_dict["param_groups"][0]
-    return "Prodigy" if "d" in group else "AdamW" if "amsgrad" in group else "8-bit AdamW"
+    marks = {"d": "Prodigy", "relative_step": "Adafactor", "amsgrad": "AdamW"}
+    return next((kind for key, kind in marks.items() if key in group), "8-bit AdamW")
 
 
 class LRSchedule:

@@ -19,7 +19,7 @@ from steadytrain.core.engine.accelerator import (
     take_over_compiling,
     uses_deepspeed,
 )
-from steadytrain.core.engine.optimizer import create_optimizer
+from steadytrain.core.engine.optimizer import create_optimizer, learned_step_size
 from steadytrain.core.errors import CallOrderError, InputError, NumericalError, Stopped, set_by
 from steadytrain.core.loop.best import BestStep
 from steadytrain.core.loop.edits import EditWatch
@@ -192,6 +192,7 @@ class Run(RunLifecycle):
         self._divergence.check_loss(step, losses["loss"], self.runtime.loaded)
 
         rates = state.schedule.rates(self.step)
+        rate = rates[0] * learned_step_size(state.engine.optimizer)
         norm = state.engine.step(rates)
         if self._divergence.check_gradient(step, norm):
             state.weights.after_update()
@@ -199,7 +200,7 @@ class Run(RunLifecycle):
         state.engine.clear_gradients()
         progress.step, progress.position = step.number, step.loaded.end
 
-        row = losses | {"lr": rates[0], "grad_norm": norm, "seconds": step.seconds}
+        row = losses | {"lr": rate, "grad_norm": norm, "seconds": step.seconds}
         row["data_wait_seconds"] = max(report.data_wait_seconds for report in reports)
         row["peak_memory_gb"] = max(report.peak_memory_gb for report in reports)
         row["epoch"] = progress.position.epoch + progress.position.offset / len(progress.plan.samples)

@@ -24,6 +24,7 @@ from steadytrain.core.lora.format import (
     write_adapter,
 )
 from steadytrain.core.lora.forward import fold_adapters
+from steadytrain.core.lora.presets import expand_layer_presets
 from steadytrain.core.models.precision import keep_trainable_in_float32
 from steadytrain.core.models.weights import EXTRA_FILE, Weights, copy_strictly, read_extra_weights
 from steadytrain.core.randomness import seeded_generator
@@ -72,8 +73,8 @@ class Adapters(Weights):
         """Try `--lora_layers` and the saved adapter on the weightless model that `outline` builds."""
         if not chosen and self.start is None:
             return
-        layers = _adaptable_layers(outline())
-        _layers_ending_in(layers, chosen, role, strict=True)
+        layers = _adaptable_layers(model := outline())
+        _layers_ending_in(layers, expand_layer_presets(chosen, model, layers), role, strict=True)
         for name, layer in layers.items() if self.start else ():
             key = canonical_adapter_key(f"{role}.{name}")
             if self.start and key in self.start.alphas:
@@ -104,6 +105,7 @@ class Adapters(Weights):
         candidates = {name: canonical_adapter_key(f"{role}.{name}") for name in allowed}
         for name in [name for name in candidates if _lies_in(name, idle)]:
             self._idle_layers.add(candidates.pop(name))
+        chosen = chosen and expand_layer_presets(chosen, model, candidates)
         names = _layers_ending_in(candidates, chosen or layers, role, strict=bool(chosen))
         saved = set(self.start.layers(role)) if self.start else set()
         saved_names = [name for name, key in candidates.items() if key in saved]

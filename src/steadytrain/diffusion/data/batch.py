@@ -12,6 +12,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.models.transfer import to_device
 from steadytrain.core.randomness import Draw
 from steadytrain.diffusion.data.crops import View
+from steadytrain.diffusion.options import TIMESTEP_SCALE
 
 # A batch comes from a loader worker, and cannot bring the data that it was read from.
 BATCH_SOURCES: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -31,6 +32,7 @@ class _ImageBatchFields(NamedTuple):
     columns: Mapping[str, Any] = {}  # the further columns that the script asked for
     checksums: Sequence[int] = ()  # of the pixels that the cache keys stand for
     source: int = 0  # in BATCH_SOURCES
+    timestep_range: tuple[int, int] = (0, TIMESTEP_SCALE)
 
 
 class ImageBatch(_ImageBatchFields):
@@ -59,9 +61,10 @@ class ImageBatch(_ImageBatchFields):
         return to_device(torch.stack(rows), like.device)
 
     def timesteps(self, count: int, device: torch.device) -> torch.Tensor:
-        """Draw each row's timestep uniformly from `count`."""
+        """Draw each row's timestep uniformly from `count`, or from the part of them that the flags ask for."""
         levels = self.fixed_levels or [draw.rng("timestep").random() for draw in self.draws]
-        return to_device(torch.tensor([int(level * count) for level in levels]), device)
+        low, high = (end * count // TIMESTEP_SCALE for end in self.timestep_range)
+        return to_device(torch.tensor([low + int(level * (high - low)) for level in levels]), device)
 
     def mean(self, losses: torch.Tensor) -> torch.Tensor:
         """Reduce one loss a row to the batch's. Class images count by the prior's weight, on top of the others."""

@@ -129,6 +129,7 @@ class TrainingImages(Samples[ImageBatch]):
             columns=collate_columns([row.columns for row in rows[: len(draws)]]),
             checksums=[row.checksum for row in rows],
             source=self._source,
+            timestep_range=(self.options.min_timestep, self.options.max_timestep),
         )
 
     def pixels_of(self, draws: Sequence[Draw], row: int) -> torch.Tensor:

@@ -1,19 +1,25 @@
 """Stable Diffusion 1.x and 2.x: a UNet that reads one CLIP, and predicts noise or velocity."""
 
+import functools
+import inspect
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
+import torch
+from PIL import Image
 from torch import Tensor
 
-from steadytrain.core.console import warn
+from steadytrain.core.console import say, warn
+from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
 from steadytrain.core.lora.format import AdapterFile
 from steadytrain.diffusion.data.batch import ImageBatch
-from steadytrain.diffusion.encoders.text import CachedTextEncoder, final_states
+from steadytrain.diffusion.encoders.chunks import ChunkedCLIPEncoder
+from steadytrain.diffusion.encoders.text import CachedTextEncoder, Encoded, final_states
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.families.kohya_names import KohyaNames
-from steadytrain.diffusion.objectives import ONLY_DDPM_SCHEDULES, load_noise_scheduler
+from steadytrain.diffusion.objectives import ONLY_DDPM_SCHEDULES, ZERO_SNR_SCHEDULE, load_noise_scheduler
 from steadytrain.diffusion.options import DenoisingModelOptions
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
 
@@ -39,7 +45,7 @@ def declared_objective(keys: Collection[str], header: Mapping[str, str]) -> dict
     elif architecture == "stable-diffusion-v2-512":
         schedule["prediction_type"] = "epsilon"
     if "ztsnr" in keys or header.get("ss_zero_terminal_snr") == "True":
-        schedule |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
+        schedule |= ZERO_SNR_SCHEDULE
     return schedule
 
 
@@ -51,6 +57,11 @@ def _warn_of_unknown_objective(pipeline: Any, file: Any, guessed_config: bool) -
             "An SD 2.x file does not say what it predicts, so the settings of the official 768-pixel model apply. For "
             'a 512-pixel "base" model, pass --prediction_type epsilon or set --single_file_config.'
         )
+
+
+def earlier_and_final_states(model: Any, tokens: Tensor, clip_skip: int) -> Encoded:
+    output = model(tokens, output_hidden_states=True)
+    return getattr(model, "text_model", model).final_layer_norm(output.hidden_states[-clip_skip]), output[0]
 
 
 class SD(Family):
@@ -75,20 +86,59 @@ class SD(Family):
         },
     )
 
+    def __init__(self, runtime: Runtime, options: Any, extra_channels: int = 0) -> None:
+        super().__init__(runtime, options, extra_channels)
+        self.clip_skip = self.checked_clip_skip()
+
     def noise_scheduler(self) -> Any:
-        return load_noise_scheduler(self.pipeline, self.options.prediction_type)
+        scheduler = load_noise_scheduler(self.pipeline, self.options.prediction_type, self.options.zero_terminal_snr)
+        if self.options.zero_terminal_snr:
+            sampler = type(self.pipeline.scheduler())
+            if "rescale_betas_zero_snr" not in inspect.signature(sampler).parameters:
+                say(f"{sampler.__name__} cannot follow --zero_terminal_snr, so DDIMScheduler draws the images.")
+                self.pipeline.index["scheduler"] = ["diffusers", "DDIMScheduler"]
+        return scheduler
 
     def scheduling(self) -> dict[str, Any]:
-        return {"prediction_type": self.scheduler.config.prediction_type}
+        changes: dict[str, Any] = {"prediction_type": self.scheduler.config.prediction_type}
+        if self.options.zero_terminal_snr:  # DDIM would clip latents as if they were pixels
+            changes |= ZERO_SNR_SCHEDULE | {"clip_sample": self.pipeline.config("scheduler").get("clip_sample", False)}
+        return changes
+
+    def checked_clip_skip(self) -> int:
+        if (skip := self.options.clip_skip) > 1:
+            if skip > (depth := self.pipeline.config("text_encoder")["num_hidden_layers"]):
+                raise InputError(f"--clip_skip must be at most {depth}, the number of this text encoder's layers.")
+            say(f"For --clip_skip {skip}, give diffusers' pipeline clip_skip={skip - 1}: it counts from 0.")
+        return skip
+
+    def text_encoder(self, role: str, read: Callable[[Any, Tensor], Encoded]) -> CachedTextEncoder:
+        if length := self.options.max_token_length:
+            return ChunkedCLIPEncoder(self.runtime, self.pipeline, role, read, length)
+        return super().text_encoder(role, read)
 
     def text_encoders(self) -> list[CachedTextEncoder]:
-        return [self.text_encoder("text_encoder", final_states)]
+        earlier = functools.partial(earlier_and_final_states, clip_skip=self.clip_skip)
+        return [self.text_encoder("text_encoder", final_states if self.clip_skip == 1 else earlier)]
 
     def encode_text(self, captions: Sequence[str]) -> dict[str, Tensor]:
         return {"prompt_embeds": self.encoders["text_encoder"](captions)[0]}
 
     def predict(self, noisy: Tensor, level: Tensor, text: dict[str, Tensor], batch: ImageBatch, **extra: Any) -> Tensor:
         return self.denoiser(noisy, level, text["prompt_embeds"], **extra).sample
+
+    def idle_layers(self) -> dict[str, list[str]]:
+        depth = self.pipeline.config("text_encoder")["num_hidden_layers"]
+        return {"text_encoder": [f"layers.{depth - place}" for place in range(1, self.clip_skip)]}
+
+    @torch.no_grad()
+    def generate_with(
+        self, denoiser: Any, prompt: str, seeds: Sequence[int], *more: Any, **arguments: Any
+    ) -> list[Image.Image]:
+        if self.clip_skip > 1:  # the stock pipeline skips no layer for the negative prompt
+            negative = [arguments.pop("negative_prompt", None) or ""] * len(seeds)
+            arguments.setdefault("negative_prompt_embeds", self.encoders["text_encoder"](negative)[-1].float())
+        return super().generate_with(denoiser, prompt, seeds, *more, **arguments)
 
     @classmethod
     def recognises_adapter(cls, adapter: AdapterFile, trained_with: Mapping[str, Any]) -> bool:

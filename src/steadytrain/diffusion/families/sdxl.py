@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from steadytrain.core.cli.options import option
+from steadytrain.core.errors import InputError
 from steadytrain.core.lora.format import AdapterFile
 from steadytrain.core.models.transfer import to_device
 from steadytrain.diffusion.data.batch import ImageBatch
@@ -60,6 +61,10 @@ class SDXL(SD):
 
     def separate_vae(self) -> str | None:
         return self.options.pretrained_vae_model_name_or_path
+
+    def checked_clip_skip(self) -> int:
+        self.options.note_unused("on SDXL, which always reads the last layer but one", "clip_skip")
+        return 1
 
     def text_encoders(self) -> list[CachedTextEncoder]:
         return [
@@ -116,6 +121,9 @@ class SDXLWithEDM(SDXL):
     def noise_scheduler(self) -> Any:
         if not self.has_edm_schedule:
             return super().noise_scheduler()
+        for name in ("zero_terminal_snr", "min_timestep", "max_timestep"):
+            if hasattr(self.options, name) and self.options.changed(name):
+                raise InputError(f"--{name} does not apply to this model, which has EDM's noise schedule. Drop it.")
         changes = {"prediction_type": self.options.prediction_type} if self.options.prediction_type else {}
         return diffusers.EDMEulerScheduler.from_config(self.pipeline.config("scheduler"), **changes)
 
