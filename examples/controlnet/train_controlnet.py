@@ -78,7 +78,7 @@ def main(options: Options) -> None:
             down, middle = controlnet(noisy, timesteps, text["prompt_embeds"], hints, return_dict=False)
             residuals = {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
             prediction = model.predict(noisy, timesteps, text, batch, **residuals)
-            errors = squared_error(prediction, denoising_target(scheduler, latents, noise, timesteps))
+            errors = squared_error(prediction, denoising_target(scheduler, latents, noise, timesteps), batch.masks)
             loss = batch.mean(errors * min_snr_weights(scheduler, timesteps, options.snr_gamma))
             return {"loss": loss, "unweighted_loss": batch.mean(errors)} if options.snr_gamma else loss
 

@@ -58,7 +58,7 @@ def main(options: Options) -> None:
 
             # Rectified flow: the model sees a point on the line from image to noise, and tells the line's direction.
             noisy = torch.lerp(latents, noise, sigmas.view(-1, 1, 1, 1))
-            errors = squared_error(model.predict(noisy, sigmas, text, batch), noise - latents)
+            errors = squared_error(model.predict(noisy, sigmas, text, batch), noise - latents, batch.masks)
             return batch.mean(errors * compute_loss_weighting_for_sd3(options.weighting_scheme, sigmas))
 
         validator = Validator(run, data, loss_of, model)

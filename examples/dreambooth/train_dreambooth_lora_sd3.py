@@ -63,7 +63,7 @@ def main(options: Options) -> None:
 
             # Rectified flow: the model sees a point on the line from image to noise, and tells the line's direction.
             noisy = torch.lerp(latents, noise, sigmas.view(-1, 1, 1, 1))
-            errors = squared_error(model.predict(noisy, sigmas, text, batch), noise - latents)
+            errors = squared_error(model.predict(noisy, sigmas, text, batch), noise - latents, batch.masks)
             if options.precondition_outputs:
                 errors = errors * sigmas**2  # the error of the clean latents, noisy - sigma * velocity
             return batch.mean(errors * compute_loss_weighting_for_sd3(options.weighting_scheme, sigmas))

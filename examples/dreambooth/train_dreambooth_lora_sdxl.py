@@ -82,7 +82,7 @@ def main(options: Options) -> None:
                 noisy = scheduler.add_noise(latents, noise, timesteps)
                 target = denoising_target(scheduler, latents, noise, timesteps)
                 weights = min_snr_weights(scheduler, timesteps, options.snr_gamma)
-            errors = squared_error(model.predict(noisy, timesteps, text, batch), target)
+            errors = squared_error(model.predict(noisy, timesteps, text, batch), target, batch.masks)
             loss = batch.mean(errors * weights)
             return {"loss": loss, "unweighted_loss": batch.mean(errors)} if options.snr_gamma else loss
 

@@ -92,7 +92,7 @@ def main(options: Options) -> None:
             if options.dream_training:
                 dream = (noise, noisy, target, text["prompt_embeds"], options.dream_detail_preservation)
                 noisy, target = compute_dream_and_update_latents(unet, scheduler, timesteps, *dream)
-            errors = squared_error(model.predict(noisy, timesteps, text, batch), target)
+            errors = squared_error(model.predict(noisy, timesteps, text, batch), target, batch.masks)
             loss = batch.mean(errors * min_snr_weights(scheduler, timesteps, options.snr_gamma))
             return {"loss": loss, "unweighted_loss": batch.mean(errors)} if options.snr_gamma else loss
 

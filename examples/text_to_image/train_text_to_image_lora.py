@@ -60,7 +60,7 @@ def main(options: Options) -> None:
             text = model.encode_text(batch.captions)
 
             prediction = model.predict(scheduler.add_noise(latents, noise, timesteps), timesteps, text, batch)
-            errors = squared_error(prediction, denoising_target(scheduler, latents, noise, timesteps))
+            errors = squared_error(prediction, denoising_target(scheduler, latents, noise, timesteps), batch.masks)
             loss = batch.mean(errors * min_snr_weights(scheduler, timesteps, options.snr_gamma))
             return {"loss": loss, "unweighted_loss": batch.mean(errors)} if options.snr_gamma else loss
 

@@ -69,7 +69,7 @@ def main(options: Options) -> None:
 
             # From the batch, the UNet also learns each image's original size and the place of its crop.
             prediction = model.predict(scheduler.add_noise(latents, noise, timesteps), timesteps, text, batch)
-            errors = squared_error(prediction, denoising_target(scheduler, latents, noise, timesteps))
+            errors = squared_error(prediction, denoising_target(scheduler, latents, noise, timesteps), batch.masks)
             losses = errors * min_snr_weights(scheduler, timesteps, options.snr_gamma)
             if options.debug_loss and model.denoiser.training:
                 run.track({f"loss_for_{name}": loss for name, loss in zip(batch.names, losses.tolist(), strict=True)})

@@ -13,12 +13,12 @@ from PIL import Image
 
 from steadytrain.core.errors import InputError
 from steadytrain.diffusion.data import check as image_report
-from steadytrain.diffusion.data import sources as image_sets
+from steadytrain.diffusion.data import folders as image_sets
 from steadytrain.diffusion.data.buckets import assign_buckets
 from steadytrain.diffusion.data.check import check_images
 from steadytrain.diffusion.data.decode import BadImageError, decode_image, image_size
+from steadytrain.diffusion.data.folders import open_image_folder
 from steadytrain.diffusion.data.hf_dataset import open_image_dataset
-from steadytrain.diffusion.data.sources import open_image_folder
 
 
 def png(width=4):

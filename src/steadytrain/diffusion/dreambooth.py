@@ -17,6 +17,7 @@ from steadytrain.diffusion.data.check import check_training_images
 from steadytrain.diffusion.data.sources import ImageSet
 from steadytrain.diffusion.data.splits import ImageData, open_training_set, split_image_data
 from steadytrain.diffusion.encoders.text import encode_captions_ahead
+from steadytrain.diffusion.families.caption_limit import caption_limit
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.generation.class_images import ClassImages
 from steadytrain.diffusion.options import ImageAdapterOptions, ImageOptions, TextEncoderOptions
@@ -98,7 +99,7 @@ def open_dreambooth_data(run: Run, model: Family) -> ImageData:
     images = open_training_set(
         options, options.instance_data_dir, "--instance_data_dir", prompt, options.class_data_dir
     )
-    images = check_training_images(images, options)
+    images = check_training_images(images, options, caption_limit(model), needs_a_mask=True)
     prior = (lambda: open_class_images(run, model)) if options.with_prior_preservation else None
     return split_image_data(images, options, sizes, options.repeats, prompt, prior, options.prior_loss_weight)
 

@@ -8,6 +8,7 @@ import diffusers
 import torch
 from diffusers import DDPMScheduler
 from diffusers.training_utils import compute_density_for_timestep_sampling, compute_snr
+from torch.nn.functional import interpolate
 
 from steadytrain.core.cli.options import BaseOptions, option
 from steadytrain.core.errors import InputError
@@ -56,9 +57,12 @@ def denoising_target(
     return noise
 
 
-def squared_error(prediction: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    """Return each row's mean squared error, in float32."""
-    return (prediction.float() - target.float()).square().flatten(1).mean(dim=1)
+def squared_error(prediction: torch.Tensor, target: torch.Tensor, masks: torch.Tensor | None = None) -> torch.Tensor:
+    """Return each row's mean squared error, in float32. Each place counts by the mean of the mask that it covers."""
+    errors = (prediction.float() - target.float()).square()
+    if masks is not None:
+        errors = errors * interpolate(to_device(masks, errors.device) / 255, errors.shape[2:], mode="area")
+    return errors.flatten(1).mean(dim=1)
 
 
 def min_snr_weights(scheduler: Any, timesteps: torch.Tensor, gamma: float | None) -> torch.Tensor | float:

@@ -90,6 +90,11 @@ class ImageDataOptions(EncodingOptions):
     image_column: str = option("image", "The column with the images.")
     caption_column: str | None = option("text", "The column with a caption, or a list to draw one from.")
     caption_dropout: float = option(0.0, "Chance of training on an empty caption instead.", at_least=0, at_most=1)
+    caption_prefix: str | None = option(None, "Text to put before every caption, such as a trigger word.")
+    shuffle_caption: bool = option(False, "Put the parts between a caption's commas in a new order each time.")
+    keep_tokens: int = option(0, "How many of those parts stay in front.", at_least=0)
+    folder_repeats: bool = option(False, "Show the images in a folder 10_name ten times, by default as 'name'.")
+    masked_loss: bool = option(False, "Weigh the loss by each image's alpha channel and its NAME-masklabel.png.")
     resolution: int = option(512, "Side of the square that the model sees, in pixels.", at_least=1, at_most=16384)
     aspect_buckets: bool = option(False, "Keep each image's shape, at about the area of that square.")
     center_crop: bool = option(False, "Crop in the middle, rather than at a new place each time.")
@@ -107,6 +112,8 @@ class ImageDataOptions(EncodingOptions):
             raise InputError("--cache_latents and --no_cache contradict each other. Drop one.")
         if not self.dataset_name:
             self.note_unused("without --dataset_name", "dataset_config_name")
+        if not self.shuffle_caption:
+            self.note_unused("without --shuffle_caption", "keep_tokens")
         try:
             ImageColor.getrgb(self.background_color)
         except ValueError:

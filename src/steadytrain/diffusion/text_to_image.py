@@ -6,6 +6,7 @@ from typing import Any
 from steadytrain.core.loop.run import Run
 from steadytrain.diffusion.data.columns import ExtraColumns
 from steadytrain.diffusion.data.splits import ImageData, open_captioned_images, split_image_data
+from steadytrain.diffusion.families.caption_limit import caption_limit
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.options import TextToImageOptions
 
@@ -26,7 +27,8 @@ def open_text_to_image_data(
     names = [image_columns] if isinstance(image_columns, str) else image_columns
     flags = {value: options.flag(name) for name, value in vars(options).items() if name.endswith("_column")}
     extra = ExtraColumns(columns or {}, {name: flags.get(name) for name in names})
-    data = split_image_data(open_captioned_images(options, run.seed, extra), options, model.training_sizes(options))
+    images = open_captioned_images(options, run.seed, extra, caption_limit(model))
+    data = split_image_data(images, options, model.training_sizes(options))
     for samples in filter(None, data):
         samples.keeps_pixels = pixels
     return data

@@ -71,13 +71,21 @@ class FolderListing:
     """Folders are known by their prefixes, '' or 'a/b/'. `chosen` has those of the split, and `tables` its tables."""
 
     def __init__(
-        self, root: Path, suffixes: Collection[str], split: str, without: Collection[Path], reads_texts: bool
+        self,
+        root: Path,
+        suffixes: Collection[str],
+        split: str,
+        without: Collection[Path],
+        reads_texts: bool,
+        companions: tuple[str, ...] = (),
     ) -> None:
+        self.companions = companions  # endings of files that only accompany a sample
         self.root, self.split, self.reads_texts = root, split, reads_texts
         self.media: dict[str, list[str]] = {}  # names from the root
         self.others: dict[str, list[str]] = {}  # names inside the folder
         for prefix, files in walk_folder(root, suffixes, without):
-            is_media = [name[name.rfind(".") :].lower() in suffixes for name in files]
+            lowered = map(str.lower, files)
+            is_media = [name[name.rfind(".") :] in suffixes and not name.endswith(companions) for name in lowered]
             self.others[prefix] = list(compress(files, map(not_, is_media)))
             if any(is_media):
                 self.media[prefix] = [prefix + name for name in compress(files, is_media)]

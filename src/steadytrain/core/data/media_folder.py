@@ -3,7 +3,7 @@
 import gc
 import os
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, compress, filterfalse, islice
@@ -48,6 +48,7 @@ class MediaFolder:
     _rows: numpy.ndarray | None = None  # where each sample is in `_cells`, which are too large to be sorted
     unread: dict[str, list[str]] = field(default_factory=dict)  # tables and text files, by cause and remedy
     code_page: CodePage = field(default_factory=CodePage)
+    prefixes: Sequence[str] = ()  # of the split's folders that hold such files: '' or 'a/b/'
 
     def __len__(self) -> int:
         return len(self._names)
@@ -94,25 +95,29 @@ def open_media_folder(
     file_column: Column,
     text_columns: Sequence[Column],
     split: str = "train",
-    keep_without_text: bool = False,
+    keep_without_text: bool | Callable[[str], bool] = False,
     in_row_order: bool = False,
     without: Collection[Path] = (),
     text_encoding: str | None = None,
+    companions: tuple[str, ...] = (),
 ) -> MediaFolder:
     """List the files with these lower-case suffixes, at any depth, and pair them with their texts.
 
     A metadata table decides which files in and below its folder are samples. Elsewhere a text file beside a file
-    fills the first text column, and a file without one is kept only with `keep_without_text`. With no `text_columns`,
-    tables and text files are not read and every file is a sample. Nothing in the subfolders `without` is one.
+    fills the first text column, and a file without one is kept only with `keep_without_text`, which may be a function
+    of its folder's prefix. With no `text_columns`, tables and text files are not read and every file is a sample.
+    Nothing in the subfolders `without` is one, nor is a file with one of the lower-case endings in `companions`.
 
     Samples are sorted by name. With `in_row_order`, those from tables come first and keep the order of their rows.
     """
-    listing = FolderListing(root, suffixes, split, without, reads_texts=bool(text_columns))
+    listing = FolderListing(root, suffixes, split, without, bool(text_columns), companions)
     pairing = _Pairing(listing, [file_column, *text_columns], CodePage(text_encoding, until_report=True))
     packed = _PackedSamples(len(text_columns))
     packed.add(pairing.files_with_rows(prefixes_inside(root, without)))
     unsorted = packed.count if in_row_order else 0
-    packed.add(pairing.files_without_rows(keep_without_text or not text_columns))
+    keeps = keep_without_text if callable(keep_without_text) else lambda _: keep_without_text
+    packed.add(pairing.files_without_rows(lambda prefix: keeps(prefix) or not text_columns))
+    prefixes = sorted(listing.media.keys() - pairing.other_splits)
     unread = listing.unread(pairing.text_files)
     for names_as_objects in (pairing.has_row, pairing.text_files, listing.media):
         names_as_objects.clear()  # to make room for sorting
@@ -136,6 +141,7 @@ def open_media_folder(
         _rows=order,
         unread=unread,
         code_page=pairing.code_page,
+        prefixes=prefixes,
     )
 
 
@@ -168,7 +174,8 @@ class _Pairing:
                 for at in (at for at, is_exact in enumerate(exists) if not is_exact):
                     try:
                         if written[at] or any(column[at] for column in cells):
-                            names[at], exists[at] = finder.find(self._only_name(written[at]), prefix)
+                            name, exists[at] = finder.find(self._only_name(written[at]), prefix)
+                            names[at] = "" if name.lower().endswith(self.listing.companions) else name
                     except LookupError as error:
                         raise InputError(f"{place_in_table(path, lines[at])}: {error}") from error
                 for at in (at for at, column in enumerate(self.columns[1:]) if column.names_files):
@@ -185,7 +192,7 @@ class _Pairing:
                 has_row.update(dict.fromkeys(filter(has_row.__contains__, names), True))
                 yield _PairedFiles(names, exists, [None] * len(names), cells)
 
-    def files_without_rows(self, keep_without_text: bool) -> Iterator[_PairedFiles]:
+    def files_without_rows(self, keep_without_text: Callable[[str], bool]) -> Iterator[_PairedFiles]:
         pairs = self._files_with_text_files(keep_without_text)
         while held := list(islice(pairs, ROWS_AT_ONCE)):
             names, text_files = zip(*held, strict=True)
@@ -212,7 +219,7 @@ class _Pairing:
             raise LookupError(f"a row needs one name in the column '{column}', but this has {len(cell) or 'none'}.")
         return cell[0]
 
-    def _files_with_text_files(self, keep_without_text: bool) -> Iterator[tuple[str, str | None]]:
+    def _files_with_text_files(self, keep_without_text: Callable[[str], bool]) -> Iterator[tuple[str, str | None]]:
         listing = self.listing
         for prefix, all_names in listing.media.items():
             names = list(filterfalse(self.has_row.get, all_names))
@@ -224,8 +231,9 @@ class _Pairing:
             else:
                 text_files = listing.text_files(prefix, names) if listing.reads_texts else {}
                 self.text_files.update(text_files.values())
+                keeps_all = keep_without_text(prefix)
                 for name in names:
-                    if name in text_files or keep_without_text:
+                    if name in text_files or keeps_all:
                         yield name, text_files.get(name)
                     else:
                         self.without_text.append(name)

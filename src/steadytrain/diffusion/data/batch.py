@@ -33,6 +33,7 @@ class _ImageBatchFields(NamedTuple):
     checksums: Sequence[int] = ()  # of the pixels that the cache keys stand for
     source: int = 0  # in BATCH_SOURCES
     timestep_range: tuple[int, int] = (0, TIMESTEP_SCALE)
+    masks: torch.Tensor | None = None  # uint8 with one channel, under --masked_loss
 
 
 class ImageBatch(_ImageBatchFields):
@@ -46,6 +47,11 @@ class ImageBatch(_ImageBatchFields):
         source, fresh = BATCH_SOURCES[self.source], iter(() if held is None else held)
         rows = enumerate(self.is_cached)
         return torch.stack([source.pixels_of(self.draws, row) if cached else next(fresh) for row, cached in rows])
+
+    @cached_property
+    def masks(self) -> torch.Tensor | None:
+        """Cached only so that `mean` can tell whether the script has looked at them."""
+        return super().masks
 
     def pixels_at_hand(self) -> torch.Tensor | None:
         """Return every row's pixels if they have been read, and otherwise those of the rows that are not cached."""
@@ -68,6 +74,8 @@ class ImageBatch(_ImageBatchFields):
 
     def mean(self, losses: torch.Tensor) -> torch.Tensor:
         """Reduce one loss a row to the batch's. Class images count by the prior's weight, on top of the others."""
+        if super().masks is not None and "masks" not in vars(self):
+            raise InputError("--masked_loss: this script's loss uses no mask. Pass `batch.masks` to `squared_error`.")
         if losses.shape not in ((), self.weights.shape):  # it would broadcast, and add up all its elements
             losses = losses.flatten(1).mean(dim=1) if len(losses) == len(self.weights) else losses
         return (losses * to_device(self.weights, losses.device)).sum()

@@ -1,7 +1,6 @@
 """Turn draws into batches: pick the caption, the crop and the flip, and read pixels or cached latents."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,8 +20,11 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.randomness import Draw, derive_seed, global_random_state
 from steadytrain.diffusion.data.batch import BATCH_SOURCES, ImageBatch, collate_columns, pixel_checksum
 from steadytrain.diffusion.data.buckets import assign_buckets, group_by_bucket
+from steadytrain.diffusion.data.captions import shuffled_tags, with_caption_prefix
+from steadytrain.diffusion.data.columns import PairedImage
 from steadytrain.diffusion.data.crops import Size, View, choose_view, crop_slack
 from steadytrain.diffusion.data.decode import BadImageError, decode_image, image_size
+from steadytrain.diffusion.data.masks import decode_mask, mask_layers
 from steadytrain.diffusion.data.sources import ImageSet
 from steadytrain.diffusion.options import ImageOptions
 
@@ -32,7 +34,7 @@ LEAST_SHRINKING_STORED = 2  # by area; a smaller file decodes about as fast as i
 # What reading a row touches, and is either part of the cache key anyway or has no bearing on its pixels.
 BESIDE_THE_PIXELS = (
     *("_caption", "_columns", "_latents_recur", "_view", "_visits", "lookup", "reading_identity"),
-    *("_prepare_pillow", "global_random_state", "name"),
+    *("_prepare_pillow", "global_random_state", "name", "_mask"),
 )
 
 
@@ -57,10 +59,13 @@ class _ImageRow(NamedTuple):
     content: torch.Tensor  # moments or pixels
     checksum: int
     columns: dict[str, Any]
+    mask: torch.Tensor | None
 
 
 class TrainingImages(Samples[ImageBatch]):
     """With class images for prior preservation, a sample is a pair, and their rows follow the others in a batch."""
+
+    is_evaluation = False
 
     def __init__(
         self,
@@ -75,6 +80,9 @@ class TrainingImages(Samples[ImageBatch]):
         self.class_images, self.prior_weight = class_images, prior_weight
         self.lookup: LatentLookup | None = None
         self.keeps_pixels = False  # whether rows come as pixels even if their latents are cached
+        counted = options.folder_repeats and not self.is_evaluation
+        self._counts = np.fromiter(map(images.repeats, range(len(images))), np.int64) if counted else None
+        self._ends = None if self._counts is None else self._counts.cumsum()
         self._source = id(self)
         BATCH_SOURCES[self._source] = self
         store = None if options.no_cache else cache_root(options)
@@ -87,28 +95,31 @@ class TrainingImages(Samples[ImageBatch]):
         used = [self.sizes[bucket] for bucket in np.unique(self._buckets)]
         sizes = ", ".join(f"{width}x{height}" for width, height in used)
         repeats = f", {self.repeats} times an epoch" if self.repeats > 1 else ""
+        if (shown := self._shown() * self.repeats) > len(self.images) * self.repeats:
+            repeats = f", {shown:,} an epoch with their repeats"
         prior = f", paired with {len(self.class_images):,} class images" if self.class_images else ""
         return f"{len(self.images):,} images from {self.images.description} at {sizes}{repeats}{prior}"
 
     def __len__(self) -> int:
-        return max(len(self.images) * self.repeats, len(self.class_images or ()))
+        return max(self._shown() * self.repeats, len(self.class_images or ()))
 
     def name(self, index: int) -> str:
-        return " with ".join(images.name(index % len(images)) for images in self._sets())
+        return " with ".join(images.name(self._index(images, index)) for images in self._sets())
 
     def fingerprint(self) -> dict[str, str]:
-        digests = self.images.fingerprint()
+        digests = self.images.fingerprint(self.options.masked_loss)
         if self.class_images:
             digests["the class images"] = self.class_images.fingerprint()[ROW_ORDER]
         return digests
 
     def shape(self, index: int) -> Size:
-        return self.sizes[self._buckets[index % len(self.images)]]
+        return self.sizes[self._buckets[self._index(self.images, index)]]
 
     def arrange(self, order: np.ndarray, step_size: int, rng: np.random.Generator) -> np.ndarray:
         if len(self.sizes) == 1:
             return order
-        return group_by_bucket(order, np.resize(self._buckets, len(self)), step_size, rng)
+        buckets = self._buckets if self._counts is None else self._buckets.repeat(self._counts)
+        return group_by_bucket(order, np.resize(buckets, len(self)), step_size, rng)
 
     def batch(self, draws: Sequence[Draw]) -> ImageBatch:
         BATCH_SOURCES[self._source] = self  # a spawned worker has a copy, which was never constructed
@@ -130,6 +141,7 @@ class TrainingImages(Samples[ImageBatch]):
             checksums=[row.checksum for row in rows],
             source=self._source,
             timestep_range=(self.options.min_timestep, self.options.max_timestep),
+            masks=torch.stack(masks) if (masks := [row.mask for row in rows if row.mask is not None]) else None,
         )
 
     def pixels_of(self, draws: Sequence[Draw], row: int) -> torch.Tensor:
@@ -144,12 +156,14 @@ class TrainingImages(Samples[ImageBatch]):
 
     def captions_of(self, draws: Sequence[Draw]) -> list[str]:
         """Foresee the captions that these draws will bring."""
-        return [self._caption(images, draw.sample % len(images), draw) for images, draw in self._row_draws(draws)]
+        return [
+            self._caption(images, self._index(images, draw.sample), draw) for images, draw in self._row_draws(draws)
+        ]
 
     def latents_are_kept(self, draw: Draw) -> bool:
         """Foresee, from the files' headers, whether any of this draw's rows is of the kind that the cache keeps."""
         for images, row_draw in self._row_draws([draw]):
-            index = draw.sample % len(images)
+            index = self._index(images, draw.sample)
             with contextlib.suppress(BadImageError):  # it is reported when its turn comes
                 _, choices = self._view(image_size(images.read(index), images.name(index)), index, row_draw)
                 if self.lookup and self._latents_recur(self.lookup, images, choices):
@@ -157,8 +171,19 @@ class TrainingImages(Samples[ImageBatch]):
         return False
 
     def all_captions(self) -> list[str]:
-        captions = (images.captions(index) for images in self._sets() for index in range(len(images)))
-        return [*itertools.chain.from_iterable(captions), *([""] if self.options.caption_dropout else [])]
+        """List the captions, in the order in which their parts were written."""
+        rows = ((images, index) for images in self._sets() for index in range(len(images)))
+        captions = [self._worded(images, caption) for images, index in rows for caption in images.captions(index)]
+        return [*captions, *([""] if self.options.caption_dropout else [])]
+
+    def _shown(self) -> int:
+        return len(self.images) if self._ends is None else int(self._ends[-1])
+
+    def _index(self, images: ImageSet, sample: int) -> int:
+        """Find a sample's image. An image's repeats are samples that follow each other."""
+        if self._ends is None or images is not self.images:
+            return sample % len(images)
+        return int(self._ends.searchsorted(sample % self._ends[-1], side="right"))
 
     def _sets(self) -> list[ImageSet]:
         return [self.images, self.class_images] if self.class_images else [self.images]
@@ -170,7 +195,14 @@ class TrainingImages(Samples[ImageBatch]):
 
     def _caption(self, images: ImageSet, index: int, draw: Draw) -> str:
         dropped = draw.rng("caption dropout").random() < self.options.caption_dropout
-        return "" if dropped else draw.rng("caption").choice(images.captions(index))
+        return "" if dropped else self._worded(images, draw.rng("caption").choice(images.captions(index)), draw)
+
+    def _worded(self, images: ImageSet, caption: str, draw: Draw | None = None) -> str:
+        if images is not self.images:  # with the trigger word, class images would teach that it means nothing
+            return caption
+        if draw and self.options.shuffle_caption:
+            caption = shuffled_tags(caption, self.options, draw.rng("shuffle"))
+        return with_caption_prefix(caption, self.options)
 
     def _view(self, original: Size, index: int, draw: Draw) -> tuple[View, int]:
         """Choose the view, and count those that it was chosen from."""
@@ -185,7 +217,7 @@ class TrainingImages(Samples[ImageBatch]):
         """Large sets are checked only now. With --skip_bad_samples the next image stands in for a bad one."""
         for shift in range(MOST_BAD_IMAGES_IN_A_ROW):
             try:
-                return self._row(images, (draw.sample + shift) % len(images), draw, as_pixels)
+                return self._row(images, (self._index(images, draw.sample) + shift) % len(images), draw, as_pixels)
             except BadImageError as error:
                 if not self.options.skip_bad_samples:
                     raise InputError(f"{error}. Repair or remove it, or pass --skip_bad_samples.") from error
@@ -197,15 +229,24 @@ class TrainingImages(Samples[ImageBatch]):
         caption = self._caption(images, index, draw)
         view, choices = self._view(image_size(data, name), index, draw)
         columns, key = self._columns(images, index, view), None
+        mask = self._mask(images, index, PairedImage(name, data), view) if self.options.masked_loss else None
         if self.lookup and self._latents_recur(self.lookup, images, choices):
             key = cache_key(self.lookup.encoder_identity, self.reading_identity, data, tuple(view))
             if not as_pixels and (found := self.lookup.cache.get(key)):
-                return _ImageRow(draw, name, caption, view, key, True, found[0], int(found[1]), columns)
+                return _ImageRow(draw, name, caption, view, key, True, found[0], int(found[1]), columns, mask)
         before = key and global_random_state()
-        pixels = self._pixels(images, data, name, view, recurs=choices > 2 or as_pixels)
+        layer = "colours" if self.options.masked_loss else "picture"  # a mask must not fade what it covers
+        pixels = self._pixels(images, data, name, view, choices > 2 or as_pixels, layer)
         if key and global_random_state() != before:
             key = None  # an edit has made the pixels random, and the cache would freeze them
-        return _ImageRow(draw, name, caption, view, key, False, pixels, pixel_checksum(pixels) if key else 0, columns)
+        checksum = pixel_checksum(pixels) if key else 0
+        return _ImageRow(draw, name, caption, view, key, False, pixels, checksum, columns, mask)
+
+    def _mask(self, images: ImageSet, index: int, image: PairedImage, view: View) -> torch.Tensor:
+        mask = torch.full((1, *view.target[::-1]), 255)
+        for layer, (name, data) in mask_layers(image, images.mask_file(index)).items():
+            mask = mask * self._pixels(images, data, name, view, True, layer) // 255
+        return mask.to(torch.uint8)
 
     def _columns(self, images: ImageSet, index: int, view: View) -> dict[str, Any]:
         columns = images.columns(index)
@@ -214,13 +255,15 @@ class TrainingImages(Samples[ImageBatch]):
             columns[column] = self._pixels(images, data, name, view, recurs=True)
         return columns
 
-    def _pixels(self, images: ImageSet, data: bytes, name: str, view: View, recurs: bool) -> torch.Tensor:
+    def _pixels(
+        self, images: ImageSet, data: bytes, name: str, view: View, recurs: bool, layer: str = "picture"
+    ) -> torch.Tensor:
         if recurs and self.lookup and self._visits(self.lookup, images) > 1:
-            image = self._shrunk(self.lookup.cache, data, name, view)
+            image = self._shrunk(self.lookup.cache, data, name, view, layer)
         else:
-            image = self._decode(data, name)
+            image = self._layer(data, name, layer)
         seen = view.render(image, self.options.image_interpolation_mode)
-        return torch.from_numpy(np.array(seen)).permute(2, 0, 1)
+        return torch.from_numpy(np.atleast_3d(np.array(seen))).permute(2, 0, 1)
 
     def _visits(self, lookup: LatentLookup, images: ImageSet) -> float:
         return lookup.epochs * len(self) / len(images)
@@ -228,26 +271,32 @@ class TrainingImages(Samples[ImageBatch]):
     def _latents_recur(self, lookup: LatentLookup, images: ImageSet, choices: int) -> bool:
         return choices <= 2 or (lookup.crops_come_alone and choices <= self._visits(lookup, images))
 
-    def _shrunk(self, cache: TensorCache, data: bytes, name: str, view: View) -> Image.Image:
+    def _shrunk(self, cache: TensorCache, data: bytes, name: str, view: View, layer: str) -> Image.Image:
         """Decode and resize a large photo only once. For any other image, return the original."""
         if not view.is_resized_whole or math.prod(view.original) < LEAST_SHRINKING_STORED * math.prod(view.cover):
-            return self._decode(data, name)
-        key = cache_key("resized", self.reading_identity, data, view.cover)
+            return self._layer(data, name, layer)
+        key = cache_key("resized", self.reading_identity, data, view.cover, layer)
         if found := cache.get(key):
             return Image.fromarray(found[0].numpy())
         before = global_random_state()
-        image = view.resize(self._decode(data, name), self.options.image_interpolation_mode)
+        image = view.resize(self._layer(data, name, layer), self.options.image_interpolation_mode)
         if global_random_state() == before:
             cache.put(key, [torch.from_numpy(np.array(image))])
         return image
 
-    def _decode(self, data: bytes, name: str) -> Image.Image:
+    def _layer(self, data: bytes, name: str, layer: str) -> Image.Image:
+        is_mask = layer not in ("picture", "colours")
+        return decode_mask(data, name, layer) if is_mask else self._decode(data, name, layer == "picture")
+
+    def _decode(self, data: bytes, name: str, on_background: bool = True) -> Image.Image:
         red, green, blue, *_ = ImageColor.getrgb(self.options.background_color)
-        return decode_image(data, name, (red, green, blue))
+        return decode_image(data, name, (red, green, blue) if on_background else None)
 
 
 class EvaluationImages(TrainingImages):
     """Each image several times, cropped in the middle, at noise levels that together cover the range evenly."""
+
+    is_evaluation = True
 
     def __init__(self, images: ImageSet, options: ImageOptions, sizes: Sequence[Size]) -> None:
         super().__init__(images, options, sizes, repeats=max(2, -(-LEAST_EVALUATION_SAMPLES // len(images))))
@@ -256,7 +305,7 @@ class EvaluationImages(TrainingImages):
         return super().batch(draws)._replace(fixed_levels=[(draw.sample + 0.5) / len(self) for draw in draws])
 
     def _caption(self, images: ImageSet, index: int, draw: Draw) -> str:
-        return draw.rng("caption").choice(images.captions(index))
+        return self._worded(images, draw.rng("caption").choice(images.captions(index)))
 
     def _view(self, original: Size, index: int, draw: Draw) -> tuple[View, int]:
         return choose_view(original, self.shape(draw.sample), None, flipped=False), 1

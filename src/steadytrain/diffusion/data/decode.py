@@ -69,13 +69,27 @@ def image_size_in_file(file: BinaryIO, name: str) -> tuple[int, int]:
         return (height, width) if _exif_orientation(image) >= 5 else (width, height)
 
 
-def decode_image(data: bytes, name: str, background: tuple[int, int, int] = (255, 255, 255)) -> Image.Image:
-    """Give the image upright and in RGB, laid on the background. Of an animation, this is the first frame."""
+def decode_image(data: bytes, name: str, background: tuple[int, int, int] | None = (255, 255, 255)) -> Image.Image:
+    """Give the image upright and in RGB, laid on any background. Of an animation, this is the first frame."""
     with _opened_image(io.BytesIO(data), name) as image:
         turn = _TURN_BY_ORIENTATION.get(_exif_orientation(image))
         pixels = _as_rgb(image, background)
     pixels.info.clear()  # or whatever saves or shows the result would turn it a second time
     return pixels if turn is None else pixels.transpose(turn)
+
+
+def has_alpha(data: bytes, name: str) -> bool:
+    with _opened_image(io.BytesIO(data), name) as image:
+        return image.has_transparency_data
+
+
+def decode_alpha(data: bytes, name: str) -> Image.Image:
+    """Give the opacity of what `decode_image` gives."""
+    with _opened_image(io.BytesIO(data), name) as image:
+        turn = _TURN_BY_ORIENTATION.get(_exif_orientation(image))
+        shallow = _deep_grey_in_8_bits(image) if image.mode.startswith(("I", "F")) else image
+        alpha = shallow.convert("RGBA").getchannel("A")
+    return alpha if turn is None else alpha.transpose(turn)
 
 
 class ImageFacts(NamedTuple):
@@ -163,7 +177,7 @@ def _exif_orientation(image: Image.Image) -> int:
     return orientation if orientation in _TURN_BY_ORIENTATION else 1
 
 
-def _as_rgb(image: Image.Image, background: tuple[int, int, int]) -> Image.Image:
+def _as_rgb(image: Image.Image, background: tuple[int, int, int] | None) -> Image.Image:
     image.load()
     if image.mode.startswith(("I", "F")):
         image = _deep_grey_in_8_bits(image)
@@ -175,6 +189,8 @@ def _as_rgb(image: Image.Image, background: tuple[int, int, int]) -> Image.Image
     if not image.has_transparency_data:
         return image.convert("RGB")
     layer = image.convert("RGBA")
+    if background is None:
+        return layer.convert("RGB")
     canvas = Image.new("RGB", image.size, background)
     canvas.paste(layer, mask=layer)
     return canvas

@@ -28,7 +28,8 @@ from steadytrain.diffusion.data.decode import (
     image_size,
     image_size_in_file,
 )
-from steadytrain.diffusion.data.sources import CAPTION_ADVICE, ImageSet, ImageSurvey, open_image_folder
+from steadytrain.diffusion.data.folders import CAPTION_ADVICE, open_image_folder
+from steadytrain.diffusion.data.sources import ImageSet, ImageSurvey
 
 _PACKED_DATA_SUFFIXES = {".parquet", ".arrow", ".tar"}
 
@@ -169,6 +170,7 @@ def open_image_dataset(
     token: str | None,
     text_encoding: str | None = None,
     extra: ExtraColumns = ImageSet.extra,
+    folder_repeats: bool | None = None,
 ) -> ImageSet:
     """Open the train split of a data set on the hub or on disk. Captions are treated as in `open_image_folder`."""
     if config_name in (None, "default") and (folder := _plain_image_folder(name, data_dir)):
@@ -180,6 +182,7 @@ def open_image_dataset(
             default_caption=default_caption,
             text_encoding=text_encoding,
             extra=extra,
+            folder_repeats=folder_repeats,
         )
     dataset, image_column, caption_column = load_image_dataset(
         name, config_name, data_dir, image_column, caption_column, cache_dir, token, text_encoding

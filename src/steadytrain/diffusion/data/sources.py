@@ -1,37 +1,23 @@
-"""Captioned images behind one interface, and its form for a folder. `hf_dataset` has that for a data set."""
+"""Captioned images behind one interface, of which `folders` and `hf_dataset` have the forms."""
 
 import io
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy
 
-from steadytrain.core.console import first_few
 from steadytrain.core.data.fingerprints import fingerprint_rows
-from steadytrain.core.data.listing import NO_TEXTS_WANTED, unread_lines
-from steadytrain.core.data.media_folder import MediaFolder, open_media_folder
-from steadytrain.core.data.tables import Column
-from steadytrain.core.data.walk import file_suffix
-from steadytrain.core.errors import InputError
-from steadytrain.core.files import existing_folder, sampled_checksum, stamp_of_files
+from steadytrain.core.files import sampled_checksum
 from steadytrain.core.text import CodePage
 from steadytrain.diffusion.data.columns import ExtraColumns, PairedImage, require_same_shape
 from steadytrain.diffusion.data.decode import (
-    IMAGE_SUFFIXES,
-    MAX_IMAGE_BYTES,
     BadImageError,
     image_size,
-    image_size_in_file,
 )
 
 MOST_IMAGES_FINGERPRINTED = 1000
-MOST_FILES_KNOWN_BY_CONTENT = 50_000  # opening more would hold up each start
-_UNREAD_IMAGE_SUFFIXES = {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".jxl", ".exr", ".svg"}
-CAPTION_ADVICE = "to train on captions, add --caption_column with their column's name, or with `text` for .txt files"
 
 
 @dataclass(frozen=True)
@@ -44,6 +30,8 @@ class ImageSurvey:
     unread: dict[str, list[str]] = field(default_factory=dict)  # tables, columns and caption files, by reason
     default_caption: str = ""  # what stands in for empty captions
     code_page: CodePage = field(default_factory=CodePage)
+    notices: Sequence[str] = ()
+    mask_files: Mapping[str, str] = field(default_factory=dict)  # by the `mask_stem` of their images
 
 
 class ImageSet(ABC):
@@ -82,6 +70,14 @@ class ImageSet(ABC):
             require_same_shape(name, self.size(index), column, row[column])
         return row
 
+    def repeats(self, index: int) -> int:
+        """Tell how often an epoch shows the image."""
+        return 1
+
+    def mask_file(self, index: int) -> PairedImage | None:
+        """Give the mask that lies beside the image, if any. Raises BadImageError if it does not fit."""
+        return None
+
     def _texts(self, index: int, column: str) -> tuple[str, ...]:
         raise NotImplementedError
 
@@ -92,7 +88,7 @@ class ImageSet(ABC):
         """Give a key that all rows and copies of one image share, whatever else is in the set."""
         return sampled_checksum(io.BytesIO(self.read(index)))
 
-    def fingerprint(self) -> dict[str, str]:
+    def fingerprint(self, masked: bool = False) -> dict[str, str]:
         stride = -(-len(self) // MOST_IMAGES_FINGERPRINTED)
         columns: dict[str, Callable[[int], object]] = {
             "the file names": self.name,
@@ -101,7 +97,12 @@ class ImageSet(ABC):
         }
         if self.extra.values or self.extra.images:
             columns["the other columns"] = lambda index: index % stride == 0 and self._columns_key(index)
+        if masked:
+            columns["the masks"] = lambda index: index % stride == 0 and self._mask_key(index)
         return fingerprint_rows(len(self), {title: unless_bad(read) for title, read in columns.items()})
+
+    def _mask_key(self, index: int) -> str | None:
+        return sampled_checksum(io.BytesIO(mask.data)) if (mask := self.mask_file(index)) else None
 
     def _columns_key(self, index: int) -> list[object]:
         cells = self.columns(index).values()
@@ -163,6 +164,12 @@ class _SelectedImages(ImageSet):
     def columns(self, index: int) -> dict[str, Any]:
         return self._whole.columns(int(self._indices[index]))
 
+    def repeats(self, index: int) -> int:
+        return self._whole.repeats(int(self._indices[index]))
+
+    def mask_file(self, index: int) -> PairedImage | None:
+        return self._whole.mask_file(int(self._indices[index]))
+
     def lacks_caption(self, index: int) -> bool:
         return self._whole.lacks_caption(int(self._indices[index]))
 
@@ -177,139 +184,3 @@ class _SelectedImages(ImageSet):
         return replace(
             whole, missing=among_selected(whole.missing), empty_captions=among_selected(whole.empty_captions)
         )
-
-
-class _FolderImages(ImageSet):
-    def __init__(self, folder: MediaFolder, description: str, captioned: bool, default_caption: str | None) -> None:
-        self.description = description
-        self._folder = folder
-        self._captioned = captioned
-        self._default_caption = default_caption or ""
-        self._start = os.path.join(folder.root, "")  # noqa: PTH118 - for millions of files, strings are faster
-
-    def __len__(self) -> int:
-        return len(self._folder)
-
-    def name(self, index: int) -> str:
-        return self._folder.name(index)
-
-    def captions(self, index: int) -> tuple[str, ...]:
-        return (self._captioned and self._own_captions(index)) or (self._default_caption,)
-
-    def lacks_caption(self, index: int) -> bool:
-        return not self._own_captions(index) if self._captioned else not self._default_caption
-
-    def stamp(self, index: int) -> str:
-        return stamp_of_files([self._start + self.name(index)], "")
-
-    def _own_captions(self, index: int) -> tuple[str, ...]:
-        try:
-            return self._folder.texts(index)
-        except InputError as error:
-            raise BadImageError(f"{self.name(index)}: {error}") from error
-
-    def _texts(self, index: int, column: str) -> tuple[str, ...]:
-        return self._folder.texts(index, self._captioned + [*self.extra.values, *self.extra.images].index(column))
-
-    def _paired_image(self, index: int, column: str) -> PairedImage:
-        if len(names := self._texts(index, column)) != 1:
-            raise BadImageError(f"{self.name(index)}: its '{column}' must name one file, and names {len(names)}")
-        try:
-            with self._opened_file(names[0]) as file:
-                return PairedImage(names[0], file.read())
-        except BadImageError as error:
-            raise BadImageError(f"{self.name(index)}: its '{column}', {error}") from error
-
-    def read(self, index: int) -> bytes:
-        with self._opened(index) as file:
-            return file.read()
-
-    def size(self, index: int) -> tuple[int, int]:
-        with self._opened(index) as file:
-            return image_size_in_file(file, self.name(index))
-
-    def identity(self, index: int) -> str:
-        if len(self) > MOST_FILES_KNOWN_BY_CONTENT:
-            return self.name(index)
-        with self._opened(index) as file:
-            return sampled_checksum(file)
-
-    def survey(self) -> ImageSurvey:
-        folder = self._folder
-        unread = [name for name in folder.other_files if file_suffix(name) in _UNREAD_IMAGE_SUFFIXES]
-        left_out = {
-            "images without a metadata row or caption file": folder.without_text,
-            "images in a format that is not read (convert them to PNG or JPEG)": unread,
-            "folders and tables outside the train split": folder.other_splits,
-        }
-        empty = folder.with_empty_cell().tolist() if self._captioned else []
-        return ImageSurvey(
-            folder.missing.tolist(), empty, left_out, folder.unread, self._default_caption, folder.code_page
-        )
-
-    def _opened(self, index: int) -> AbstractContextManager[BinaryIO]:
-        return self._opened_file(self.name(index))
-
-    @contextmanager
-    def _opened_file(self, name: str) -> Iterator[BinaryIO]:
-        try:
-            with open(os.path.join(self._start, name), "rb") as file:  # noqa: PTH118, PTH123
-                if os.fstat(file.fileno()).st_size > MAX_IMAGE_BYTES:
-                    raise BadImageError(f"{name}: larger than the limit of {MAX_IMAGE_BYTES:,} bytes")
-                yield file
-        except (OSError, ValueError) as error:
-            raise BadImageError(f"{name}: {getattr(error, 'strerror', error)}") from error
-
-
-def open_image_folder(
-    path: str,
-    *,
-    flag: str,
-    image_column: str = "image",
-    caption_column: str | None = "text",
-    default_caption: str | None = None,
-    text_encoding: str | None = None,
-    caption_advice: str = CAPTION_ADVICE,
-    extra: ExtraColumns = ImageSet.extra,
-) -> ImageSet:
-    """List a folder's images, with captions from metadata tables or text files. No image is opened.
-
-    With `caption_column=None` every image gets `default_caption`; otherwise that stands in for empty captions and
-    absent caption files. `caption_advice` is what the report says of captions that are then not read.
-    """
-    # `datasets` calls the column `file_name` "image", and the column `x_file_name` "x".
-    names = ("file_name", "image_file_name") if image_column == "image" else (image_column, f"{image_column}_file_name")
-    captions = [] if caption_column is None else [Column(caption_column, "--caption_column")]
-    folder = open_media_folder(
-        existing_folder(path, flag),
-        suffixes=IMAGE_SUFFIXES,
-        file_column=Column(names[0], "--image_column", other_names=(names[1], image_column)),
-        text_columns=captions + extra.table_columns(),
-        keep_without_text=default_caption is not None,
-        text_encoding=text_encoding,
-    )
-    if NO_TEXTS_WANTED in folder.unread:
-        folder.unread[f"{NO_TEXTS_WANTED} ({caption_advice})"] = folder.unread.pop(NO_TEXTS_WANTED)
-    for place, column in enumerate(extra.table_columns(), len(captions)):
-        if len(folder.with_empty_cell(place)) == len(folder) and (len(folder) or folder.without_text):
-            titles = ", ".join(repr(title) for title in (names[0], *(item.name for item in captions), column.name))
-            raise InputError(
-                f"{flag}: no image in {path} has a '{column.name}'. Give each a row in a metadata.csv or "
-                f"metadata.jsonl with the columns {titles}."
-            )
-    if len(folder):
-        images = _FolderImages(folder, path, caption_column is not None, default_caption)
-        images.extra = extra
-        return images
-    if folder.without_text:
-        unread = {**folder.unread, "folders and tables outside the train split": folder.other_splits}
-        raise InputError(
-            f"{flag}: no image in {path} has a caption ({first_few(folder.without_text, 3)}). Put a .txt file of the "
-            f"same name beside each, or give each a row in a metadata.csv or metadata.jsonl with the columns "
-            f"'{names[0]}' and '{caption_column}'.{unread_lines(unread)}"
-        )
-    found = f" It holds {first_few(folder.other_files)}." if folder.other_files else ""
-    raise InputError(
-        f"{flag}: there are no images in {path} or below it.{found} Unpack any archives; "
-        "parquet and Arrow data sets go in --dataset_name."
-    )

@@ -15,13 +15,15 @@ from steadytrain.core.files import real_path
 from steadytrain.core.loop.run import Run
 from steadytrain.core.randomness import derive_seed
 from steadytrain.diffusion.data.buckets import bucket_sizes
+from steadytrain.diffusion.data.captions import CaptionLimit
 from steadytrain.diffusion.data.check import check_training_images
 from steadytrain.diffusion.data.columns import ExtraColumns
 from steadytrain.diffusion.data.crops import Size
 from steadytrain.diffusion.data.dataset import EvaluationImages, TrainingImages
 from steadytrain.diffusion.data.decode import BadImageError
+from steadytrain.diffusion.data.folders import open_image_folder
 from steadytrain.diffusion.data.hf_dataset import open_image_dataset
-from steadytrain.diffusion.data.sources import ImageSet, open_image_folder, unless_bad
+from steadytrain.diffusion.data.sources import ImageSet, unless_bad
 from steadytrain.diffusion.grids import contact_sheet
 from steadytrain.diffusion.options import ImageOptions, TextToImageOptions
 
@@ -39,7 +41,8 @@ class ImageData(NamedTuple):
         options = self.training.options
         draws = list(itertools.islice(run.upcoming_draws(), MOST_CAPTIONS_AHEAD + 1))
         # By the whole run and not by what is left of it, so that a resumed run encodes in the same batches.
-        if min(len(self.training.images), run.progress.total_steps * run.progress.plan.step_size) > MOST_CAPTIONS_AHEAD:
+        shown = run.progress.total_steps * run.progress.plan.step_size
+        if (shown if options.shuffle_caption else min(len(self.training.images), shown)) > MOST_CAPTIONS_AHEAD:
             return None
         try:
             if len(draws) <= MOST_CAPTIONS_AHEAD:
@@ -76,6 +79,7 @@ def open_training_set(
             token=options.hub_token,
             extra=extra,
             text_encoding=options.text_encoding,
+            folder_repeats=options.folder_repeats,
         )
     root = real_path(Path(options.dataset_name or "", folder or "").expanduser())
     others = (options.output_dir, f"{options.output_dir}/samples", options.eval_data_dir, class_folder)
@@ -92,13 +96,15 @@ def _without_folders(images: ImageSet, root: Path, folders: list[Path]) -> Image
     return images.select(kept)
 
 
-def open_captioned_images(options: TextToImageOptions, seed: int, extra: ExtraColumns = ImageSet.extra) -> ImageSet:
+def open_captioned_images(
+    options: TextToImageOptions, seed: int, extra: ExtraColumns = ImageSet.extra, limit: CaptionLimit | None = None
+) -> ImageSet:
     """Return the checked images of a text-to-image run."""
     images = open_training_set(options, options.train_data_dir, "--train_data_dir", extra=extra)
     if options.max_train_samples:
         order = np.random.default_rng(derive_seed(seed, "subset")).permutation(len(images))
         images = images.select(np.sort(order[: options.max_train_samples]))
-    return check_training_images(images, options)
+    return check_training_images(images, options, limit, needs_a_mask=True)
 
 
 def split_image_data(
@@ -111,6 +117,8 @@ def split_image_data(
     prior_weight: float = 0.0,
 ) -> ImageData:
     """Choose the images on which `eval_loss` is measured, and give each image one of the sizes."""
+    if options.folder_repeats and all(images.repeats(index) == 1 for index in range(len(images))):
+        say("--folder_repeats repeats nothing, as no image lies in a folder with a name such as 10_name.")
     held_out = None
     if options.eval_data_dir:
         held_out = _open_folder(options, options.eval_data_dir, "--eval_data_dir", default_caption, images.extra)
@@ -155,6 +163,7 @@ def write_contact_sheet(run: Run, data: ImageData) -> None:
     for batch in (data.training.batch([draw]) for draw in draws):
         for row, (name, caption) in enumerate(zip(batch.names, batch.captions, strict=True)):
             shown = [(batch.pixels[row], caption)]
+            shown += [] if batch.masks is None else [(batch.masks[row].expand(3, -1, -1), "its mask")]
             shown += [(batch.columns[column][row], f"its {column}") for column in data.training.images.extra.images]
             tiles += [(Image.fromarray(pixels.permute(1, 2, 0).numpy()), name, text) for pixels, text in shown]
     if tiles and run.ranks.is_main:
@@ -175,6 +184,7 @@ def _open_folder(
         caption_column=options.caption_column,
         default_caption=default_caption,
         text_encoding=options.text_encoding,
+        folder_repeats=options.folder_repeats,
     )
 
 

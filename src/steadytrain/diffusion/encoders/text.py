@@ -140,6 +140,11 @@ class CachedTextEncoder:
     def _encode_missing(self, texts: Sequence[str]) -> Encoded:
         return self._encode(texts)
 
+    def expect_too_many(self) -> None:
+        """Shuffled captions hardly ever recur, and would only take the latents' room in the cache."""
+        if getattr(self._pipeline.options, "shuffle_caption", False):
+            self._cache = None
+
     def _encode_each(self, texts: Sequence[str]) -> Iterator[tuple[str, Encoded]]:
         """Encode each text alone, so that its rounding is the same whenever it is computed."""
         return ((text, self._encode([text])) for text in texts)
@@ -212,6 +217,8 @@ class BlockwiseTextEncoder(CachedTextEncoder):
 def encode_captions_ahead(encoders: Iterable[CachedTextEncoder], captions: Sequence[str] | None) -> None:
     """Let each encoder do all its work and leave memory. None stands for too many captions to wait for."""
     if captions is None:
+        for encoder in encoders:
+            encoder.expect_too_many()
         return say("With this much data, the text encoders stay in memory and encode captions as they come.")
     for encoder in encoders:
         encoder.encode_ahead(captions)

@@ -15,7 +15,9 @@ from steadytrain.core.loop.run import Run
 from steadytrain.core.models.precision import autocast_to
 from steadytrain.diffusion.data.check import check_training_images
 from steadytrain.diffusion.data.decode import IMAGE_SUFFIXES
-from steadytrain.diffusion.data.sources import ImageSet, open_image_folder
+from steadytrain.diffusion.data.folders import open_image_folder
+from steadytrain.diffusion.data.masks import MASK_ENDING
+from steadytrain.diffusion.data.sources import ImageSet
 from steadytrain.diffusion.generation.validation import image_seed, save_png
 from steadytrain.diffusion.options import ImageOptions
 from steadytrain.diffusion.pretrained.placement import return_memory
@@ -80,7 +82,8 @@ class ClassImages:
 
     def _present(self) -> int:
         listing = walk_folder(self._folder, IMAGE_SUFFIXES) if self._folder.is_dir() else ()
-        return sum(file_suffix(name) in IMAGE_SUFFIXES for _, names in listing for name in names)
+        files = (name for _, names in listing for name in names if not name.lower().endswith(MASK_ENDING))
+        return sum(file_suffix(name) in IMAGE_SUFFIXES for name in files)
 
     def _missing_numbers(self) -> list[int]:
         unused = (number for number in itertools.count() if not self._path(number).exists())
