@@ -16,7 +16,7 @@ from typing import Any, NoReturn, TypeVar
 
 from steadytrain.core.cli.options import BaseOptions, option_rules, option_types
 from steadytrain.core.cli.run_options import RunOptions
-from steadytrain.core.cli.suggestions import suggest_flag
+from steadytrain.core.cli.suggestions import unknown_flags_message
 from steadytrain.core.console import escape_unprintable, say
 from steadytrain.core.errors import InputError, RunError, Stopped
 from steadytrain.core.stages import is_out_of_memory, stage_of
@@ -46,6 +46,10 @@ def parse_options(
     config_file = flags.pop("config", None)
     settings = _read_config_file(Path(config_file), flags.get("text_encoding")) if config_file else {}
 
+    accepted = {*fields_by_flag, *options_class.IGNORED_FLAGS, *options_class.REFUSED_FLAGS}
+    if unknown := [flag for flag in settings if flag not in accepted]:
+        raise InputError(f"{config_file}: there is {unknown_flags_message(unknown, fields_by_flag)}")
+
     values = {}
     for flag, raw in (settings | flags).items():
         source = f"--{flag}" if flag in flags else f"{config_file}: {flag}"
@@ -53,11 +57,8 @@ def parse_options(
             values[fields_by_flag[flag]] = _convert_setting(raw, kinds[fields_by_flag[flag]], source)
         elif flag in options_class.IGNORED_FLAGS:
             say(f"{source} is ignored: {options_class.IGNORED_FLAGS[flag]}.")
-        elif flag in options_class.REFUSED_FLAGS:
-            if not _is_switched_off(raw):
-                raise InputError(f"{source} is not supported: {options_class.REFUSED_FLAGS[flag]}.")
-        else:
-            raise InputError(f"{config_file}: there is no option {flag!r}.{suggest_flag(flag, fields_by_flag)}")
+        elif not _is_switched_off(raw):
+            raise InputError(f"{source} is not supported: {options_class.REFUSED_FLAGS[flag]}.")
 
     for item in dataclasses.fields(options_class):
         if item.default is dataclasses.MISSING and item.name not in values:
@@ -142,8 +143,8 @@ def _is_switched_off(raw: Any) -> bool:
 def _refuse_unknown_arguments(unknown: list[str], known: Collection[str]) -> NoReturn:
     # Only the flag is echoed: the word after a mistyped one may be a token.
     if unknown[0].startswith("-"):
-        flag = unknown[0].partition("=")[0]
-        raise InputError(f"There is no option {flag}.{suggest_flag(flag.lstrip('-'), known, '--')}")
+        flags = [word.partition("=")[0] for word in (unknown[0], *(word for word in unknown if word.startswith("--")))]
+        raise InputError(f"There is {unknown_flags_message(flags, known, '--')}")
     raise InputError(f"{unknown[0]!r} belongs to no flag. Put straight quotes around a value that has spaces.")
 
 
