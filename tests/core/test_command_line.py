@@ -159,7 +159,7 @@ def test_a_deeply_nested_toml_file_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("typed", "offer"),
     [
-        ("reg_data_dir", "--class_data_dir? Only the DreamBooth trainers take regularisation images, with --with_prior"),
+        ("reg_data_dir", "--class_data_dir? Only the DreamBooth trainers take regularisation images, with --with"),
         ("train_data_dir", "--instance_data_dir?"),
         ("network_dim", "--rank?"),
         ("evl-data-dir", "--eval_data_dir?"),

@@ -46,7 +46,7 @@ def test_the_table_names_our_flags_and_denies_none_of_them():
 
 @pytest.mark.parametrize("trainer", ["lora", "flux"])
 def test_a_whole_command_line_is_answered_at_once(trainer):
-    own = flags_of(trainer) | {"resume"}  # which abbreviates its counterpart
+    own = flags_of(trainer) | {"resume", "dataset_config"}  # which abbreviate flags of ours
     foreign = {name: row for row in ROWS for name in row.theirs.split() if name not in own}
 
     message = refusal(trainer, *(word for name in foreign for word in (f"--{name}", "a-secret")))
@@ -64,4 +64,5 @@ def test_a_config_file_and_a_trainer_without_the_counterpart_are_answered(tmp_pa
 
     assert "network_dim: Did you mean rank?\n  xformers: Not needed" in refusal("lora", tmp_path / "kohya.toml")
     assert refusal("full", "--network_dim=8") == "There is no option --network_dim. This trainer has nothing like it."
+    assert "Give a folder" in refusal("lora", "--pretrained_model_name_or_path=m", "--dataset_config=data.toml")
     assert "--proportion_empty_prompts?" in refusal("controlnet", "--caption_dropout_rate=0.1")

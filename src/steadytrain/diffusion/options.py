@@ -9,6 +9,7 @@ from PIL import ImageColor
 from steadytrain.core.cli.optimizer_choice import OptimizerChoice
 from steadytrain.core.cli.options import BaseOptions, option
 from steadytrain.core.cli.run_options import AdapterOptions, CacheOptions, RunOptions
+from steadytrain.core.cli.suggestions import unknown_flags_message
 from steadytrain.core.console import say, warn
 from steadytrain.core.errors import InputError
 
@@ -111,6 +112,8 @@ class ImageDataOptions(EncodingOptions):
         if self.no_cache and self.cache_latents:
             raise InputError("--cache_latents and --no_cache contradict each other. Drop one.")
         if not self.dataset_name:
+            if (self.dataset_config_name or "").lower().endswith((".toml", ".json")):  # kohya's flag abbreviates ours
+                raise InputError(f"There is {unknown_flags_message(['--dataset_config'], (), '--')}")
             self.note_unused("without --dataset_name", "dataset_config_name")
         if not self.shuffle_caption:
             self.note_unused("without --shuffle_caption", "keep_tokens")
