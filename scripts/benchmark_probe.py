@@ -61,6 +61,7 @@ def main(report: str, steps: str, script: str, *flags: str) -> None:
         if on_gpu := trained[0].is_cuda:
             torch.cuda.synchronize()
         step_ends.append(time.time())
+        print(f"\nStep {len(step_ends)} ended after {time.process_time():.1f} s of processor time.", flush=True)
         if len(step_ends) < int(steps):
             return
         findings.update(
