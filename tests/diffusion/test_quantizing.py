@@ -48,6 +48,21 @@ def test_one_unquantized_layer_is_in_memory_at_a_time(device, models, monkeypatc
     torch.testing.assert_close(model.state_dict(), whole.to(device).state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("settings", [Quantization("nf4"), Quantization("fp4", double=False)], ids=["nf4", "fp4"])
+def test_four_bits_in_pieces_are_those_of_bitsandbytes(monkeypatch, settings):
+    functional = pytest.importorskip("bitsandbytes.functional")
+    monkeypatch.setattr(transforms, "WEIGHTS_A_PIECE", 1024)
+    dense = torch.nn.Linear(333, 77, dtype=torch.bfloat16)
+    codes, state = functional.quantize_4bit(
+        dense.weight.data, quant_type=settings.kind, compress_statistics=settings.double
+    )
+
+    ours = transforms._quantized_linear(dense, settings, torch.device("cpu")).weight
+
+    assert torch.equal(ours.data, codes)
+    torch.testing.assert_close(ours.quant_state.as_dict(packed=True), state.as_dict(packed=True), rtol=0, atol=0)
+
+
 def test_pickled_weights_are_quantized_too(models, tmp_path):
     diffusers.DiffusionPipeline.from_pretrained(models["flux"]).save_pretrained(tmp_path, safe_serialization=False)
     ours, theirs = (Flux1.from_pretrained(base).load_denoiser(quantize="fp8") for base in (tmp_path, models["flux"]))

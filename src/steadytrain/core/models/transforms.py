@@ -11,6 +11,7 @@ from steadytrain.core.models.fp8 import Fp8Linear
 
 # One compiled function serves blocks of several widths, each at every bucket's size until its shapes turn dynamic.
 RECOMPILE_LIMIT = 64
+WEIGHTS_A_PIECE = 2**18  # a whole number of bitsandbytes' blocks
 
 
 class CompileSettings(NamedTuple):
@@ -59,18 +60,34 @@ def _quantized_linear(dense: Any, settings: Quantization, device: torch.device) 
     weight, sizes = dense.weight.data, (dense.in_features, dense.out_features, dense.bias is not None)
     if settings.kind == "fp8":
         return Fp8Linear(weight.to(device), dense.bias).to(device)
-    layers = import_extra("bitsandbytes", "--quantize_base").nn
+    bnb = import_extra("bitsandbytes", "--quantize_base")
+    layers = bnb.nn
     if settings.kind == "int8":
         layer = layers.Linear8bitLt(*sizes, has_fp16_weights=False, threshold=settings.threshold, device="meta")
         layer.weight = layers.Int8Params(weight, requires_grad=False, has_fp16_weights=False)
     else:
-        form = {"quant_type": settings.kind, "compress_statistics": settings.double}
+        form: dict[str, Any] = {"quant_type": settings.kind, "compress_statistics": settings.double}
         layer = layers.Linear4bit(*sizes, weight.dtype, **form, device="meta")
+        if device.type == "cpu":
+            weight, layer.quant_state = _four_bits_in_pieces(bnb.functional, weight, settings)
+            form |= {"quant_state": layer.quant_state, "bnb_quantized": True}
         layer.weight = layers.Params4bit(weight, **form, module=layer)
         # On such a CPU, the first evaluation would repack the weight for good, for a kernel that passes no gradient.
         layer.support_avx512bf16_for_cpu = False
     layer.bias = dense.bias
     return layer.to(device)
+
+
+def _four_bits_in_pieces(functional: Any, weight: torch.Tensor, settings: Quantization) -> tuple[torch.Tensor, Any]:
+    """Give what `quantize_4bit` gives, which on a CPU takes nine times a half-precision weight's memory for it."""
+    pieces = weight.flatten().split(WEIGHTS_A_PIECE)
+    codes, states = zip(*(functional.quantize_4bit(piece, quant_type=settings.kind) for piece in pieces), strict=True)
+    scales, nested = torch.cat([state.absmax for state in states]), {}
+    if settings.double:
+        nested["offset"] = scales.mean()
+        scales, nested["state2"] = functional.quantize_blockwise(scales - nested["offset"], blocksize=256)
+    form = {name: getattr(states[0], name) for name in ("code", "blocksize", "quant_type", "dtype")}
+    return torch.cat(codes), functional.QuantState(scales, weight.shape, **form, **nested)
 
 
 def recompute_activations(model: Any) -> None:
