@@ -59,10 +59,9 @@ def write_mixed_file(name, stock, path, without=()):
 @pytest.mark.parametrize("name", ["sdxl", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sd", "sd3"))])
 def test_every_layer_keeps_its_rank_and_alpha_through_to_stock_diffusers(name, train, models, tmp_path):
     stock = DiffusionPipeline.from_pretrained(models[TRAINERS[name]])
-    expected = write_mixed_file(name, stock, tmp_path / "theirs.safetensors", ("lora_te_",))
-    encoders = {} if name == "sd" else {"train_text_encoder": True}
+    expected = write_mixed_file(name, stock, file := tmp_path / "theirs.safetensors")
 
-    output = train(TRAINERS[name], init_lora=tmp_path / "theirs.safetensors", max_train_steps=0, **encoders)
+    output = train(TRAINERS[name], init_lora=file, max_train_steps=0, train_text_encoder=True)
 
     stock.load_lora_weights(output, weight_name=ADAPTER)
     stock.fuse_lora()

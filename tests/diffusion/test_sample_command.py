@@ -10,6 +10,8 @@ from PIL import Image
 
 from steadytrain.__main__ import main as steadytrain_command
 from steadytrain.core.files import file_lock
+from steadytrain.core.lora.format import read_adapter
+from steadytrain.diffusion.generation.validation import image_seed
 from steadytrain.results import sampling
 from tests.diffusion.test_families import STOCK_SETTINGS, TRAINERS, difference, stock_image
 from tests.diffusion.test_sample_settings import FLAGS, SETTINGS, stock_sample
@@ -63,6 +65,22 @@ def test_a_run_and_its_export_give_the_stock_picture(name, train, models, sample
 def test_the_settings_default_to_those_of_the_runs_validation(train, models, sample):
     output = train(**STRONG, **FLAGS | {"num_validation_images": 0})
     assert difference(sample(output, steps=None), stock_sample("sd", with_adapter(models["lora"], output), 5)) <= 1
+
+
+@pytest.mark.slow
+def test_the_model_is_read_as_the_run_read_it(train, sample, tmp_path):
+    reading = {"clip_skip": 2, "max_token_length": 150, "zero_terminal_snr": True, "prediction_type": "v_prediction"}
+    prompt = "a cat " * 20
+    flags = FLAGS | {"validation_prompt": prompt, "caption_prefix": "ohwx, ", "train_text_encoder": True}
+    output = train(export_kohya=True, **STRONG, **reading, **flags)
+    expected, seed = Image.open(output / "samples/step-000002-prompt-0-0.png"), image_seed(1, "sample", 0)
+
+    for weights in (output, output / "kohya/out-step-000002.safetensors"):
+        assert difference(sample(weights, prompt=prompt, seed=seed), expected) <= 1
+    assert read_adapter(output / "kohya/out.safetensors").header["modelspec.trigger_phrase"] == "ohwx"
+    steadytrain_command(["export", str(output), str(tmp_path / "merged"), "--merge"])
+    text = {"clip_skip": 2, "max_token_length": 150}
+    assert difference(sample(tmp_path / "merged", prompt=prompt, seed=seed, **text, **SETTINGS), expected) <= 1
 
 
 @pytest.mark.slow
