@@ -277,10 +277,10 @@ def test_class_images_are_shared_among_the_ranks(start, flags, train, tmp_path):
     assert two == one
 
 
-def test_fsdp_is_refused_by_name(train, monkeypatch):
-    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+def test_megatron_is_refused_by_name(train, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_MEGATRON_LM", "true")
 
-    with pytest.raises(InputError, match="FSDP is not supported"):
+    with pytest.raises(InputError, match="Megatron-LM is not supported"):
         train("full")
 
 

@@ -76,7 +76,7 @@ class ControlNetSource:
             controlnet = diffusers.ControlNetModel.from_unet(unet, conditioning_embedding_out_channels=widths)
         if model.options.gradient_checkpointing:
             controlnet.enable_gradient_checkpointing()
-        return controlnet.to(model.runtime.device)
+        return model.runtime.place(controlnet)
 
     def _require_fit(self, config: Mapping[str, Any], unet: Mapping[str, Any]) -> None:
         if (kind := config.get("_class_name")) != "ControlNetModel":

@@ -13,7 +13,9 @@ from steadytrain.core.console import say
 from steadytrain.core.engine.accelerator import uses_deepspeed
 from steadytrain.core.engine.ddp import Engine, TrainedModels
 from steadytrain.core.engine.deepspeed import DeepSpeedEngine
+from steadytrain.core.engine.fsdp import FsdpEngine
 from steadytrain.core.engine.optimizer import LRSchedule, adopt_optimizer_state, optimized_parameters
+from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
 from steadytrain.core.models.nonfinite import require_finite_weights
 from steadytrain.core.models.weights import EXTRA_FILE, Weights
@@ -29,11 +31,13 @@ class TrainingState:
         optimizer: torch.optim.Optimizer,
         progress: Progress,
         resumed: Checkpoint | None,
+        runtime: Runtime | None = None,
     ) -> None:
         options = progress.options
         self.weights, self.progress = weights, progress
         names = {parameter: name for name, parameter in weights.parameters().items()}
         self.parameters = {names[parameter]: parameter for parameter in optimized_parameters(optimizer)}
+        self.size = sum(parameter.numel() for parameter in self.parameters.values())  # before any is sharded
         # A group whose learning rate has a flag of its own opts out of --scale_lr.
         factor = progress.plan.step_size if options.scale_lr else 1
         peak_rates = [group["lr"] * (1 if group.get("unscaled") else factor) for group in optimizer.param_groups]
@@ -51,6 +55,8 @@ class TrainingState:
         self.engine: Engine
         if uses_deepspeed(accelerator):
             self.engine = DeepSpeedEngine(accelerator, self.models, optimizer)
+        elif runtime and runtime.fsdp:
+            self.engine = FsdpEngine(accelerator, self.models, optimizer, options.max_grad_norm, weights, runtime)
         else:
             self.engine = Engine(accelerator, self.models, optimizer, options.max_grad_norm)
         if moments:

@@ -198,7 +198,7 @@ def run_script(
         if not is_out_of_memory(error):
             raise
         savers = dict(options_class.MEMORY_SAVERS)
-        if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+        if "true" in (os.environ.get(f"ACCELERATE_USE_{name}", "").lower() for name in ("DEEPSPEED", "FSDP")):
             savers.pop("use_8bit_adam", None)  # it is refused there
         advice = "".join(f"\n  {options_class.flag(name)} {how}" for name, how in savers.items())
         _exit_with(InputError.exit_code, f"error: out of memory{stage_of(error)}. These would help:{advice}\n{error}")

@@ -205,6 +205,7 @@ class RunOptions(
 ):
     """Everything that `Run` reads."""
 
+    CAN_SHARD: ClassVar[bool] = True  # whether the trainer runs under FSDP2
     # Fields that are worth a try after running out of memory, and how to set them.
     MEMORY_SAVERS: ClassVar[dict[str, str]] = {
         "train_batch_size": "lower",

@@ -1,30 +1,48 @@
 """Create the Accelerator, refusing set-ups that would train wrongly."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, InitProcessGroupKwargs
-from accelerate.utils import DynamoBackend
+from accelerate.utils import DynamoBackend, patch_environment
 
 from steadytrain.core.cli.run_options import MachineOptions, RunOptions
 from steadytrain.core.console import say
+from steadytrain.core.engine.fsdp_config import FSDP_SWITCH, FsdpConfig, read_fsdp_config
 from steadytrain.core.errors import InputError
 from steadytrain.core.models.cpu_kernels import cpu_computes_in
 from steadytrain.core.models.precision import COMPUTE_DTYPES
 from steadytrain.core.models.transforms import CompileSettings
 
 UNSUPPORTED_PARALLELISM = {
-    "ACCELERATE_USE_FSDP": "FSDP",
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
     "ACCELERATE_USE_PARALLELISM_CONFIG": "Tensor or context parallelism",
 }
+
+
+@contextlib.contextmanager
+def take_over_fsdp() -> Iterator[FsdpConfig | None]:
+    """Give what the launcher asks of FSDP2, and hide from the libraries that it asked.
+
+    accelerate's plugin would turn into DDP on a CPU, and transformers would load empty text encoders on other ranks.
+    """
+    if not _launcher_says(FSDP_SWITCH):
+        yield None
+        return
+    config, is_alone = read_fsdp_config(), os.environ.get("WORLD_SIZE", "1") == "1"
+    if is_alone:
+        say("FSDP2 and its fsdp_config have no effect on one process.")
+    with patch_environment(**{FSDP_SWITCH: "false"}):
+        yield None if is_alone else config
 
 
 def create_accelerator(options: RunOptions) -> Accelerator:
     """Join the job that the launcher described in the environment."""
     for variable, name in UNSUPPORTED_PARALLELISM.items():
         if _launcher_says(variable):
-            raise InputError(f"{name} is not supported. Launch with plain data parallelism or DeepSpeed ZeRO-2.")
+            raise InputError(f"{name} is not supported. Launch with plain data parallelism, FSDP2 or ZeRO-2.")
 
     processes = int(os.environ.get("WORLD_SIZE", "1"))
     on_cpu = options.forces_cpu or _launcher_says("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
@@ -77,12 +95,13 @@ def uses_deepspeed(accelerator: Accelerator) -> bool:
     return bool(accelerator.distributed_type == DistributedType.DEEPSPEED)
 
 
-def describe_devices(accelerator: Accelerator) -> str:
+def describe_devices(accelerator: Accelerator, is_sharded: bool = False) -> str:
     device = accelerator.device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     if uses_deepspeed(accelerator):
         return f"{accelerator.num_processes} x {name}, DeepSpeed ZeRO-{accelerator.state.deepspeed_plugin.zero_stage}"
-    return f"{accelerator.num_processes} x {name}, DDP" if accelerator.num_processes > 1 else name
+    kind = "FSDP2" if is_sharded else "DDP"
+    return f"{accelerator.num_processes} x {name}, {kind}" if accelerator.num_processes > 1 else name
 
 
 def describe_precision(accelerator: Accelerator, options: RunOptions) -> str:

@@ -31,7 +31,9 @@ class TrainedModels(torch.nn.Module):
 
 
 class Engine:
-    """Accumulates, unscales, clips and steps. `DeepSpeedEngine` does the same through DeepSpeed."""
+    """Accumulates, unscales, clips and steps. `DeepSpeedEngine` and `FsdpEngine` do the same on shards."""
+
+    is_sharded = False  # whether a call of a model takes all ranks
 
     def __init__(
         self, accelerator: Accelerator, models: TrainedModels, optimizer: torch.optim.Optimizer, max_grad_norm: float
@@ -54,8 +56,7 @@ class Engine:
     def step(self, rates: list[float]) -> float:
         """Update the weights if the gradient is finite, and return its norm before clipping."""
         self._scaler.unscale_(self.optimizer)
-        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients)
+        norm = self._gradient_norm()
         length = norm.item()
         if math.isfinite(length):
             if 0 < self.max_grad_norm < length:
@@ -71,8 +72,12 @@ class Engine:
     def loss_scale(self) -> float:
         return self._scaler.get_scale()
 
+    def apart(self, check_for_stop: Callable[[], None] = lambda: None) -> contextlib.AbstractContextManager[None]:
+        """While this is open, a rank may call the models on its own, without gradients. All ranks must enter."""
+        return contextlib.nullcontext()
+
     def full_precision(self) -> contextlib.AbstractContextManager[None]:
-        """While this is open, the first rank's parameters hold their float32 values. All ranks must enter."""
+        """While this is open, the first rank's parameters are whole and in float32. All ranks must enter."""
         return contextlib.nullcontext()
 
     def optimizer_state(self) -> dict[str, Any]:
@@ -88,6 +93,9 @@ class Engine:
 
     def load_scaler_state(self, state: dict[str, Any]) -> None:
         self._scaler.load_state_dict(self._scaler.state_dict() | state)
+
+    def _gradient_norm(self) -> torch.Tensor:
+        return torch.nn.utils.get_total_norm([item.grad for item in self.parameters if item.grad is not None])
 
     def _set_rates(self, rates: list[float]) -> None:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 
+from steadytrain.core.engine.fsdp_config import FsdpConfig
 from steadytrain.core.engine.ranks import Ranks
-from steadytrain.core.errors import InputError
+from steadytrain.core.errors import CallOrderError, InputError
 from steadytrain.core.models.precision import COMPUTE_DTYPES
+
+LargeModel = TypeVar("LargeModel", bound=torch.nn.Module)
 
 
 @dataclass
@@ -25,6 +28,9 @@ class Runtime:
     weight_files: dict[str, list[Path]] = field(default_factory=dict)  # of the base model, by role
     deterministic: bool = False  # whether rounding must not depend on what else is in a batch or in the cache
     cpu_kernels: bool = True  # whether layers on a CPU may use our kernels rather than torch's
+    fsdp: FsdpConfig | None = None
+    to_shard: list[torch.nn.Module] = field(default_factory=list)  # they wait on the host for `run.prepare`
+    _has_sharded: bool = field(default=False, init=False)
 
     @classmethod
     def local(cls, mixed_precision: str = "no", device: str | torch.device | None = None) -> Self:
@@ -33,3 +39,17 @@ class Runtime:
             raise InputError(f"mixed_precision must be no, fp16 or bf16, not {mixed_precision!r}.")
         device = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
         return cls(torch.device(device), COMPUTE_DTYPES[mixed_precision])
+
+    def place(self, model: LargeModel) -> LargeModel:
+        """Move a large model to the device. Under FSDP2 it stays on the host, until `run.prepare` shards it."""
+        if self.fsdp is None:
+            return model.to(self.device)
+        if self._has_sharded:
+            raise CallOrderError(f"Under FSDP2, the {type(model).__name__} must load before `run.prepare` shards.")
+        if model not in self.to_shard:
+            self.to_shard.append(model)
+        return model
+
+    def take_models_to_shard(self) -> list[torch.nn.Module]:
+        models, self.to_shard, self._has_sharded = self.to_shard, [], True
+        return models

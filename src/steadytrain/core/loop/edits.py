@@ -14,7 +14,7 @@ from steadytrain.core.console import first_few, warn
 from steadytrain.core.engine.ddp import Losses
 from steadytrain.core.engine.optimizer import optimized_parameters
 from steadytrain.core.errors import CallOrderError
-from steadytrain.core.models.weights import Weights
+from steadytrain.core.models.weights import Weights, original_parameter
 
 HOW_TO_ADD = "call `weights.add(name, module)` before `run.prepare`, and before any optimizer of your own is made"
 HOW_TO_SUM = "`run.backward` makes the one backward pass of each batch: have the loss function return the sum of all."
@@ -132,7 +132,8 @@ class EditWatch:
             self._doubt(message)
 
     def _idle_roles(self) -> list[str]:
-        trained = {role: set(model.parameters()) & self._optimized for role, model in self._weights.models.items()}
+        models = self._weights.models.items()
+        trained = {role: set(map(original_parameter, model.parameters())) & self._optimized for role, model in models}
         return [role for role, parameters in trained.items() if parameters and not parameters & self._reached]
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
@@ -155,7 +156,7 @@ def _parameters_behind(loss: torch.Tensor) -> set[Parameter]:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     leaves = (node.variable for node in seen if type(node).__name__ == "AccumulateGrad")  # type: ignore[attr-defined]
-    return {leaf for leaf in leaves if isinstance(leaf, Parameter)}
+    return {original_parameter(leaf) for leaf in leaves if isinstance(leaf, Parameter)}
 
 
 def _script_variables() -> list[tuple[str, Any]]:

@@ -1,9 +1,9 @@
 """A run's beginning and end: devices, the output folder, and saving however the run ends."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from accelerate import Accelerator
@@ -18,9 +18,11 @@ from steadytrain.core.console import say, warn
 from steadytrain.core.engine.accelerator import (
     create_accelerator,
     describe_precision,
+    take_over_fsdp,
 )
 from steadytrain.core.engine.ranks import Ranks
 from steadytrain.core.engine.runtime import Runtime
+from steadytrain.core.engine.shards import ShardedModels
 from steadytrain.core.errors import NumericalError, OutOfTime, import_extra, set_by
 from steadytrain.core.loop.best import BestStep
 from steadytrain.core.loop.resolve import resolve_options
@@ -33,6 +35,7 @@ from steadytrain.core.tracking.reporter import Reporter
 from steadytrain.core.tracking.trackers import Trackers
 
 ENTERING_THE_RUN = "with Run(options) as run"
+Loaded = TypeVar("Loaded")
 
 
 class RunLifecycle:
@@ -66,11 +69,12 @@ class RunLifecycle:
             if options.use_8bit_adam:
                 import_extra("bitsandbytes", "--use_8bit_adam")
 
+            fsdp = cleanup.enter_context(take_over_fsdp())
             self.accelerator = create_accelerator(options)
             self._precision = describe_precision(self.accelerator, options)
             dtype = COMPUTE_DTYPES[self.accelerator.mixed_precision]
             self.runtime = Runtime(
-                self.accelerator.device, dtype, Ranks(self.accelerator), deterministic=options.deterministic
+                self.accelerator.device, dtype, Ranks(self.accelerator), deterministic=options.deterministic, fsdp=fsdp
             )
             self.runtime.cpu_kernels = not options.no_cpu_kernels
 
@@ -78,7 +82,7 @@ class RunLifecycle:
             self.ranks.on_main(lambda: cleanup.enter_context(self._folder.locked()))
             self.checkpoints = Checkpointer(options, self.ranks, self._folder)
             self.resumed = self.checkpoints.resumed
-            resolve_options(options, self.accelerator, self.ranks, self.resumed, self.checkpoints.earlier)
+            resolve_options(options, self.accelerator, self.runtime, self.resumed, self.checkpoints.earlier)
             cleanup.enter_context(self._guard_options())
             self.seed = options.seed or 0
             seed_globally(self.seed)  # for the modules that a script creates
@@ -129,6 +133,19 @@ class RunLifecycle:
     @property
     def finished(self) -> bool:
         return self.progress.steps_left == 0
+
+    @contextlib.contextmanager
+    def loaded_ahead(self, load: Callable[[], Loaded]) -> Iterator[Loaded]:
+        """Give what `load` returns, for work before `prepare`. FSDP2 shards what it places. All ranks must enter."""
+        runtime, earlier = self.runtime, len(self.runtime.to_shard)
+        loaded = load()
+        models, runtime.to_shard = runtime.to_shard[earlier:], runtime.to_shard[:earlier]
+        with contextlib.ExitStack() as sharding:
+            if runtime.fsdp and models:
+                sharded = ShardedModels(models, runtime.fsdp, self.ranks, self.device)
+                sharding.enter_context(self._signals.interruptible(False))
+                sharding.enter_context(sharded.apart(self._signals.check))
+            yield loaded
 
     def save_result(self, with_checkpoint: bool = False) -> None:
         """Write the trained weights to the output folder. Do this before anything else that could fail."""

@@ -9,20 +9,27 @@ from steadytrain.core.checkpoints.format import Checkpoint, Manifest
 from steadytrain.core.cli.run_options import AdapterOptions, RunOptions
 from steadytrain.core.engine.accelerator import uses_deepspeed
 from steadytrain.core.engine.deepspeed import settle_deepspeed_config
-from steadytrain.core.engine.ranks import Ranks
+from steadytrain.core.engine.fsdp import settle_fsdp_config
+from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.lora.adapters import settings_from_init_lora
 
 
 def resolve_options(
-    options: RunOptions, accelerator: Accelerator, ranks: Ranks, resumed: Checkpoint | None, earlier: Manifest | None
+    options: RunOptions,
+    accelerator: Accelerator,
+    runtime: Runtime,
+    resumed: Checkpoint | None,
+    earlier: Manifest | None,
 ) -> None:
     """`earlier` is the manifest of the run that this one continues, or trains again for want of its state."""
     decided: dict[str, Any] = {"mixed_precision": accelerator.mixed_precision}
     if uses_deepspeed(accelerator):
         decided |= settle_deepspeed_config(accelerator, options)
+    if runtime.fsdp:
+        decided |= settle_fsdp_config(runtime.fsdp, accelerator, options)
     if isinstance(options, AdapterOptions):
         decided |= settings_from_init_lora(options, resumed)
     if options.seed is None:
-        decided["seed"] = earlier.seed if earlier else ranks.on_main(lambda: secrets.randbelow(2**31))
+        decided["seed"] = earlier.seed if earlier else runtime.ranks.on_main(lambda: secrets.randbelow(2**31))
     decided |= options.left_open(earlier.options if earlier else {})
     vars(options).update(decided)

@@ -75,7 +75,7 @@ class Run(RunLifecycle):
         self.progress = Progress(options, StepPlan(samples, self.seed, step_size), self.resumed)
         print_table(
             {
-                "Device": describe_devices(self.accelerator),
+                "Device": describe_devices(self.accelerator, self.runtime.fsdp is not None),
                 "Precision": self._precision,
                 **({"Prediction": self.runtime.prediction_type} if self.runtime.prediction_type else {}),
                 "Data": samples.description,
@@ -101,23 +101,22 @@ class Run(RunLifecycle):
             raise CallOrderError(
                 "A run has one optimizer. `weights.add(name, module, lr=...)` sets a module's own rate."
             )
-        weights.move_to(self.device)
+        weights.move_to(self.device, leaving=self.runtime.to_shard)
         if callable(optimizer):
             optimizer = optimizer(weights, self.options)
         self._edits = EditWatch(weights, optimizer, self._doubt)
         for model in weights.models.values():
             model.train()
-            if self.runtime.cpu_kernels:
+            if self.runtime.cpu_kernels and (self.device.type == "cpu" or model not in self.runtime.to_shard):
                 use_cpu_kernels(model)
         if settings := take_over_compiling(self.accelerator, self.options):
             compile_models(weights.models.values(), settings)
         self.ranks.gather(None)  # a rank that is still downloading must not keep the others waiting inside NCCL
-        state = TrainingState(self.accelerator, weights, optimizer, self.progress, self.resumed)
+        state = TrainingState(self.accelerator, weights, optimizer, self.progress, self.resumed, self.runtime)
         self._signals.immediate = False
         self.state, self._divergence = state, DivergenceWatch(state, self.ranks, self.checkpoints)
 
-        count = sum(parameter.numel() for parameter in state.parameters.values())
-        print_table({"Trainable": f"{count:,} parameters in {first_few(list(weights.models))}"})
+        print_table({"Trainable": f"{state.size:,} parameters in {first_few(list(weights.models))}"})
         self.progress.records |= self.ranks.on_main(self._records)
         if self.resumed and self.resumed.manifest:
             announce_changes(self.resumed.manifest, self.options, self.progress.records)
@@ -224,12 +223,13 @@ class Run(RunLifecycle):
         self.state.models.eval()
         try:
             with (
+                self.state.engine.apart(self._signals.check),
                 self.ranks.together(),
                 torch.no_grad(),
                 preserved_randomness(),
                 torch.compiler.set_stance("force_eager"),
                 autocast_to(self.dtype, self.device),
-                self._signals.interruptible(),
+                self._signals.interruptible(not self.state.engine.is_sharded),
             ):
                 seed_globally(derive_seed("evaluation"))
                 yield

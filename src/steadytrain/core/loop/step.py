@@ -113,7 +113,8 @@ class DivergenceWatch:
     def check_loss(self, step: Step[Any], loss: float, frozen: Mapping[str, torch.nn.Module]) -> None:
         """No loss scale can cure a fault of the forward pass, so the first one ends the run."""
         if not math.isfinite(loss):
-            cause = step.explain_nonfinite_loss(self._state.progress.plan.samples, self._state.models, frozen)
+            with self._state.engine.apart():
+                cause = step.explain_nonfinite_loss(self._state.progress.plan.samples, self._state.models, frozen)
             self._fail(next(filter(None, self._ranks.gather(cause)), f"The loss overflows at step {step.number}."))
 
     def check_gradient(self, step: Step[Any], norm: float) -> bool:
@@ -124,7 +125,9 @@ class DivergenceWatch:
         self._overflows_in_a_row += 1
         state = self._state
         if not self._is_fp16 or state.engine.loss_scale() <= 1 or self._overflows_in_a_row >= MOST_OVERFLOWS_IN_A_ROW:
-            where = first_nonfinite_tensor({name: item.grad for name, item in reversed(state.parameters.items())})
+            gradients = {name: item.grad for name, item in reversed(state.parameters.items())}
+            found = self._ranks.gather(first_nonfinite_tensor(gradients))  # a rank may have only some rows of each
+            where = next((name for name in gradients if name in found), None)
             names = [
                 name for part in self._ranks.gather(step.sample_names(state.progress.plan.samples)) for name in part
             ]

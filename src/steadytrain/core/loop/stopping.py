@@ -39,11 +39,15 @@ class StopSignals:
         """Let a signal end the block, as `accelerate launch` kills a process that takes five seconds to stop."""
         before, self.immediate = self.immediate, allowed
         try:
-            if allowed and self.received:
-                raise Stopped(self.received)
+            if allowed:
+                self.check()
             yield
         finally:
             self.immediate = before
+
+    def check(self) -> None:
+        if self.received:
+            raise Stopped(self.received)
 
     def _receive(self, number: int, frame: object) -> None:
         if self.received is None and os.getpid() == self._process:

@@ -1,6 +1,7 @@
 """An exponential moving average (EMA) of named parameters."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,9 +19,16 @@ class MovingAverage:
         offload: bool = False,
     ) -> None:
         self.parameters = dict(parameters)
-        self._device = next(iter(parameters.values())).device
+        self.on_swap: Callable[[], None] | None = None  # under FSDP2, it drops the gathered copies of the parameters
         self._ema: Any = EMAModel([value.float() for value in initial or parameters.values()], foreach=foreach)
-        self._offload = offload and self._device.type != "cpu"
+        self._may_offload = offload
+        self.hold(self._ema.shadow_params)
+
+    def hold(self, values: list[torch.Tensor]) -> None:
+        """Continue from these values, on whatever device the parameters are now."""
+        self._device = next(iter(self.parameters.values())).device
+        self._offload = self._may_offload and self._device.type != "cpu"
+        self._ema.shadow_params = values
         self._ema.to("cpu" if self._offload else self._device)
         if self._offload and self._device.type == "cuda":
             self._ema.pin_memory()
@@ -28,9 +36,36 @@ class MovingAverage:
     def tensors(self) -> dict[str, torch.Tensor]:
         return dict(zip(self.parameters, self._ema.shadow_params, strict=True))
 
+    def pairs(self) -> list[tuple[torch.nn.Parameter, torch.Tensor]]:
+        return list(zip(self.parameters.values(), self._ema.shadow_params, strict=True))
+
     def on_device(self) -> list[torch.Tensor]:
         """Moving a parameter to another device, even briefly, would cut it off from DDP's hooks. So these move."""
-        return [shadow.to(self._device) for shadow in self._ema.shadow_params]
+        return [shadow.to(parameter.device) for parameter, shadow in self.pairs()]
+
+    @contextlib.contextmanager
+    def copied_in(self) -> Iterator[None]:
+        """Write the average into the parameters' own memory for a while, as that is where FSDP2 reads them."""
+        assert self.on_swap is not None
+        self.on_swap()
+        targets = [parameter.data for parameter in self.parameters.values()]
+        originals = [target.to("cpu", copy=True) for target in targets]
+        try:
+            torch._foreach_copy_(targets, self._ema.shadow_params)
+            yield
+        finally:
+            torch._foreach_copy_(targets, originals)
+            self.on_swap()
+
+    @contextlib.contextmanager
+    def showing(self, values: list[torch.Tensor]) -> Iterator[None]:
+        """Stand for a while as the unsharded average with these values, to be saved."""
+        before = self._ema.shadow_params, self.on_swap
+        self._ema.shadow_params, self.on_swap = values, None
+        try:
+            yield
+        finally:
+            self._ema.shadow_params, self.on_swap = before
 
     def step(self) -> None:
         resting = self._ema.shadow_params

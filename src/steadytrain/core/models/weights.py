@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -92,10 +92,11 @@ class Weights:
             extra |= tensors
         return extra
 
-    def move_to(self, device: torch.device) -> None:
+    def move_to(self, device: torch.device, leaving: Collection[torch.nn.Module] = ()) -> None:
         """Bring what a script has added to the device, and all that is trained to float32."""
         for model in self.models.values():
-            if any(item.device.type != device.type for item in (*model.parameters(), *model.buffers())):
+            tensors = () if model in leaving else (*model.parameters(), *model.buffers())
+            if any(item.device.type != device.type for item in tensors):
                 model.to(device)
         keep_trainable_in_float32(*self.models.values())
 
@@ -133,10 +134,16 @@ class Weights:
         """Open a block in which whatever has an EMA holds it."""
         with contextlib.ExitStack() as swaps:
             for ema in self._averages():
-                swaps.enter_context(swapped_values(ema.parameters.values(), ema.on_device()))
+                swap = ema.copied_in() if ema.on_swap else swapped_values(ema.parameters.values(), ema.on_device())
+                swaps.enter_context(swap)
             swaps.callback(setattr, self, "_shows_ema", self._shows_ema)
             self._shows_ema = True
             yield
+
+    def averages(self) -> list[MovingAverage]:
+        """Return every EMA. Call it once nothing more will be added."""
+        self._started_extra_ema()
+        return self._averages()
 
     def upstream_order(self, group_sizes: Sequence[int]) -> Sequence[str | None]:
         """Name the tensors of an optimizer that an upstream script saved without names. None marks a lost one."""
@@ -159,6 +166,11 @@ class Weights:
             }
             self._extra_ema = MovingAverage(averaged) if averaged else None
         return self._extra_ema
+
+
+def original_parameter(parameter: torch.nn.Parameter) -> torch.nn.Parameter:
+    """Return the one that the optimizer knows: FSDP2 puts others in its place."""
+    return getattr(parameter, "_original", parameter)
 
 
 def stored_tensors(role: str, model: torch.nn.Module) -> dict[str, torch.Tensor]:

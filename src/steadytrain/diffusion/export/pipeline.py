@@ -11,7 +11,7 @@ from steadytrain.core.checkpoints.format import OPTIMIZER_FILE
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.models.ema import MovingAverage
-from steadytrain.core.models.weights import Weights, copy_strictly
+from steadytrain.core.models.weights import Weights, copy_strictly, original_parameter
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 
 
@@ -32,7 +32,7 @@ class ModelWeights(Weights):
     def after_update(self) -> None:
         super().after_update()
         if self._ema:
-            if set(self._ema.parameters.values()) != self.saved_parameters():
+            if set(self._ema.parameters.values()) != set(map(original_parameter, self.saved_parameters())):
                 raise InputError(f"The script changes the {self._role}'s layers after starting its EMA. Do it before.")
             self._ema.step()
 

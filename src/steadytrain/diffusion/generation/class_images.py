@@ -59,9 +59,8 @@ class ClassImages:
         if not numbers:
             return False
         say(f"Generating {len(numbers)} class images in {self._folder}.")
-        generate = load()
         mine = numbers[run.ranks.index :: run.ranks.count]
-        with run.ranks.together(), autocast_to(dtype, run.device):
+        with run.loaded_ahead(load) as generate, run.ranks.together(), autocast_to(dtype, run.device):
             for first in run.time_limit.pace(with_progress(range(0, len(mine), batch_size), "Class images")):
                 group = mine[first : first + batch_size]
                 seeds = [self._seed(number) for number in group]

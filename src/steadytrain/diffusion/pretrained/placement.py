@@ -56,7 +56,7 @@ def load_frozen(
     runtime.weight_files[role] = pipeline.weight_files(role)
     model = load_quantized(pipeline, role, runtime.dtype, quantize, runtime.device)
     skip_divisions_by_one(model)
-    model.to(runtime.device)
+    runtime.place(model)
     if runtime.device.type == "cuda" and runtime.dtype != torch.float32:
         model.to(memory_format=torch.channels_last)  # the layout in which tensor cores convolve
     return model
@@ -69,7 +69,7 @@ def load_trainable(runtime: Runtime, pipeline: PretrainedPipeline, role: str, re
     model = pipeline.load(role, torch.float32, revision)
     skip_divisions_by_one(model)
     model._loaded_frozen = False
-    return model.to(runtime.device).requires_grad_(True)
+    return runtime.place(model).requires_grad_(True)
 
 
 def return_memory() -> None:

@@ -134,6 +134,7 @@ class ParlerOptions(
         "mixed_precision": "dtype",
         "allow_tf32": "tf32",
     }
+    CAN_SHARD: ClassVar[bool] = False
     IGNORED_FLAGS: ClassVar[Mapping[str, str]] = PARLER_IGNORED_FLAGS
     REFUSED_FLAGS: ClassVar[Mapping[str, str]] = PARLER_REFUSED_FLAGS
     MEMORY_SAVERS: ClassVar[dict[str, str]] = RunOptions.MEMORY_SAVERS | {

@@ -1,0 +1,128 @@
+"""Read accelerate's `fsdp_config`, which its launcher hands over in the environment."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch.nn import Module
+
+from steadytrain.core.console import say
+from steadytrain.core.errors import InputError
+
+FSDP_SWITCH = "ACCELERATE_USE_FSDP"
+UNET_LAYERS = ("BasicTransformerBlock", "ResnetBlock2D")  # a ControlNet names no blocks of its own
+
+# For each setting: the values that ask for nothing, and what is said of any other.
+REFUSED_FSDP_SETTINGS = {
+    "sharding_strategy": (("full_shard", "1"), "It is FSDP1's; FSDP2 has fsdp_reshard_after_forward."),
+    "offload_params": (("false",), "Set it to false, and use more devices or --gradient_checkpointing."),
+    "activation_checkpointing_offload": (("false",), "Set it to false."),
+}
+IDLE_FSDP_SETTINGS = {
+    "backward_prefetch": ((), "FSDP2 prefetches by itself"),
+    "forward_prefetch": (("false",), "FSDP2 prefetches by itself"),
+    "use_orig_params": (("true",), "FSDP2 never flattens parameters"),
+    "sync_module_states": (("true",), "the ranks always start from the same weights"),
+    "cpu_ram_efficient_loading": (("false",), "each rank reads the model on the host, and then keeps its part"),
+    "state_dict_type": (("full_state_dict",), "checkpoints are always whole, so that any set-up can resume them"),
+}
+
+
+class FsdpConfig(NamedTuple):
+    reshard_after_forward: bool = True
+    activation_checkpointing: bool = False
+    block_classes: tuple[str, ...] = ()  # without them or a size, the blocks are those that the model names
+    block_size: int | None = None
+    ignored_modules: str | None = None  # a regular expression for their names
+
+    def blocks(self, model: Module) -> list[Module]:
+        """List the parts of a model that are gathered one at a time, inner ones first."""
+        own = (getattr(model, name, None) or () for name in ("_repeated_blocks", "_no_split_modules"))
+        classes = self.block_classes or {*UNET_LAYERS, *(name for names in own for name in names)}
+        found: list[Module] = []
+
+        def loose_size(module: Module) -> int:
+            """Count the parameters that lie in no block."""
+            if hasattr(module, "base_layer"):  # peft reads the weights of an adapted layer's parts without a call
+                size = sum(item.numel() for item in module.parameters())
+            else:
+                size = sum(item.numel() for item in module.parameters(False)) + sum(map(loose_size, module.children()))
+            is_chosen = type(module).__name__ in classes if self.block_size is None else size >= self.block_size
+            if size and is_chosen and module is not model and type(module).forward is not Module.forward:
+                found.append(module)
+                return 0
+            return size
+
+        # FSDP prefetches in the order of earlier calls. That is the same on all ranks only if the model ends each.
+        return found if loose_size(model) else found[:-1]
+
+    def ignored(self, model: Module) -> list[Module]:
+        pattern = self.ignored_modules
+        return [module for name, module in model.named_modules() if pattern and re.fullmatch(pattern, name)]
+
+    def require_fit(self, models: Sequence[Module]) -> None:
+        classes = {type(module).__name__ for model in models for module in model.modules()}
+        for name in self.block_classes:
+            if name not in classes:
+                close = "".join(f" Did you mean {known}?" for known in difflib.get_close_matches(name, classes, n=1))
+                raise InputError(
+                    f"fsdp_transformer_layer_cls_to_wrap: the model has no {name}.{close} Without that setting, its "
+                    "own blocks are used."
+                )
+        if self.ignored_modules and not any(map(self.ignored, models)):
+            raise InputError(f"fsdp_ignored_modules: no module's whole name matches {self.ignored_modules!r}.")
+
+
+def read_fsdp_config() -> FsdpConfig:
+    """Refuse the settings that cannot be honoured, and name those that make no difference."""
+    given = {
+        name.removeprefix("FSDP_").lower(): value.strip()
+        for name, value in os.environ.items()
+        if name.startswith("FSDP_") and value.strip().lower() not in ("", "none")
+    }
+    if given.get("version") != "2":
+        raise InputError("FSDP1 is not supported. Set fsdp_version: 2 in fsdp_config, or launch with --fsdp_version 2.")
+    for name, (harmless, remedy) in REFUSED_FSDP_SETTINGS.items():
+        if name in given and given[name].lower() not in harmless:
+            raise InputError(f"fsdp_{name}: {given[name]} is not supported. {remedy}")
+    for name, (usual, reason) in IDLE_FSDP_SETTINGS.items():
+        if name in given and given[name].lower() not in usual:
+            say(f"fsdp_{name} has no effect: {reason}.")
+    try:
+        re.compile(given.get("ignored_modules", ""))
+    except re.error as error:
+        raise InputError(f"fsdp_ignored_modules must be a regular expression: {error}.") from error
+    return FsdpConfig(
+        _fsdp_truth(given, "reshard_after_forward", True),
+        _fsdp_truth(given, "activation_checkpointing", False),
+        *_fsdp_wrapping(given),
+        given.get("ignored_modules"),
+    )
+
+
+def _fsdp_truth(given: Mapping[str, str], name: str, default: bool) -> bool:
+    if (value := given.get(name, str(default)).lower()) not in ("true", "false"):
+        raise InputError(f"fsdp_{name} must be true or false, not {given[name]}.")
+    return value == "true"
+
+
+def _fsdp_wrapping(given: Mapping[str, str]) -> tuple[tuple[str, ...], int | None]:
+    policy = given.get("auto_wrap_policy", "TRANSFORMER_BASED_WRAP").upper()
+    classes = tuple(re.findall(r"\w+", given.get("transformer_cls_to_wrap", "")))
+    size = given.get("min_num_params", str(10**8))  # the launcher's default
+    if policy == "TRANSFORMER_BASED_WRAP":
+        if size not in ("0", str(10**8)):
+            say("fsdp_min_num_params has no effect without fsdp_auto_wrap_policy: SIZE_BASED_WRAP.")
+        return classes, None
+    if policy != "SIZE_BASED_WRAP":
+        raise InputError(
+            f"fsdp_auto_wrap_policy: {policy} is not supported, as the model must be gathered in parts. "
+            "Use TRANSFORMER_BASED_WRAP or SIZE_BASED_WRAP."
+        )
+    if not size.isdecimal():
+        raise InputError(f"fsdp_min_num_params must be a whole number, not {size}.")
+    if classes:
+        say("fsdp_transformer_layer_cls_to_wrap has no effect with fsdp_auto_wrap_policy: SIZE_BASED_WRAP.")
+    return (), int(size)
