@@ -23,7 +23,7 @@ from steadytrain.diffusion.data.batch import ImageBatch, pixel_checksum
 from steadytrain.diffusion.data.dataset import LatentLookup, TrainingImages
 from steadytrain.diffusion.data.splits import ImageData
 from steadytrain.diffusion.encoders.identity import encoder_identity
-from steadytrain.diffusion.encoders.vae import encode_safely, has_tiled_for_memory, weights_cast_to
+from steadytrain.diffusion.encoders.vae import decode_safely, encode_safely, has_tiled_for_memory, weights_cast_to
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 from steadytrain.diffusion.pretrained.placement import LazyModel
 
@@ -59,7 +59,7 @@ class CachedVAE:
         self._cache = pipeline.cache
         self._pipeline = pipeline
         self._rows_an_epoch = math.inf  # on this rank
-        self._rows_without_vae = 0
+        self._rows_without_vae: float = 0
 
     @cached_property
     def _identity(self) -> str:
@@ -140,11 +140,13 @@ class CachedVAE:
     @torch.no_grad()
     def decode(self, latents: torch.Tensor) -> list[Image.Image]:
         """Decode one image at a time, and never in fp16, where some VAEs give only black."""
-        runtime, vae = self._runtime, self._use_vae()
+        if "vae" not in self._runtime.loaded:
+            self._rows_without_vae = math.inf  # so that it leaves again before it adds to a step's peak
+        runtime, vae = self._runtime, self._vae.get()
         dtype = torch.float32 if runtime.dtype == torch.float16 else runtime.dtype
         with weights_cast_to(vae, dtype), autocast_to(torch.float32, runtime.device):
             rows = self.space.denormalize(latents.float()).to(dtype).split(1)
-            pixels = torch.cat([vae.decode(row).sample for row in rows])
+            pixels = torch.cat([decode_safely(vae, row) for row in rows])
         if not pixels.isfinite().all():
             raise NumericalError("A generated image is not finite.")
         levels = (pixels.float() * 127.5 + 127.5).round().clamp(0, 255).to("cpu", torch.uint8)

@@ -1,7 +1,7 @@
 """Encode any batch with any AutoencoderKL: no 32-bit index overflow, no death by memory, and no NaN from fp16."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ def encode_safely(vae: Any, pixels: torch.Tensor, dtype: torch.dtype | None = No
 def encode_in_chunks(vae: Any, pixels: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Return the latents' means and log-variances, from as many images at a time as indices and memory allow."""
     fitting = MOST_ACTIVATION_ELEMENTS // largest_activation(vae, *pixels.shape[-2:])
-    chunk, tiles = max(1, min(fitting, len(pixels))), _tile_sizes(vae, pixels)
+    chunk, tiles = max(1, min(fitting, len(pixels))), _tile_sizes(vae, max(pixels.shape[-2:]) // _downscale(vae))
     tile = None if fitting else next(tiles, None)
     parts, done = [], 0
     while done < len(pixels):
@@ -53,6 +53,19 @@ def encode_in_chunks(vae: Any, pixels: torch.Tensor, dtype: torch.dtype) -> torc
             chunk = max(1, chunk // 2)
             _warn_once(vae, TILING_WARNING if tile else "The VAE ran out of memory, and encodes smaller chunks.")
     return torch.cat(parts)
+
+
+def decode_safely(vae: Any, latents: torch.Tensor) -> torch.Tensor:
+    """Decoding a large image can take more memory than a training step. If there is none, tiles take far less."""
+    tile, tiles = None, _tile_sizes(vae, max(latents.shape[-2:]))
+    while True:
+        try:
+            with _in_tiles(vae, tile):
+                return vae.decode(latents).sample
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or not (tile := next(tiles, None)):
+                raise
+            _warn_once(vae, "The VAE ran out of memory, and decodes in tiles, which changes the images a little.")
 
 
 def weights_cast_to(vae: Any, dtype: torch.dtype) -> AbstractContextManager[None]:
@@ -72,9 +85,9 @@ def largest_activation(vae: Any, height: int, width: int) -> int:
     )
 
 
-def _tile_sizes(vae: Any, pixels: torch.Tensor) -> Iterator[int]:
+def _tile_sizes(vae: Any, longer_side: int) -> Iterator[int]:
     """Yield ever smaller sides, in latent cells. diffusers' own tile is as large as the images that a VAE is for."""
-    side = min(vae.tile_latent_min_size, max(pixels.shape[-2:]) // _downscale(vae) // 2)
+    side = min(vae.tile_latent_min_size, longer_side // 2)
     for halvings in range(TILE_SIZES_TRIED):
         if cells := (side >> halvings) // 4 * 4:  # tiles overlap by a quarter, which must be whole cells
             yield cells
@@ -85,15 +98,20 @@ def _downscale(vae: Any) -> int:
 
 
 def _encode_chunk(vae: Any, pixels: torch.Tensor, dtype: torch.dtype, tile: int | None) -> torch.Tensor:
+    # Weights in half precision need no autocast, which on a GPU would take every norm through float32.
+    autocast_dtype = torch.float32 if vae.dtype == dtype else dtype
+    # The meta device has no autocast, and no numbers for which it would matter.
+    with _in_tiles(vae, tile), autocast_to(autocast_dtype, torch.device("cpu") if pixels.is_meta else pixels.device):
+        return vae.encode(pixels.to(vae.dtype)).latent_dist.parameters.float()
+
+
+@contextmanager
+def _in_tiles(vae: Any, tile: int | None) -> Iterator[None]:
     before = vae.use_tiling, vae.tile_latent_min_size, vae.tile_sample_min_size
     if tile:
         vae.use_tiling, vae.tile_latent_min_size, vae.tile_sample_min_size = True, tile, tile * _downscale(vae)
-    # Weights in half precision need no autocast, which on a GPU would take every norm through float32.
-    autocast_dtype = torch.float32 if vae.dtype == dtype else dtype
     try:
-        # The meta device has no autocast, and no numbers for which it would matter.
-        with autocast_to(autocast_dtype, torch.device("cpu") if pixels.is_meta else pixels.device):
-            return vae.encode(pixels.to(vae.dtype)).latent_dist.parameters.float()
+        yield
     finally:
         vae.use_tiling, vae.tile_latent_min_size, vae.tile_sample_min_size = before
 

@@ -42,17 +42,20 @@ class StillImageVAE(torch.nn.Module):
         return self.video.dtype
 
     def encode(self, pixels: Tensor) -> Any:
+        moments = self._on_one_frame(self.video.encode, pixels).latent_dist.parameters
+        return SimpleNamespace(latent_dist=DiagonalGaussianDistribution(moments.squeeze(2)))
+
+    def decode(self, latents: Tensor) -> Any:
+        return SimpleNamespace(sample=self._on_one_frame(self.video.decode, latents).sample.squeeze(2))
+
+    def _on_one_frame(self, method: Any, images: Tensor) -> Any:
         side = self.tile_sample_min_size
         self.video.enable_tiling(side, side, side * 3 // 4, side * 3 // 4)
         self.video.use_tiling = self.use_tiling
         try:
-            moments = self.video.encode(pixels.unsqueeze(2)).latent_dist.parameters
+            return method(images.unsqueeze(2))
         finally:
             self.video.use_tiling = False
-        return SimpleNamespace(latent_dist=DiagonalGaussianDistribution(moments.squeeze(2)))
-
-    def decode(self, latents: Tensor) -> Any:
-        return SimpleNamespace(sample=self.video.decode(latents.unsqueeze(2)).sample.squeeze(2))
 
 
 class VideoLatentSpace(LatentSpace):
