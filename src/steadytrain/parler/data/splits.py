@@ -37,6 +37,8 @@ class SpeechSplit:
     """The clips for 'train' or 'eval'. Creating it checks the data's names and columns, and needs no model."""
 
     def __init__(self, split: str, options: ParlerOptions, run: Run) -> None:
+        if split == "eval" and options.eval_fraction:  # as in the script of release 0.1
+            raise InputError("--eval_fraction needs a script that gets its data from `open_speech_data`.")
         self.split, self.options, self.run = split, options, run
         self.names = [source for source in options.source_names(split) if source.name]
         self.folder = Path(options.save_to_disk or cache_root(options) / "speech").expanduser()

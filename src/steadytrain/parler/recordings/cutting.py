@@ -69,7 +69,8 @@ def plan_cuts(
     ends = numpy.minimum(ends + numpy.r_[margins, MARGIN_SECONDS], seconds)
 
     breaks = [0, *numpy.flatnonzero(pauses > LONGEST_PAUSE_IN_A_CLIP) + 1, len(speech)]
-    pending, clips = [(first, after - 1) for first, after in itertools.pairwise(breaks)], []
+    pending = [(first, after - 1) for first, after in itertools.pairwise(breaks)]
+    clips: list[TimeSpan] = []
     while pending:
         first, last = pending.pop()
         start, end, inner = float(starts[first]), float(ends[last]), pauses[first:last]

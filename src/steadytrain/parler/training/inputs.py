@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from steadytrain.core.errors import CallOrderError
 from steadytrain.core.models.transfer import to_device
 from steadytrain.parler.data.dataset import SpeechBatch, SpeechSamples
 from steadytrain.parler.modeling.model import ParlerTTS, encode_description
@@ -55,6 +56,9 @@ class SpeechInputs:
     """Call it with a batch. With `freeze`, it takes the text encoder out of the model and stands in for it."""
 
     def __init__(self, model: ParlerTTS, splits: Iterable[SpeechSamples], freeze: bool, device: torch.device) -> None:
+        splits = list(splits)
+        if any(samples.options.dry_run for samples in splits):
+            raise CallOrderError("This script would train in spite of --dry_run. Let it return after `run.plan`.")
         self.device = device
         self.descriptions: FrozenDescriptions | None = None
         if freeze:
