@@ -1,5 +1,6 @@
 """Every trainer on a stand-in for a GPU, which fails wherever a tensor is on the wrong device."""
 
+import shutil
 from unittest.mock import Mock
 
 import pytest
@@ -90,6 +91,18 @@ def test_a_pass_over_cached_images_never_waits_for_the_device(train, monkeypatch
         train(trainer, train_batch_size=5, mixed_precision="fp16", center_crop=True)
 
     assert passes == [[], []]
+
+
+def test_masks_and_long_captions_reach_the_device_without_waiting(train, pairs, monkeypatch, tmp_path):
+    folder = shutil.copytree(pairs, tmp_path / "masked")
+    shutil.copy(folder / "picture-0.png", folder / "picture-0-masklabel.png")
+    run = {"masked_loss": True, "max_token_length": 150, "clip_skip": 2, "optimizer": "adafactor"}
+    with pretend_gpu(monkeypatch) as gpu:
+        passes = waits_by_pass(monkeypatch, gpu)
+        train(train_data_dir=folder, train_batch_size=5, center_crop=True, **run)
+        train("controlnet", "controlnet", train_data_dir=folder, max_train_steps=1, **run)
+
+    assert passes[:2] == [[], []]
 
 
 def test_a_pass_over_random_crops_never_waits_for_the_device(train, monkeypatch, tmp_path):

@@ -118,7 +118,7 @@ def split_image_data(
 ) -> ImageData:
     """Choose the images on which `eval_loss` is measured, and give each image one of the sizes."""
     if options.folder_repeats and all(images.repeats(index) == 1 for index in range(len(images))):
-        say("--folder_repeats repeats nothing, as no image lies in a folder with a name such as 10_name.")
+        say("--folder_repeats repeats nothing, as no folder's name has a count above 1, as 10_name does.")
     held_out = None
     if options.eval_data_dir:
         held_out = _open_folder(options, options.eval_data_dir, "--eval_data_dir", default_caption, images.extra)

@@ -8,11 +8,13 @@ from steadytrain.core.checkpoints.names import BEST_FOLDER
 from steadytrain.core.console import say
 from steadytrain.core.loop.run import Run
 from steadytrain.core.tracking.hub import model_card, verbatim
+from steadytrain.diffusion.data.captions import with_caption_prefix
 from steadytrain.diffusion.export.kohya import export_adapter
 from steadytrain.diffusion.families.family import imported_families
 from steadytrain.diffusion.families.kohya_export import kohya_file_name
 from steadytrain.diffusion.generation.validation import Validator
-from steadytrain.diffusion.options import ImageAdapterOptions, ImageOptions
+from steadytrain.diffusion.objectives import ZERO_SNR_SCHEDULE
+from steadytrain.diffusion.options import DenoisingModelOptions, ImageAdapterOptions, ImageOptions
 
 
 class CardText(NamedTuple):
@@ -68,6 +70,7 @@ def image_model_card(
     options: ImageOptions, samples: Sequence[tuple[str, str]], trigger: str | None, card: CardText | None = None
 ) -> str:
     card = card or (ADAPTER_CARD if isinstance(options, ImageAdapterOptions) else PIPELINE_CARD)
+    trigger = with_caption_prefix(trigger or "", options) or None
     metadata: dict[str, Any] = {
         "library_name": "diffusers",
         "pipeline_tag": "text-to-image",
@@ -79,7 +82,14 @@ def image_model_card(
         metadata["datasets"] = [options.dataset_name]
 
     example = trigger or next(iter(options.sample_prompts), "your prompt")
-    usage = [card.loading, f"image = pipe({example!r}{card.more_arguments}).images[0]"]
+    usage, arguments = [card.loading], card.more_arguments
+    if isinstance(options, DenoisingModelOptions):
+        arguments += f", clip_skip={options.clip_skip - 1}" if options.clip_skip > 1 else ""
+        if options.zero_terminal_snr and card is not PIPELINE_CARD:  # which has its own scheduler
+            schedule = {"prediction_type": "v_prediction", **ZERO_SNR_SCHEDULE, "clip_sample": False}
+            usage.append("\nfrom diffusers import DDIMScheduler\n")
+            usage.append(f"pipe.scheduler = DDIMScheduler.from_config(pipe.scheduler.config, **{schedule})")
+    usage.append(f"image = pipe({example!r}{arguments}).images[0]")
     sections = ["The base model's licence applies.", "## Use", verbatim("\n".join(usage), "python")]
 
     for number, prompt in enumerate(dict.fromkeys(prompt for prompt, _ in samples)):

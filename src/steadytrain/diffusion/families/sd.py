@@ -88,7 +88,11 @@ class SD(Family):
 
     def __init__(self, runtime: Runtime, options: Any, extra_channels: int = 0) -> None:
         super().__init__(runtime, options, extra_channels)
-        self.clip_skip = self.checked_clip_skip()
+        self.clip_skip = skip = options.clip_skip
+        if skip > 1:
+            if skip > (depth := self.pipeline.config("text_encoder")["num_hidden_layers"]):
+                raise InputError(f"--clip_skip must be at most {depth}, the number of this text encoder's layers.")
+            say(f"For --clip_skip {skip}, give diffusers' pipeline clip_skip={skip - 1}: it counts from 0.")
 
     def noise_scheduler(self) -> Any:
         scheduler = load_noise_scheduler(self.pipeline, self.options.prediction_type, self.options.zero_terminal_snr)
@@ -104,13 +108,6 @@ class SD(Family):
         if self.options.zero_terminal_snr:  # DDIM would clip latents as if they were pixels
             changes |= ZERO_SNR_SCHEDULE | {"clip_sample": self.pipeline.config("scheduler").get("clip_sample", False)}
         return changes
-
-    def checked_clip_skip(self) -> int:
-        if (skip := self.options.clip_skip) > 1:
-            if skip > (depth := self.pipeline.config("text_encoder")["num_hidden_layers"]):
-                raise InputError(f"--clip_skip must be at most {depth}, the number of this text encoder's layers.")
-            say(f"For --clip_skip {skip}, give diffusers' pipeline clip_skip={skip - 1}: it counts from 0.")
-        return skip
 
     def text_encoder(self, role: str, read: Callable[[Any, Tensor], Encoded]) -> CachedTextEncoder:
         if length := self.options.max_token_length:

@@ -42,6 +42,11 @@ class SDXLOptions(DenoisingModelOptions):
 
     pretrained_vae_model_name_or_path: str | None = option(None, "A VAE to use instead of the base model's own.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.note_unused("on SDXL, which always reads the last layer but one", "clip_skip")
+        self.clip_skip = 1  # or exports and the model card would tell users to skip
+
 
 class SDXL(SD):
     name, title, script = "sdxl", "Stable Diffusion XL", "train_text_to_image_lora_sdxl.py"
@@ -61,10 +66,6 @@ class SDXL(SD):
 
     def separate_vae(self) -> str | None:
         return self.options.pretrained_vae_model_name_or_path
-
-    def checked_clip_skip(self) -> int:
-        self.options.note_unused("on SDXL, which always reads the last layer but one", "clip_skip")
-        return 1
 
     def text_encoders(self) -> list[CachedTextEncoder]:
         return [
