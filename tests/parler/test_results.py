@@ -56,7 +56,7 @@ def test_the_script_of_release_0_1_refuses_flags_that_it_would_miss(run, tmp_pat
         run_file(RELEASE / "run_parler_tts_training.py", parler_arguments(**run, output_dir=tmp_path, **{flag: value}))
 
 
-def test_the_best_weights_become_the_result_and_the_run_goes_on_from_the_last(run, tmp_path):
+def test_the_best_weights_become_the_result_and_the_run_goes_on_from_the_last(run, tmp_path, capsys):
     flags = run | {"eval_fraction": 0.3, "eval_steps": 1, "save_steps": 1, "learning_rate": 0.3, "max_steps": 3}
     flags |= {"lr_scheduler_type": "constant", "load_best_model_at_end": True, "metric_for_best_model": "loss"}
     output = tmp_path / "out"
@@ -67,7 +67,9 @@ def test_the_best_weights_become_the_result_and_the_run_goes_on_from_the_last(ru
     assert_same_weights(output, output / f"checkpoint-{best}")
     assert open_checkpoint(output).step == 3
     assert not (output / "earlier-runs").exists()
+    assert "Step 3: eval_loss" in capsys.readouterr().out
     assert column_of(train_parler(**flags, output_dir=output), "eval_loss") == losses
+    assert "Step 3: eval_loss" not in capsys.readouterr().out  # it would be that of other weights
 
     longer = flags | {"max_steps": 4}
     extended, unbroken = (train_parler(**longer, output_dir=folder) for folder in (output, tmp_path / "unbroken"))
