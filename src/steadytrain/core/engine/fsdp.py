@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.nn import Module, Parameter
 
+from steadytrain.core.cli.optimizer_choice import OptimizerChoice
 from steadytrain.core.cli.run_options import AdapterOptions, RunOptions
 from steadytrain.core.console import say
 from steadytrain.core.engine.ddp import Engine, Losses, TrainedModels
@@ -35,8 +36,11 @@ def settle_fsdp_config(config: FsdpConfig, accelerator: Accelerator, options: Ru
     for name in QUANTIZING_OPTIONS:
         if getattr(options, name, None):
             raise InputError(f"{options.flag(name)} does not work under FSDP2, which shards the model instead.")
-    if options.use_8bit_adam and not isinstance(options, AdapterOptions):
-        raise InputError("--use_8bit_adam does not work under FSDP2, which shards float32 moments instead.")
+    if not isinstance(options, AdapterOptions):
+        if options.use_8bit_adam:
+            raise InputError("--use_8bit_adam does not work under FSDP2, which shards float32 moments instead.")
+        if isinstance(options, OptimizerChoice) and options.optimizer.lower() != "adamw":
+            raise InputError(f"--optimizer {options.optimizer}: under FSDP2, only AdamW can train a whole model.")
     if accelerator.state.dynamo_plugin.fullgraph:
         raise InputError("dynamo_use_fullgraph does not work under FSDP2, which gathers weights between graphs.")
     if not config.activation_checkpointing or options.gradient_checkpointing:
