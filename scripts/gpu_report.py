@@ -31,7 +31,8 @@ TEST_PARTS = {
     "compiling": ["tests/examples/test_compile.py"],
 }
 BENCHMARK_PARTS = [f"{workload}-{variant}" for workload in WORKLOADS for variant in ("plain", "compile", "nf4")]
-PARTS = [*TEST_PARTS, *BENCHMARK_PARTS]
+MEMORY_PARTS = ["sd-memory", "sd3-memory", "flux-memory"]
+PARTS = [*TEST_PARTS, *BENCHMARK_PARTS, *MEMORY_PARTS]
 UNCHUNKED_BATCH = "the SIGSEGV report's batch, unchunked"
 BENCHMARK_SIZES = {
     "full": ["--sd_resolution=512", "--sd3_resolution=1024", "--steps=20"],
@@ -79,6 +80,8 @@ class Part:
             self.check(UNCHUNKED_BATCH, trial, any_outcome=True)
         if self.name in TEST_PARTS:
             self.run_tests()
+        elif self.name in MEMORY_PARTS:
+            self.compare_memory()
         else:
             self.run_benchmarks()
 
@@ -119,6 +122,23 @@ class Part:
                 self.results.record(self.name, name, "skipped", "needs bitsandbytes")
             else:
                 self.check(name, [*command, f"--batch_size={batch}"])
+
+    def compare_memory(self) -> None:
+        options, workload = self.options, self.name.partition("-")[0]
+        size, side = options.size, 512 if workload == "sd" else 1024
+        if size == "toy":
+            side = 128
+        elif workload == "flux":
+            size = "quarter"  # whole, it would not fit most cards
+        command = [SCRIPTS / "memory_accuracy.py", f"--workloads={workload}", f"--device={options.device}"]
+        command += [f"--size={size}", f"--resolution={side}"]
+        command += [f"--work_dir={(options.work_dir or self.scratch).expanduser().absolute()}"]
+        for case in ("bf16", "checkpointing", "fp8", "nf4"):
+            name = f"{workload}, {case}: forecast and measured memory"
+            if case == "nf4" and not importlib.util.find_spec("bitsandbytes"):
+                self.results.record(self.name, name, "skipped", "needs bitsandbytes")
+            else:
+                self.check(name, [*command, f"--cases={case}"])
 
     def check(self, name: str, command: list[object], any_outcome: bool = False) -> None:
         """Record what a command prints. With `any_outcome`, its failure is a finding like any other."""

@@ -53,7 +53,9 @@ def live_tensor_bytes() -> int:
 
     gc.collect()
     tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor) and item.is_cpu]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in map(torch.Tensor.untyped_storage, tensors)}.values())
+    return sum(
+        {storage.data_ptr(): storage.nbytes() for storage in map(torch.Tensor.untyped_storage, tensors)}.values()
+    )
 
 
 def most_allocated(profile: Any) -> int:

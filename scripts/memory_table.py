@@ -37,8 +37,8 @@ TABLE_ROWS = {
 SHORT_NAMES = {"gradient_checkpointing": "C", "use_8bit_adam": "A", "quantize_base": "{}", "resolution": "{} px"}
 
 
-def table_cell(advice: Advice | int) -> str:
-    if not isinstance(advice, Advice):
+def table_cell(advice: Advice | None) -> str:
+    if advice is None:
         return "no"
     names = [SHORT_NAMES.get(name, f"{name} {{}}").format(value) for name, value in advice.flags.items()]
     return f"{', '.join(names)} ({advice.peak / 1e9:.1f})" if names else "yes"

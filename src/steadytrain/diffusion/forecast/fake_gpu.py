@@ -18,6 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 FAKE_BACKEND = "fakegpu"
 # Up to these sizes an operator on known values is computed, so that ids, masks and timesteps keep theirs.
 MOST_KNOWN_INTEGERS, MOST_KNOWN_FLOATS = 2**16, 2**11
+# Blocks repeat, and torch's meta kernels are slow. The keys hold an operator's id, as even its hash is.
+KNOWN_SHAPES: dict[Any, Any] = {}
+KNOWN_EFFECTS: dict[int, Any] = {}
 
 
 class FakeGpu(TorchDispatchMode):
@@ -29,6 +32,7 @@ class FakeGpu(TorchDispatchMode):
         tracking = importlib.import_module("torch.distributed._tools.mem_tracker")
         # It is told of each new tensor. As a mode of its own it would also hook every module, at many times the cost.
         self._tracker, self._kind = tracking.MemTracker(), tracking._MemRefType.OTH
+        self._tracker._ref_class = [self._kind]  # it lists all kinds at every change
         self.device, self.peak = torch.device(FAKE_BACKEND, 0), 0
 
     @classmethod
@@ -40,7 +44,7 @@ class FakeGpu(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        only_views, written = _effects_of(func)
+        only_views, written = KNOWN_EFFECTS.get(id(func)) or KNOWN_EFFECTS.setdefault(id(func), _effects_of(func))
         if only_views:
             is_fake = isinstance(args[0], Tensor) and _is_fake(args[0])
             return _through_meta_kernel(func, args, kwargs) if is_fake else func(*args, **kwargs)
@@ -67,8 +71,8 @@ class FakeGpu(TorchDispatchMode):
         if not outputs or (is_known and all(_is_worth_computing(output, to_device) for output in outputs)):
             result = _on_host(func, args, kwargs)
             return _map_tensors(lambda value: self._allocate(value, value), result) if to_device else result
-        if func.overloadpacket in (torch.ops.aten.all, torch.ops.aten.any):  # a check, which finds nothing amiss
-            answer = torch.full_like(shapes, func.overloadpacket is torch.ops.aten.all, device="cpu")
+        if func._opname in ("all", "any"):  # a check, which finds nothing amiss
+            answer = torch.full_like(shapes, func._opname == "all", device="cpu")
             return self._allocate(answer, answer) if to_device else answer
         return _map_tensors(self._allocate if to_device else _unwritten_like, shapes)
 
@@ -101,7 +105,6 @@ def _is_fake(tensor: Tensor) -> bool:
     return not (tensor.is_cpu or tensor.is_meta)
 
 
-@functools.cache
 def _effects_of(func: Any) -> tuple[bool, list[tuple[int, str]]]:
     """Tell whether an operator only looks at its input in another way, and which arguments it writes to."""
     arguments = enumerate(func._schema.arguments)
@@ -132,12 +135,9 @@ def _map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     return change(value) if isinstance(value, Tensor) else value
 
 
-KNOWN_SHAPES: dict[Any, Any] = {}  # blocks repeat, and torch's meta kernels are slow
-
-
 def _result_shapes(func: Any, signature: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Return the result as meta tensors, or None if it takes the values to tell."""
-    if (key := (func, signature, torch.get_default_dtype())) not in KNOWN_SHAPES:
+    if (key := (id(func), signature, torch.get_default_dtype())) not in KNOWN_SHAPES:
         needs_values = torch.Tag.data_dependent_output in func.tags
         try:
             KNOWN_SHAPES[key] = None if needs_values else _call_with(_as_meta, "meta", func, args, kwargs)

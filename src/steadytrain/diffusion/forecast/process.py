@@ -35,8 +35,8 @@ class Forecaster:
     def given(self, seconds: float | None = None) -> Any:
         return self._answer(seconds)
 
-    def least_costly(self, room: float, seconds: float | None = None) -> Advice | int:
-        """Return the flags that keep the peak within `room` bytes, or else the lowest peak that any flags reach."""
+    def least_costly(self, room: float, seconds: float | None = None) -> Advice | None:
+        """Return the flags that keep the peak within `room` bytes, if any do."""
         with contextlib.suppress(OSError):  # its end is reported below
             self._connection.send(room)
         return self._answer(seconds)
@@ -92,6 +92,7 @@ def _serve(connection: Any, main: Any, options: ImageOptions, several_devices: b
     tempfile.tempdir = scratch  # which the parent removes, however this ends
     torch.set_num_threads(1)  # a fork has lost the others
     gc.freeze()  # dropping a model collects garbage, which need not search the libraries
+    gc.set_threshold(50_000)  # nor need it keep searching a model's thousands of modules
     parent: Any = multiprocessing.parent_process()
     with open(os.devnull, "w") as nowhere:  # noqa: PTH123
         sys.stdout = sys.stderr = nowhere
@@ -102,7 +103,7 @@ def _serve(connection: Any, main: Any, options: ImageOptions, several_devices: b
             connection.send(search.given)
             while parent.is_alive():
                 if connection.poll(1):
-                    connection.send(search.least_costly(connection.recv()) or search.lowest_peak)
+                    connection.send(search.least_costly(connection.recv()))
         except Exception as error:
             cause = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
             connection.send(NoForecast(cause.strip().partition("\n")[0].rstrip(".")))

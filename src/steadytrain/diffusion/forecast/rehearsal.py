@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from accelerate import Accelerator, PartialState
@@ -18,6 +19,7 @@ from steadytrain.core.data.sampler import split_step
 from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
 from steadytrain.core.randomness import Draw
+from steadytrain.diffusion.data.check import check_images
 from steadytrain.diffusion.data.dataset import TrainingImages
 from steadytrain.diffusion.data.splits import ImageData
 from steadytrain.diffusion.encoders.latents import CachedVAE
@@ -52,6 +54,10 @@ class StepMemory(NamedTuple):
     trained: int
     optimizer: int
     activations: int  # with the gradients
+
+    @property
+    def resting(self) -> int:
+        return self.frozen + self.trained + self.optimizer
 
 
 class Forecast(NamedTuple):
@@ -109,7 +115,7 @@ class Rehearsal:
         self._longest_caption: str | None = None
         self._cached: dict[str, tuple[torch.Tensor, ...]] = {}
         self._cached_bytes, self._texts_an_entry = 0.0, 0.0
-        self._resting = StepMemory(0, 0, 0, 0)
+        self._parts = StepMemory(0, 0, 0, 0)
 
     @contextlib.contextmanager
     def stand_ins(self) -> Iterator[None]:
@@ -132,6 +138,8 @@ class Rehearsal:
                 (Run, "_save_for_later", lambda *_: None),
             ]:
                 stack.enter_context(replaced(owner, name, stand_in))
+            # The run itself opens every file, which can take minutes. Here they are read as those of a large set are.
+            stack.enter_context(patch.dict(check_images.__globals__, MAX_IMAGES_CHECKED_AT_START=0))
             yield
 
     def _begin(self, stage: str) -> None:
@@ -208,7 +216,8 @@ class Rehearsal:
 
     def _encode_ahead(self, original: Any, vae: CachedVAE, training: TrainingImages, draws: list[Draw]) -> None:
         """One image that is cropped anew each time keeps the VAE in memory."""
-        uncached = (draw for draw in draws if not training.latents_are_kept(draw))
+        each_once = {draw.sample % len(training.images): draw for draw in draws}.values()
+        uncached = (draw for draw in each_once if not training.latents_are_kept(draw))
         original(vae, training, [*self._draws, *itertools.islice(uncached, 1)])
 
     def _prepare(self, original: Any, run: Run, *args: Any, **kwargs: Any) -> None:
@@ -226,7 +235,7 @@ class Rehearsal:
         before = gpu.allocated()
         optimizer.step()
         state = gpu.allocated() - before
-        self._resting = StepMemory(before - 2 * weights, weights, state, 0)
+        self._parts = StepMemory(before - 2 * weights, weights, state, 0)
         if not self._keeps_gradients:
             optimizer.zero_grad()
         gpu.peak = gpu.allocated()
@@ -237,5 +246,5 @@ class Rehearsal:
         validator: Any = self._validator
         if validator and validator._generate_samples("validation", self._sample_prompts()):
             self._begin(SAMPLE_STAGE)
-        step = self._resting._replace(activations=self._peaks[STEP_STAGE] - sum(self._resting))
+        step = self._parts._replace(activations=self._peaks[STEP_STAGE] - self._parts.resting)
         raise RehearsalOver(Forecast(self._peaks, step, len(self._draws), run.accelerator.mixed_precision))

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import importlib.util
 import inspect
 import os
 import sys
@@ -122,7 +123,7 @@ def advice_after_running_out(main: Callable[[Any], None], options: ImageOptions,
     with contextlib.suppress(NoForecast), rehearsals(main, options) as forecaster:
         # Whatever was forecast, these flags did not fit: another program may hold a part of the card.
         room = min(room_on(card), forecaster.given(SECONDS_FOR_ADVICE).peak * (1 - FORECAST_TOLERANCE))
-        if isinstance(advice := forecaster.least_costly(room, SECONDS_FOR_ADVICE), Advice):
+        if advice := forecaster.least_costly(room, SECONDS_FOR_ADVICE):
             return _advice_sentence(advice, options)
     return None
 
@@ -132,16 +133,20 @@ def spelled_flags(advice: Advice, options: ImageOptions) -> str:
     return " ".join(flag if value is True else f"{flag} {str(value).lower()}" for flag, value in words)
 
 
-def _card_row(advice: Advice | int, options: ImageOptions) -> str:
-    if not isinstance(advice, Advice):
-        return f"no flags fit: it takes at least {_in_gb(advice)}"
+def _card_row(advice: Advice | None, options: ImageOptions) -> str:
+    if advice is None:
+        return "no flags fit" + _untried_savers()
     return f"{spelled_flags(advice, options)} ({_in_gb(advice.peak)})" if advice.flags else "fits as it is"
 
 
-def _advice_sentence(advice: Advice | int, options: ImageOptions) -> str:
-    if not isinstance(advice, Advice):
-        return f"No flags make it fit: it takes at least {_in_gb(advice)}."
+def _advice_sentence(advice: Advice | None, options: ImageOptions) -> str:
+    if advice is None:
+        return f"No flags make it fit{_untried_savers()}."
     return f"With {spelled_flags(advice, options)} it is forecast to fit, in {_in_gb(advice.peak)}."
+
+
+def _untried_savers() -> str:
+    return "" if importlib.util.find_spec("bitsandbytes") else " without bitsandbytes, which nf4 and 8-bit Adam need"
 
 
 def _in_gb(size: float) -> str:

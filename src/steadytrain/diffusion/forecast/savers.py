@@ -47,7 +47,7 @@ def savers_in_order(options: ImageOptions, given: Forecast) -> Iterator[tuple[st
     if getattr(options, "use_ema", False):
         yield "foreach_ema", False
         yield "offload_ema", True
-    if given.step.optimizer > LEAST_SAVING * sum(given.step[:3]):
+    if given.step.optimizer > LEAST_SAVING * given.step.resting:
         yield "use_8bit_adam", True
     if getattr(options, "quantize_base", None) is None:
         yield "quantize_base", "fp8"
@@ -62,24 +62,23 @@ class SaverSearch:
     def __init__(self, options: ImageOptions, forecast: Callable[[ImageOptions], Forecast]) -> None:
         self._options, self._forecast, self.given = options, forecast, forecast(options)
         self._known: dict[frozenset[tuple[str, Any]], Forecast | None] = {frozenset(): self.given}
-        self._savers = savers_in_order(options, self.given)
+        self._savers = list(savers_in_order(options, self.given))
         self._rungs = [Rung({}, self.given, "", {})]
 
     def least_costly(self, room: float) -> Advice | None:
-        while self._rungs[-1].forecast.peak > room:
-            if (saver := next(self._savers, None)) is None:
+        while all(rung.forecast.peak > room for rung in self._rungs):
+            # Smaller images do not help a model that is itself too large.
+            if not self._savers or (
+                self._savers[0][0] == "resolution" and self._rungs[-1].forecast.step.resting > room
+            ):
                 return None
-            self._climb(*saver)
+            self._climb(*self._savers.pop(0))
         last = next(place for place, rung in enumerate(self._rungs) if rung.forecast.peak <= room)
         flags, forecast = self._rungs[last][:2]
         for rung in reversed(self._rungs[1 : last + 1]):
             if lighter := self._without(rung, rung is self._rungs[last], flags, forecast, room):
                 flags, forecast = lighter
         return Advice(self._with_accumulation(flags), forecast.peak)
-
-    @property
-    def lowest_peak(self) -> int:
-        return min(rung.forecast.peak for rung in self._rungs)
 
     def _climb(self, name: str, value: Any) -> None:
         last = self._rungs[-1]
