@@ -8,6 +8,7 @@ It needs no weights, no GPU and no network.
 
 import argparse
 import importlib
+import sys
 import tempfile
 from pathlib import Path
 
@@ -62,10 +63,12 @@ def table_row(title: str, folder: Path) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", nargs="+", choices=TABLE_ROWS, default=list(TABLE_ROWS), metavar="ROW")
+    importlib.import_module("torch.distributed._tools.mem_tracker")  # once, rather than for each row
     rows = []
     for title in parser.parse_args().rows:
         with tempfile.TemporaryDirectory() as folder:
             rows.append(table_row(title, Path(folder)))
+        print(*rows[-1], sep=" | ", file=sys.stderr)
     print_markdown(["Trainer", "Pixels", "Forecast GB", *(f"{size} GB" for size in CARD_SIZES)], rows)
 
 

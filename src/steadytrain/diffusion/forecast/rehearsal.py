@@ -216,7 +216,7 @@ class Rehearsal:
 
     def _encode_ahead(self, original: Any, vae: CachedVAE, training: TrainingImages, draws: list[Draw]) -> None:
         """One image that is cropped anew each time keeps the VAE in memory."""
-        each_once = {draw.sample % len(training.images): draw for draw in draws}.values()
+        each_once = {training.name(draw.sample): draw for draw in draws}.values()
         uncached = (draw for draw in each_once if not training.latents_are_kept(draw))
         original(vae, training, [*self._draws, *itertools.islice(uncached, 1)])
 
