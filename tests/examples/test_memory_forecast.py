@@ -101,6 +101,7 @@ def test_a_run_that_cannot_fit_is_refused_before_it_loads_with_flags_that_do_fit
     assert forecast(**large | advised).peak <= size
 
 
+@pytest.mark.slow
 def test_a_doubtful_forecast_only_warns_and_holds_a_run_up_once(
     options, forecast, card, train, tmp_path, monkeypatch, capsys
 ):
