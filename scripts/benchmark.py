@@ -24,7 +24,6 @@ from benchmark_contenders import OURS, PEERS, VARIANTS, Contender, contenders
 SCRIPTS = Path(__file__).resolve().parent
 WORKLOADS = ("sd", "sd3", "parler")
 ALL_WORKLOADS = (*WORKLOADS, "flux")  # which needs a smaller --size than the others
-UNTIMED_STEPS = 4  # the first epoch of the image runs, in which caches fill
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
 
 
@@ -56,7 +55,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--sd_resolution", type=positive, default=256)
     parser.add_argument("--sd3_resolution", type=positive, default=512)
     parser.add_argument("--flux_resolution", type=positive, default=512)
-    parser.add_argument("--steps", type=positive, default=6, help="timed steps of each run, after the first epoch")
+    parser.add_argument("--steps", type=positive, default=6, help="timed steps of each run")
+    parser.add_argument("--untimed_steps", type=positive, default=4, help="before them; by default the first epoch")
     parser.add_argument("--rounds", type=positive, default=2, help="runs of each contender")
     parser.add_argument("--work_dir", type=Path, help="keep the models (14 GB) and logs here, and reuse the models")
     return parser.parse_args()
@@ -116,7 +116,7 @@ def measure(name: str, contender: Contender, options: argparse.Namespace, work_d
         environment["ACCELERATE_USE_CPU"] = str(options.device == "cpu").lower()
         if contender.tool == "parler-tts":  # its trainer imports its own folder as a package
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
-        probe = [python, SCRIPTS / "benchmark_probe.py", report, UNTIMED_STEPS + options.steps]
+        probe = [python, SCRIPTS / "benchmark_probe.py", report, options.untimed_steps + options.steps]
         trainer = [checkout / contender.script, *contender.flags, f"--output_dir={scratch / 'output'}"]
         launched = time.time()
         run_logged([*probe, *trainer], work_dir / f"{name}.log", environment, cwd=scratch)
@@ -127,7 +127,7 @@ def measure(name: str, contender: Contender, options: argparse.Namespace, work_d
         sys.exit(f"error: {name} ran on {found['device']}, and --device is {options.device}.")
     ends = found["step_ends"]
     return Measurement(
-        steps=[end - start for start, end in itertools.pairwise(ends[UNTIMED_STEPS - 1 :])],
+        steps=[end - start for start, end in itertools.pairwise(ends[options.untimed_steps - 1 :])],
         first_step=ends[0] - launched,
         peak_gb=max(found["loading_bytes"], found["training_bytes"]) / 1e9,
         trained=found["trained"],
@@ -183,7 +183,9 @@ def print_report(results: dict[str, Measurement], present: dict[str, Contender])
 
 
 def choose_contenders(options: argparse.Namespace, folders: dict[str, Path]) -> dict[str, Contender]:
-    everyone = contenders(options, folders, UNTIMED_STEPS + options.steps + 1)  # in the last, operators are counted
+    everyone = contenders(
+        options, folders, options.untimed_steps + options.steps + 1
+    )  # in the last, operators are counted
     chosen = [
         item for item in everyone.values() if item.workload in options.workloads and item.variant in options.variants
     ]
