@@ -15,6 +15,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 
 from steadytrain.core.cli.parser import parse_options
+from steadytrain.core.data.cache import cache_root
 from steadytrain.core.engine.ddp import Engine
 from steadytrain.core.errors import InputError
 from steadytrain.diffusion.forecast import report
@@ -191,6 +192,28 @@ def test_other_optimizers_and_a_quantized_base_are_rehearsed(forecast, changes):
     found, usual = forecast("sd3", **changes).step, forecast("sd3").step
 
     assert (found.frozen < usual.frozen) if "quantize_base" in changes else (0 < found.optimizer != usual.optimizer)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("trainer", "switches", "values"),
+    [
+        ("full", ["use_ema", "offload_ema", "dream_training", "deterministic"], {"snr_gamma": 5}),
+        ("sdxl", ["use_dora", "train_text_encoder", "aspect_buckets", "keep_best"], {"eval_fraction": 0.3}),
+        ("qwen_image", ["gradient_checkpointing", "shuffle_caption"], {"lora_dropout": 0.1, "max_train_steps": 1}),
+    ],
+)
+def test_rarer_flags_are_rehearsed(forecast, trainer, switches, values):
+    assert min(forecast(trainer, **dict.fromkeys(switches, True), **values).step) > 0
+
+
+def test_bad_input_is_left_to_the_run_and_checked_again_once_mended(options, card, tmp_path, capsys):
+    card(1)
+    with pytest.raises(InputError, match="--train_data_dir"):
+        with_memory_forecast(script_module("lora").main)(options(train_data_dir=tmp_path / "absent"))
+
+    assert "without a forecast" not in capsys.readouterr().out
+    assert not list(cache_root(options()).glob("memory-checks/*"))
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import functools
 import gc
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -12,8 +13,8 @@ from typing import Any
 
 import torch
 
-from steadytrain.core.errors import RunError
-from steadytrain.diffusion.forecast.rehearsal import rehearse
+from steadytrain.core.errors import RunError, Stopped
+from steadytrain.diffusion.forecast.rehearsal import Forecast, rehearse
 from steadytrain.diffusion.forecast.savers import Advice, SaverSearch
 from steadytrain.diffusion.options import ImageOptions
 
@@ -26,13 +27,17 @@ class NoForecast(Exception):
     """The message says why."""
 
 
+class RefusedInRehearsal(NoForecast):
+    """The input is at fault, as the run itself will report."""
+
+
 class Forecaster:
     """`given` is the forecast for the options as they are, and must be asked for first."""
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
 
-    def given(self, seconds: float | None = None) -> Any:
+    def given(self, seconds: float | None = None) -> Forecast:
         return self._answer(seconds)
 
     def least_costly(self, room: float, seconds: float | None = None) -> Advice | None:
@@ -69,6 +74,8 @@ def rehearsals(main: Callable[[Any], None], options: ImageOptions) -> Iterator[F
             raise NoForecast(f"its process did not start: {error}") from error
         try:
             yield Forecaster(ours)
+        except KeyboardInterrupt:
+            raise Stopped(signal.SIGINT) from None
         finally:
             process.kill()
             process.join()
@@ -105,5 +112,7 @@ def _serve(connection: Any, main: Any, options: ImageOptions, several_devices: b
                 if connection.poll(1):
                     connection.send(search.least_costly(connection.recv()))
         except Exception as error:
-            cause = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
-            connection.send(NoForecast(cause.strip().partition("\n")[0].rstrip(".")))
+            kind, cause = NoForecast, f"{type(error).__name__}: {error}"
+            if isinstance(error, RunError):
+                kind, cause = RefusedInRehearsal, str(error)
+            connection.send(kind(cause.strip().partition("\n")[0].rstrip(".")))

@@ -14,6 +14,7 @@ import torch
 from accelerate import Accelerator, PartialState
 from accelerate.state import AcceleratorState, GradientState
 
+from steadytrain.core.checkpoints.manager import Checkpointer
 from steadytrain.core.data.cache import TensorCache
 from steadytrain.core.data.sampler import split_step
 from steadytrain.core.errors import InputError
@@ -41,7 +42,6 @@ REHEARSAL_SETTINGS = {
     "report_to": "none",
     "logging_dir": "logs",
     "dataloader_num_workers": 0,
-    "checkpointing_steps": 2,
     "no_cpu_kernels": True,
     "validation_inference_steps": FEWEST_SAMPLING_STEPS,
 }
@@ -97,7 +97,7 @@ def rehearse(main: Callable[[Any], None], options: ImageOptions, several_devices
             return over.args[0]
         finally:
             _forget_accelerator()
-    raise InputError("The run takes no step.")
+    raise InputError("The script ends before `run.update()`.")
 
 
 def _forget_accelerator() -> None:
@@ -135,7 +135,7 @@ class Rehearsal:
                 (Run, "prepare", self._prepare),
                 (Validator, "check", lambda _, validator: setattr(self, "_validator", validator)),
                 (Run, "update", self._update),
-                (Run, "_save_for_later", lambda *_: None),
+                (Checkpointer, "save", lambda *_: None),
             ]:
                 stack.enter_context(replaced(owner, name, stand_in))
             # The run itself opens every file, which can take minutes. Here they are read as those of a large set are.
@@ -189,13 +189,15 @@ class Rehearsal:
         plan, size = run.progress.plan, run.options.train_batch_size
         steps = itertools.islice(run.progress.remaining_steps(), min(STEPS_SEARCHED, plan.steps_per_epoch))
         splits = [split_step(plan.samples, draws, size) for draws, _ in steps]
+        if not splits:
+            raise InputError("The run takes no step.")
         self._keeps_gradients |= any(len(parts) > 1 for parts in splits)
 
         def pixels(draws: list[Draw]) -> int:
             shape = plan.samples.shape(draws[0].sample)
             return len(draws) * (math.prod(shape) if isinstance(shape, tuple) else 1)
 
-        self._draws = max((part.draws for parts in splits for part in parts), key=pixels, default=[])
+        self._draws = max((part.draws for parts in splits for part in parts), key=pixels)
 
     def _captions_ahead(self, original: Any, data: ImageData, run: Run) -> list[str] | None:
         if not (captions := original(data, run)):

@@ -18,7 +18,7 @@ from steadytrain.core.data.cache import cache_key, cache_root
 from steadytrain.core.errors import InputError
 from steadytrain.core.stages import stage_of
 from steadytrain.core.tracking.reporter import print_table
-from steadytrain.diffusion.forecast.process import REHEARSAL_MARK, NoForecast, rehearsals
+from steadytrain.diffusion.forecast.process import REHEARSAL_MARK, NoForecast, RefusedInRehearsal, rehearsals
 from steadytrain.diffusion.forecast.rehearsal import STEP_STAGE, Forecast
 from steadytrain.diffusion.forecast.savers import Advice, room_on
 from steadytrain.diffusion.options import ImageOptions
@@ -99,7 +99,7 @@ def require_room(main: Callable[[Any], None], options: ImageOptions, card: int) 
     say("Checking that the run fits this GPU. --no_memory_check skips this.")
     try:
         with rehearsals(main, options) as forecaster:
-            forecast: Forecast = forecaster.given(SECONDS_BEFORE_A_RUN)
+            forecast = forecaster.given(SECONDS_BEFORE_A_RUN)
             print_table({"Memory": describe_forecast(forecast)})
             if forecast.unavoidable > card * (1 + FORECAST_TOLERANCE):
                 advice = "--dry_run lists flags that save memory."
@@ -111,6 +111,8 @@ def require_room(main: Callable[[Any], None], options: ImageOptions, card: int) 
                 )
             if forecast.peak > room_on(card):
                 warn(f"That may not fit the GPU's {_in_gb(card)}. --dry_run lists flags that save memory.")
+    except RefusedInRehearsal:
+        return  # to be checked once the input is mended
     except NoForecast as failure:
         say(f"The run starts without a forecast: {failure}.")
     with contextlib.suppress(OSError):
