@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "diffusion": {"core", "diffusion"},
     "parler": {"core", "parler"},
     "api": {"core", "diffusion", "parler"},
-    "compat": {"core", "diffusion", "parler"},
+    "compat": {"core", "diffusion", "parler", "compat"},
     "examples": {"api"},
 }
 # Within a layer, a folder or module imports only those after it. Any that is not listed comes last.

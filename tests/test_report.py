@@ -70,7 +70,7 @@ def test_a_browser_shows_runs_side_by_side_and_text_as_text(train, pictures, tmp
     titles = ["eval_loss", "Training loss", "Learning rate", "Gradient norm"]
     assert page.locator(".charts figcaption").all_inner_texts() == titles
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (4 + 2 * 2)
-    assert page.locator(".best figcaption").all_inner_texts() == [f"Step {best}: the best", "Step 5: the best"]
+    assert page.locator(".best figcaption").all_inner_texts() == [f"Step {best}, best", "Step 5, best"]
     page.wait_for_function("() => document.querySelector('audio').duration == 0.5")
     assert page.locator(".prompt").all_inner_texts() == [MARKUP, MARKUP]
     differing = dict(row.split("\t", 1) for row in page.locator("#differing tbody tr").all_inner_texts())

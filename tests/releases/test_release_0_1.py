@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import runpy
 import shutil
 
@@ -11,6 +12,8 @@ import torch
 from safetensors.torch import load_file
 
 from scripts import standalone
+from steadytrain.compat.options import LATER_FIELDS
+from steadytrain.core.cli.options import option_types
 from tests.releases.runs import RELEASE, RUNS, arguments, run_file, write_inputs
 from tests.releases.signatures import require_compatible
 from tests.support.speech import edit_json, tiny_parler
@@ -55,6 +58,40 @@ def test_a_released_script_trains_and_resumes(script, inputs, tmp_path):
         run_file(continuing, arguments(script, inputs, name, resume_from_checkpoint="latest"))
         assert list(metrics(name)) == [3, 4]
         torch.testing.assert_close(results(name), results(whole), rtol=0, atol=0)
+
+
+OWN_FLAGS = """
+    clip_skip: int = 0
+    optimizer: str = "lion"
+    max_timestep: int = 10
+    caption_prefix: str = "sks"
+    keep_best: int = 3
+"""
+
+
+def test_a_scripts_own_flags_stay_its_own_where_the_library_now_has_them(inputs, tmp_path, monkeypatch, capfd):
+    script = "train_text_to_image_lora"
+    text = (RELEASE / f"{script}.py").read_text()
+    text = text.replace("\n    output_dir: str", OWN_FLAGS + "    output_dir: str")
+    text = text.replace("    with Run(", "    print('own', options.clip_skip, options.optimizer)\n    with Run(")
+    (edited := tmp_path / "edited.py").write_text(text)
+    monkeypatch.setattr("sys.argv", [str(edited), *arguments(script, inputs, tmp_path, optimizer="sgd")])
+
+    runpy.run_path(str(edited), run_name="__main__")
+
+    assert "own 0 sgd" in capfd.readouterr().out
+    assert_the_recorded_losses(script, tmp_path)
+    assert json.loads((tmp_path / "options.json").read_text())["max_timestep"] == 10
+    assert not (tmp_path / "best").exists()
+
+
+def test_every_field_that_a_released_class_has_gained_is_listed():
+    homes = {name: module for module in NAMES if module.endswith("options") for name in NAMES[module]}
+    for name in LATER_FIELDS:
+        released = getattr(importlib.import_module(homes[name]), name)
+        listed = {field for base in released.__mro__ for field in LATER_FIELDS.get(base.__name__, "").split()}
+        recorded = json.dumps(NAMES[homes[name]][name])
+        assert listed == {field for field in option_types(released) if not re.search(rf"\b{field}\b", recorded)}
 
 
 @pytest.mark.parametrize("script", TODAYS)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 import torch
 from accelerate import Accelerator
 
+from steadytrain.compat.options import leave_own_fields_to_script
 from steadytrain.core.cli.run_options import MachineOptions, RunOptions
 from steadytrain.core.console import warn
 from steadytrain.core.engine.accelerator import take_over_compiling
@@ -17,6 +18,10 @@ from steadytrain.core.models.transforms import compile_models
 
 class RunWithOpenOptions(Run):
     """A 0.1 script may change its options while it runs, and do what is now refused but could work then."""
+
+    def __init__(self, options: RunOptions) -> None:
+        leave_own_fields_to_script(type(options))
+        super().__init__(options)
 
     @functools.cached_property
     def _doubt(self) -> Callable[[str], None]:
