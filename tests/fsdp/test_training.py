@@ -81,11 +81,11 @@ def demand_shards(patch):
             assert original.untyped_storage().nbytes() == rows * shard.numel() // len(shard) * shard.element_size()
 
     patch.setattr(FsdpEngine, "__init__", checked)
-    print_the_bytes_of_all_tensors(patch)
 
 
-def print_the_bytes_of_all_tensors(patch):
-    """Count them after the first optimizer step, while the gradients are still there."""
+def count_bytes(patch):
+    """Print the size of all tensors in the process after the first step, while its gradients are still there."""
+    demand_shards(patch)
     clear = Engine.clear_gradients
 
     def counting(engine):
@@ -120,14 +120,13 @@ def test_whole_models_and_adapters_match_one_process_survive_a_kill_and_move_to_
         return {"resume_from_checkpoint": tmp_path / f"{trainer}-{name}" / "checkpoint-2"}
 
     trainers = ("full", "controlnet", "lora")
-    unbroken = {
-        trainer: run(trainer, "fsdp", FSDP if trainer == "lora" else FEW_BLOCKS, demand_shards) for trainer in trainers
-    }
+    unbroken = {trainer: run(trainer, "fsdp", prelude=demand_shards) for trainer in trainers}
+    unbroken["full"] = unbroken["full"]._replace(prelude=count_bytes)
     killed = run("full", "killed", resume_from_checkpoint="latest")
     first = play(**unbroken, killed=killed._replace(prelude=die_before_the_fourth_update), ends_with=-9)
     second = play(
         killed=killed,
-        ddp=run("full", "ddp", {}, print_the_bytes_of_all_tensors),
+        ddp=run("full", "ddp", {}),
         to_ddp=run("full", "to-ddp", {}, **since("full", "fsdp")),
         from_ddp=run("full", "from-ddp", **since("full", "ddp")),
         **{trainer: run(trainer, "resumed", **since(trainer, "fsdp")) for trainer in trainers[1:]},
@@ -136,10 +135,9 @@ def test_whole_models_and_adapters_match_one_process_survive_a_kill_and_move_to_
     assert_success(first | second)
     assert ", FSDP2" in first["full"][1]
     assert ", DDP" in second["to_ddp"][1]
-    sharded, unsharded = (re.findall(r"Tensors hold (\d+)", output) for _, output in (first["full"], second["ddp"]))
+    _, second_rank = re.findall(r"Tensors hold (\d+)", first["full"][1])  # the first has the VAE too, for samples
     size = sum(item.nbytes for item in trained_weights(tmp_path / "full-fsdp").values())
-    for ours, usual in zip(sharded, unsharded, strict=True):  # weights, gradients, two moments and the EMA are halved
-        assert int(usual) - int(ours) > 0.49 * 5 * size
+    assert int(second_rank) / (5 * size) == pytest.approx(0.5, abs=0.01)  # weights, gradients, two moments and the EMA
     assert "of the ControlNetModel, UNet2DConditionModel over 2 devices" in first["controlnet"][1]
     assert (tmp_path / "full-fsdp/samples/step-000002.png").exists()
     for trainer in trainers:
@@ -212,3 +210,25 @@ def test_settings_precisions_and_additions_on_three_ranks_whose_rows_are_uneven(
         assert_same_run(tmp_path / name, alone(plan[name], 3), tolerance)
         tensors = [item for file in stored(tmp_path / name).values() for item in file.values()]
         assert {item.dtype for item in tensors} == {torch.float32}
+
+
+def demand_that_the_painter_is_gone(patch):
+    create = FsdpEngine.__init__
+
+    def checked(*arguments):
+        assert not [item for item in gc.get_objects() if type(item) is DTensor]
+        create(*arguments)
+
+    patch.setattr(FsdpEngine, "__init__", checked)
+    patch.setattr("steadytrain.diffusion.generation.class_images.CLASS_IMAGE_STEPS", 2)
+
+
+@pytest.mark.slow
+def test_the_shards_that_made_the_class_images_are_freed_before_training(play, scenario, tmp_path):
+    prior = {"with_prior_preservation": True, "class_prompt": "a thing", "num_class_images": 1}
+    prior |= {"class_data_dir": tmp_path / "class", "max_train_steps": 1, "eval_steps": None}
+
+    outcomes = play(prior=scenario("sd3", "prior", FSDP, demand_that_the_painter_is_gone, **prior))
+
+    assert_success(outcomes)
+    assert outcomes["prior"][1].count("FSDP2 has sharded") == 2

@@ -176,7 +176,7 @@ class ShardedModels:
         self._units.append(unit)
         self._classes.append(type(unit))
         self._seats += seats
-        unit.register_forward_hook(_copy_views)
+        unit.register_forward_hook(torch.compiler.disable(_copy_views))
         fully_shard(unit, mesh=mesh, reshard_after_forward=self._config.reshard_after_forward, ignored_params=kept)
         self._closing_hooks.append(next(reversed(unit._forward_hooks)))
 
