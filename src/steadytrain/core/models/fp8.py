@@ -23,7 +23,8 @@ class Fp8Linear(nn.Linear):
         super().__init__(weight.shape[1], len(weight), bias=False, device="meta")
         largest = weight.abs().amax(dim=1, keepdim=True).float()
         scale = (largest / torch.finfo(FP8).max).clamp(min=SMALLEST_FP8_SCALE).log2().ceil().exp2().to(weight.dtype)
-        self.weight, self.bias = nn.Parameter((weight / scale).to(FP8).view(torch.uint8), requires_grad=False), bias
+        self.weight = nn.Parameter((weight / scale).to(FP8).view(torch.uint8), requires_grad=False)
+        self.register_parameter("bias", bias)
         self.register_buffer("scale", scale)
 
     def forward(self, inputs: Tensor) -> Tensor:
