@@ -15,6 +15,7 @@ from steadytrain.core.checkpoints.names import (
     LAST_STATE_NAME,
     MANIFEST_NAME,
     OPTIONS_FILE,
+    WEIGHTS_OF_STEP,
     numbered_folders,
 )
 from steadytrain.core.errors import InputError
@@ -60,7 +61,9 @@ def read_run(path: str) -> RecordedRun:
 
     weights = {step: state.name for step, state in numbered_folders(folder, CHECKPOINT_NAME, LAST_STATE_NAME)}
     result, best = _read_object(folder / MANIFEST_NAME), _read_object(folder / BEST_FOLDER / MANIFEST_NAME)
-    weights |= {manifest["step"]: name for name, manifest in (("", result), (BEST_FOLDER, best)) if "step" in manifest}
+    for name, manifest in (("", result), (BEST_FOLDER, best)):
+        if "step" in manifest:
+            weights[manifest["options"].get(WEIGHTS_OF_STEP, manifest["step"])] = name
     newest = _read_object(folder / weights[max(weights)] / MANIFEST_NAME) if weights else {}
     evaluations = Evaluations.from_records(newest.get("options", {}))
     for step, loss in curves.get("eval_loss", {}).items():

@@ -29,14 +29,13 @@ from steadytrain.core.checkpoints.names import (
     OPTIONS_FILE,
     SAMPLES_NAME,
     STEP_EXPORT_NAME,
+    WEIGHTS_OF_STEP,
     numbered_folders,
 )
 from steadytrain.core.console import first_few, say, warn
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import file_lock, flush_to_disk, remove_tree, write_atomically
 from steadytrain.core.stages import is_out_of_memory
-
-WEIGHTS_OF_STEP = "weights_of_step"  # in the manifest of a result that holds the best weights and not the last
 
 
 class OutputFolder:

@@ -13,6 +13,7 @@ BEST_FOLDER = "best"
 EARLIER_RUNS = "earlier-runs"
 MANIFEST_NAME = "steadytrain.json"
 OPTIONS_FILE = "options.json"
+WEIGHTS_OF_STEP = "weights_of_step"  # in the manifest of a result that holds the best weights and not the last
 
 
 def numbered_folders(folder: Path, *names: re.Pattern[str]) -> list[tuple[int, Path]]:

@@ -8,7 +8,7 @@ from typing import Any
 import soundfile
 import torch
 
-from steadytrain.core.checkpoints.folder import WEIGHTS_OF_STEP
+from steadytrain.core.checkpoints.names import WEIGHTS_OF_STEP
 from steadytrain.core.console import warn, with_progress
 from steadytrain.core.loop.losses import LossFunction
 from steadytrain.core.loop.run import Run
