@@ -286,3 +286,11 @@ def test_a_model_on_the_hub_is_forecast_without_its_weights(forecast, hub, model
     assert forecast("full", pretrained_model_name_or_path="me/base").peak
     assert any(path.endswith("unet/config.json") for path in hub.requests)
     assert not [path for path in hub.requests if path.endswith(".safetensors")]
+
+
+def test_stored_buffers_take_the_precision_of_the_weights(forecast, models):
+    stored = load_file(models["sd3"] / "transformer/diffusion_pytorch_model.safetensors")
+
+    frozen = forecast("sd3", mixed_precision="bf16", center_crop=True).step.frozen
+
+    assert 0 <= frozen - 2 * sum(tensor.numel() for tensor in stored.values()) < stored["pos_embed.pos_embed"].numel()

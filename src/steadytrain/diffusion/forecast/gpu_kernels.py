@@ -56,7 +56,8 @@ def _autocast_call(name: str, *args: Any, **kwargs: Any) -> Any:
         return value.to(dtype) if is_eligible and value.dtype != torch.float64 else value
 
     packet, _, overload = name.partition(".")
-    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)):
+    own_key = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(own_key)):
         return getattr(getattr(torch.ops.aten, packet), overload or "default")(*map(cast, args), **kwargs)
 
 

@@ -46,10 +46,11 @@ def _build_from_config(
         is_transformers = issubclass(kind, transformers.PreTrainedModel)
         model = kind(kind.config_class.from_dict(config)) if is_transformers else kind.from_config(config)
     sensitive = set(model._keep_in_fp32_modules or ()) if dtype == torch.float16 or not is_transformers else set()
-    for name, parameter in model.named_parameters():
-        if parameter.dtype != (wanted := torch.float32 if sensitive & set(name.split(".")) else dtype):
-            parameter.data = parameter.data.to(wanted)
-        forget_values(parameter)
+    for name, tensor in model.state_dict(keep_vars=True).items():  # stored buffers too, such as a table of positions
+        wanted = torch.float32 if sensitive & set(name.split(".")) else dtype
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(wanted)
+            forget_values(tensor)
     model._loaded_frozen = True
     return model.requires_grad_(False).eval()
 
