@@ -37,6 +37,7 @@ def training_commands(page):
                 yield trainer, words[:place], words[place + 1 :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if any(training_commands(page))], ids=lambda page: page.name)
 def test_the_training_commands_run(page, models, pictures, pairs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -88,6 +88,7 @@ urllib.request.urlopen(url, b"loss").read()
     assert (hub.uploads, hub.tokens) == ({}, set())  # it notes a token, if only an empty one, for every POST
 
 
+@pytest.mark.slow
 def test_trackers_are_off(check_text, tmp_path):
     script = """
 import wandb
@@ -134,6 +135,7 @@ def change_files_at_random(folder, seed, scratch=None):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_the_overlay_behaves_as_the_file_system_does(tmp_path, seed):
     for name in ("a/a/a", "a/a/b", "a/b", "b/c", "c"):

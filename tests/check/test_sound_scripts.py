@@ -139,6 +139,7 @@ def test_a_plain_script(check_text, name):
     assert "nonfinite" in report.passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["no", "fp16", "bf16"])
 def test_an_accelerate_script_with_the_suggested_fix_passes_every_check(check_text, precision):
     script = """

@@ -122,6 +122,7 @@ def test_layers_on_a_gpu_are_left_alone(device):
     assert (type(converted(nn.Linear(256, 256, device=device))) is nn.Linear) == (device == "cuda")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["lora", "full", "sd3"])
 def test_a_run_learns_the_same_and_resumes_exactly(train, products, monkeypatch, trainer):
     # A large epsilon keeps Adam from blowing up the rounding of gradients that are next to zero.

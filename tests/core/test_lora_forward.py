@@ -154,6 +154,7 @@ def test_half_precision_gives_float32_gradients_whether_or_not_blocks_are_recomp
     assert_near(output_and_gradients(ours, USES["recomputed"], dtype), found, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["lora", "sd3"])
 def test_a_layer_costs_a_run_seven_operators_and_no_cast(train, monkeypatch, trainer):
     passes, layers, backward = [], [], Run.backward

@@ -39,6 +39,7 @@ def survives_a_kill_before_file_operation(folder, number):
     return os.waitpid(child, 0)[1] == 0
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_moment_leaves_only_whole_checkpoints_and_at_least_one(tmp_path):
     states = set()
     for number in itertools.count():

@@ -65,6 +65,7 @@ def watch_reads(monkeypatch):
     return names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 @pytest.mark.parametrize(
     ("name", "states", "depth"), [("flux2_klein", [9, 18, 27], 27), ("z_image", [-2], 2), ("qwen_image", [-1], 2)]

@@ -59,6 +59,7 @@ def test_values_beyond_fp16_are_refused(tmp_path, capsys):
     assert "too large for fp16" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_each_checkpoints_export_outlives_it_and_no_later_run_overwrites_it(train, tmp_path):
     run = {"export_kohya": True, "checkpointing_steps": 1, "checkpoints_total_limit": 1}
     output = train(keep_best=True, eval_steps=1, **run)

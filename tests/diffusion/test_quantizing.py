@@ -63,6 +63,14 @@ def test_four_bits_in_pieces_are_those_of_bitsandbytes(monkeypatch, settings):
     torch.testing.assert_close(ours.quant_state.as_dict(packed=True), state.as_dict(packed=True), rtol=0, atol=0)
 
 
+def test_a_four_bit_layer_answers_in_the_autocast_type_as_a_plain_one_does(device):
+    pytest.importorskip("bitsandbytes")
+    plain = torch.nn.Linear(64, 64, dtype=torch.bfloat16)
+    layer = transforms._quantized_linear(plain, Quantization("nf4"), torch.device(device))
+    with torch.autocast(device, torch.bfloat16):
+        assert layer(torch.ones(2, 64, device=device)).dtype == torch.bfloat16
+
+
 def test_pickled_weights_are_quantized_too(models, tmp_path):
     diffusers.DiffusionPipeline.from_pretrained(models["flux"]).save_pretrained(tmp_path, safe_serialization=False)
     ours, theirs = (Flux1.from_pretrained(base).load_denoiser(quantize="fp8") for base in (tmp_path, models["flux"]))

@@ -56,6 +56,7 @@ EDITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edit_neither_uses_nor_spoils_the_entries_of_the_unedited_script(edit, run, tmp_path, name):
     edited, plain = edit(EDITS[name], released=True), edit("", released=True)
@@ -69,6 +70,7 @@ def test_an_edit_neither_uses_nor_spoils_the_entries_of_the_unedited_script(edit
     assert_identical(edited_after, edited_cold)
 
 
+@pytest.mark.slow
 def test_an_edit_of_the_loss_and_other_flags_keep_the_cache(edit, run, tmp_path, monkeypatch):
     edited, flat = edit(" errors = ...\n+errors = errors * 2"), tmp_path / "flat.py"
     flat.write_text(standalone.Flattener(script_path("lora")).text())

@@ -15,6 +15,7 @@ BOTH = pytest.mark.parametrize("released", [False, True], ids=["today", "0.1"])
 ANY_DRAW = "(torch.rand(()).item() + np.random.rand() + random.random())"
 
 
+@pytest.mark.slow
 @BOTH
 def test_the_global_generators_follow_the_seed(device, edit, run, run_and_resume, released):
     script = edit(

@@ -213,6 +213,7 @@ def test_a_large_photo_is_decoded_once_and_its_crops_stay_the_same(train, tmp_pa
     assert len(decoded) == 2 + 6
 
 
+@pytest.mark.slow
 def test_two_runs_share_a_cache(start, flags, train, tmp_path):
     jobs = [start("lora", flags(name=name, **THREE_EPOCHS)) for name in "ab"]
     reference = train(cache_dir=tmp_path / "own", **THREE_EPOCHS)

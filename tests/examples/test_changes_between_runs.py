@@ -45,6 +45,7 @@ def as_written_by_0_1(folder):
     (folder / "steadytrain.json").write_text(json.dumps(manifest))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["remove a shown one", "remove a coming one", "add one"])
 def test_the_rest_of_the_epoch_trains_on_changed_data(train, tmp_path, monkeypatch, change):
     folder, passes = with_caption_files(tmp_path / "data", 8), watch_passes(monkeypatch)

@@ -113,6 +113,7 @@ def test_the_latents_are_those_that_the_stock_pipeline_decodes(models, pictures,
     assert model.space.is_sampled == (trainer in ("flux", "qwen_image"))
 
 
+@pytest.mark.slow
 @each_flow
 def test_the_shift_is_the_schedulers_a_number_or_that_of_sampling(train, models, monkeypatch, trainer):
     seen, stock = watch_predictions(monkeypatch), stock_pipeline(models, trainer)

@@ -116,6 +116,7 @@ def test_a_tracker_that_fails_does_not_cost_the_run(train, monkeypatch, capsys):
     assert capsys.readouterr().err.count("tensorboard failed") == 1
 
 
+@pytest.mark.slow
 def test_wandb_gets_the_run_and_nothing_gets_the_token(flags, hub, tmp_path, monkeypatch):
     for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path))

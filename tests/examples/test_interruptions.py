@@ -29,6 +29,7 @@ def assert_continues_to_the_unbroken_result(train, output):
     assert list(metrics(output)) == list(range(1, end + 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
 def test_a_signal_to_the_run_and_its_workers_saves_the_last_step(start, flags, train, tmp_path, number):
     output = tmp_path / "out"

@@ -128,6 +128,7 @@ def test_two_ranks_can_share_one_device(device, start, flags, train, tmp_path):
     assert_alike(tmp_path / "out", train(name="alone", adam_epsilon=1e-5))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_two_ranks_resumes_on_one(device, flags, train, tmp_path):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("torchrun needs two GPUs")

@@ -48,6 +48,7 @@ def test_an_image_run_trains_validates_and_resumes(train, monkeypatch, tmp_path,
     assert_alike(unbroken, resumed, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "features"),
     [

@@ -155,14 +155,17 @@ class Adapters(Weights):
     def parameters_of(self, role: str) -> list[torch.nn.Parameter]:
         return [parameter for parameter in self.models[role].parameters() if parameter.requires_grad]
 
-    def require_roles(self, roles: Collection[str]) -> None:
-        """Check that the run trains all that the adapter holds, and on a resume that it holds all the run trains."""
+    def require_roles(
+        self, roles: Collection[str], text_encoders: Collection[str] = ("text_encoder", "text_encoder_2")
+    ) -> None:
+        """Check that the run trains all that the adapter holds, and on a resume that it holds all the run trains.
+
+        `text_encoders` are those that `--train_text_encoder` would add.
+        """
         if self.start is None:
             return
         if untrained := [role for role in self.start.roles if role not in roles]:
-            can_add = set(untrained) <= {"text_encoder", "text_encoder_2"} and not getattr(
-                self.options, "train_text_encoder", True
-            )
+            can_add = set(untrained) <= set(text_encoders) and not getattr(self.options, "train_text_encoder", True)
             remedy = "Add --train_text_encoder." if can_add else "Is it from another trainer?"
             raise InputError(f"{self.start.path} adapts {first_few(untrained)}, which this run does not. {remedy}")
         absent = [role for role in roles if role not in self.start.roles and role not in self.fresh_roles]

@@ -74,8 +74,15 @@ def _quantized_linear(dense: Any, settings: Quantization, device: torch.device) 
         layer.weight = layers.Params4bit(weight, **form, module=layer)
         # On such a CPU, the first evaluation would repack the weight for good, for a kernel that passes no gradient.
         layer.support_avx512bf16_for_cpu = False
+        layer.register_forward_pre_hook(_autocast_input)
     layer.bias = dense.bias
     return layer.to(device)
+
+
+def _autocast_input(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    """A 4-bit layer answers in its input's type. After a norm, which CUDA's autocast runs in float32, that is wide."""
+    kind = inputs[0].device.type
+    return (inputs[0].to(torch.get_autocast_dtype(kind)),) if torch.is_autocast_enabled(kind) else inputs
 
 
 def _four_bits_in_pieces(functional: Any, weight: torch.Tensor, settings: Quantization) -> tuple[torch.Tensor, Any]:

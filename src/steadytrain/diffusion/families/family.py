@@ -200,7 +200,7 @@ class Family(ABC):
             export_each_checkpoint(run, self)
         adapters = Adapters(self.options, run.seed, run.resumed, partial(in_diffusers_names, self))
         self.review_adapters(run, adapters)
-        adapters.require_roles([self.denoiser_role, *self.adapted_encoders])
+        adapters.require_roles([self.denoiser_role, *self.adapted_encoders], self.clip_roles)
         self.adapted_blocks()
         role = self.denoiser_role
         adapters.check_fit(role, lambda: self.pipeline.on_meta(role), split_commas(adapters.options.lora_layers))
