@@ -119,6 +119,7 @@ class Rehearsal:
 
     @contextlib.contextmanager
     def stand_ins(self) -> Iterator[None]:
+        stand_in: Any
         with contextlib.ExitStack() as stack:
             for owner, name, stand_in in [
                 (Accelerator, "__init__", self._start_accelerator),
