@@ -75,7 +75,8 @@ def print_forecast(main: Callable[[Any], None], options: ImageOptions) -> None:
         with rehearsals(main, options) as forecaster:
             print_table({"Memory": describe_forecast(forecaster.given())})
             if left_out := left_out_of_forecast(options):
-                print_table({"": f"This leaves out what {' and '.join(left_out)} would save."})
+                features = " and ".join(left_out)
+                print_table({"": f"This leaves out what {features} would save. The flags below are for a run without."})
             for size in CARD_SIZES:
                 print_table({f"{size:>4} GB": _card_row(forecaster.least_costly(room_on(size * 2**30)), options)})
     except NoForecast as failure:
