@@ -34,6 +34,7 @@ def command(check, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_findings_give_exit_code_1_and_are_printed_and_stored(tmp_path):
     done = subprocess.run([*CHECK, "--json", tmp_path / "report.json", FAULTY], capture_output=True, text=True)
 

@@ -194,6 +194,7 @@ def test_an_absent_split_is_refused(tmp_path):
 NAMES = st.from_regex(r"([xy] \[é\]/){0,2}[ab0][ab0 (.]{0,3}\.wav", fullmatch=True)
 
 
+@pytest.mark.slow
 @given(st.dictionaries(NAMES, st.sampled_from(["paired", "missing", "unlisted"]), max_size=8), st.randoms())
 def test_every_file_and_row_is_accounted_for_in_any_row_order(fates, random):
     def named(*wanted):

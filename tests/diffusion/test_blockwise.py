@@ -124,6 +124,7 @@ def test_texts_hold_one_state_each_and_share_the_position_bias(shards, monkeypat
     assert sorted(size for item in storages if (size := item.nbytes() // 4) > 1) == [4 * 9 * 9] + [9 * 256] * 4
 
 
+@pytest.mark.slow
 def test_rounds_and_pickled_weights_change_nothing(train, models, tmp_path, monkeypatch):
     reference = train("sd3", "reference", caption_column="text")
     base = shutil.copytree(models["sd3"], tmp_path / "base")

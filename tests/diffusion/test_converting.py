@@ -33,6 +33,7 @@ def test_the_model_is_the_one_that_diffusers_loads(models, tmp_path, monkeypatch
     assert torch.get_default_dtype() == torch.float32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "mapped"), [("bf16", 0), ("no", 1)])
 def test_a_run_maps_the_denoisers_file_only_if_it_can_use_it_as_it_lies(train, monkeypatch, precision, mapped):
     loads = count_calls(monkeypatch, diffusers.UNet2DConditionModel, "from_pretrained")

@@ -65,6 +65,7 @@ def test_every_weight_arrives(tmp_path, build, open_clip):
     assert loaded.tokenizer("a cat") == release.pipeline.tokenizer("a cat")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "build"), [("lora", sd_pipeline), ("full", sd_pipeline), ("sdxl", sdxl_pipeline), ("sd3", sd3_pipeline)]
 )
@@ -100,6 +101,7 @@ def test_a_v_prediction_mark_reaches_the_scheduler(release):
     assert (scheduler.config.prediction_type, scheduler.config.rescale_betas_zero_snr) == ("v_prediction", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "header", "predicts"),
     [

@@ -87,6 +87,7 @@ def test_eval_loss_is_constant_without_training(device, edit, run, released):
     assert len(set(losses.values())) == 1
 
 
+@pytest.mark.slow
 @BOTH
 def test_plain_numbers_and_keys_of_only_some_batches_are_logged(device, edit, run, released):
     script = edit(

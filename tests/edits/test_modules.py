@@ -28,6 +28,7 @@ def lora_edit(edit, released, before_prepare, optimized=None, rest=USES_HEAD):
     return edit("-run.prepare(...\n" + "".join(f"+{line}\n" for line in lines) + rest, released=released)
 
 
+@pytest.mark.slow
 @BOTH
 def test_a_head_and_an_unfrozen_layer_beside_an_adapter(device, edit, run_and_resume, run, models, released):
     changes = ['adapters.models["head"] = head', 'adapters.models["unet"].conv_norm_out.requires_grad_(True)']

@@ -123,6 +123,7 @@ def test_the_flag_and_the_command_export_the_same_kohya_file(train, tmp_path):
     torch.testing.assert_close(exported, load_file(tmp_path / "exported.safetensors"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "bits"), [("lora", "nf4"), ("lora", "int8"), ("sdxl", "int8"), ("sd3", "nf4"), ("sd3", "fp8")]
 )

@@ -64,6 +64,7 @@ def test_a_run_stops_and_keeps_its_best_however_it_is_resumed(curved, capsys, tm
     assert [best_step(path.parent) for path in whole.glob("earlier-runs/*/best")] == [9]
 
 
+@pytest.mark.slow
 def test_pruning_spares_the_best_and_the_last_line_says_where_it_is(curved, capsys):
     pruned = STEPS | {"max_train_steps": 5, "checkpoints_total_limit": 1}
     output = curved(**pruned, keep_best=True)
@@ -88,6 +89,7 @@ def test_the_best_of_a_whole_model_is_a_pipeline_with_the_ema(train, pictures):
     )
 
 
+@pytest.mark.slow
 def test_losses_on_other_held_out_data_are_not_compared(curved, pictures, tmp_path, capsys):
     held_out = shutil.copytree(pictures, tmp_path / "held-out")
     output = curved(**WATCHED | {"max_train_steps": 7}, eval_data_dir=held_out, checkpoints_total_limit=1)

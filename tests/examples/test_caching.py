@@ -61,6 +61,7 @@ def test_a_crop_that_will_not_recur_is_not_stored_unless_cache_latents_fixes_it(
     assert "trades variety for speed" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_edited_images_and_models_never_meet_old_entries(train, models, pictures, tmp_path):
     folder, base = shutil.copytree(pictures, tmp_path / "data"), shutil.copytree(models["lora"], tmp_path / "base")
     run = {"train_data_dir": folder, "pretrained_model_name_or_path": base, "train_batch_size": 5, "center_crop": True}

@@ -211,6 +211,7 @@ def test_bad_flags(train, changes, message):
         train("z_image", **changes)
 
 
+@pytest.mark.slow
 def test_missing_class_images_are_generated(train, tmp_path):
     prior = {"with_prior_preservation": True, "class_prompt": "a", "num_class_images": 2, "max_train_steps": 1}
     for trainer in FLOW_TRAINERS:

@@ -268,6 +268,7 @@ def test_a_long_validation_does_not_trip_the_collective_time_limit(start, flags,
     assert (tmp_path / "out" / "samples" / "step-000002.png").exists()
 
 
+@pytest.mark.slow
 def test_class_images_are_shared_among_the_ranks(start, flags, train, tmp_path):
     prior = {"with_prior_preservation": True, "class_prompt": "a thing", "num_class_images": 3, "sample_batch_size": 1}
     start("sd3", flags("sd3", class_data_dir=tmp_path / "two", **prior), ranks=2).succeed()

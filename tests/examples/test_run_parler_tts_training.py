@@ -140,6 +140,7 @@ def test_half_precision_follows_float32_with_the_prompt_in_cross_attention(dtype
     assert {tensor.dtype for tensor in weights_in(tmp_path / "out").values()} == {torch.float32}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [

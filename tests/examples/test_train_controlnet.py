@@ -65,6 +65,7 @@ def test_the_samples_are_the_stock_pipelines_beside_their_hints(device, train, m
     assert np.array_equal(Image.open(output / "samples/step-000002-input-0.png"), Image.open(hints[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["no", "fp16"])
 def test_it_resumes_in_the_middle_of_an_epoch_from_anywhere(device, train, samples, monkeypatch, precision):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
