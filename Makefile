@@ -7,7 +7,7 @@ READY := .venv/.ready
 # DeepSpeed looks for the ninja that it installed.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup demo test test-slow test-oldest test-gpu test-upstream test-python lint standalone
+.PHONY: setup demo test test-slow test-oldest test-gpu test-upstream test-python lint
 
 setup: $(READY)
 
@@ -63,8 +63,3 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-
-standalone: $(READY)
-	for script in examples/*/[!_]*.py; do \
-		$(BIN)/python scripts/standalone.py $$script standalone/$$(basename $$script) || exit 1; \
-	done

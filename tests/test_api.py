@@ -8,7 +8,7 @@ import pytest
 
 from steadytrain.api import InputError, Run, parse_options
 from steadytrain.api.images import SD, open_text_to_image_data
-from tests.releases.signatures import require_compatible
+from tests.support.signatures import require_compatible
 from tests.support.training import ROOT, script_module
 
 RECORDED = json.loads((ROOT / "tests/data/api.json").read_text())
@@ -37,12 +37,6 @@ def test_options_are_read_only_inside_a_run(options):
     with Run(options), pytest.raises(InputError, match=r"sets options\.learning_rate inside"):
         options.learning_rate = 1
     options.learning_rate = 1
-    assert options.learning_rate == 1
-
-
-def test_a_script_of_release_0_1_may_still_change_them(options):
-    with importlib.import_module("steadytrain.core.run").Run(options):
-        options.learning_rate = 1
     assert options.learning_rate == 1
 
 

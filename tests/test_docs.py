@@ -33,7 +33,7 @@ def training_commands(page):
         for trainer in SCRIPTS:
             names = (f"examples/{SCRIPTS[trainer]}.py", "steadytrain.examples." + SCRIPTS[trainer].replace("/", "."))
             place = next((place for place, word in enumerate(words) if word in names), None)
-            if place and words[1] != "scripts/standalone.py":
+            if place:
                 yield trainer, words[:place], words[place + 1 :]
 
 

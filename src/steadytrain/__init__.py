@@ -2,10 +2,8 @@
 
 import sys
 
-from steadytrain.compat import MovedModules
 from steadytrain.core.import_guard import WithoutHubKernel
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
-sys.meta_path.insert(0, MovedModules())
 sys.meta_path.insert(0, WithoutHubKernel)

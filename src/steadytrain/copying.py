@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from steadytrain import __version__
-from steadytrain.compat import MOVED
 from steadytrain.core.errors import InputError
 
 PACKAGE_FOLDER = Path(__file__).parent
@@ -74,24 +73,11 @@ def _imported_by(path: Path) -> Iterator[str]:
 
 
 def _files_of(name: str) -> Iterator[Path]:
-    """List the modules on the way to a dotted name, and those that stand for any of them from release 0.1."""
+    """List the modules on the way to a dotted name."""
     parts = name.split(".")
     for depth in range(len(parts) + 1):
         place = PACKAGE_FOLDER.joinpath(*parts[:depth])
         yield from filter(Path.is_file, (place / "__init__.py", place.with_name(f"{place.name}.py")))
-        homes = MOVED.get(old := ".".join(parts[:depth]), ())
-        is_here = place.with_suffix(".py").is_file() or place.is_dir()
-        if depth >= len(parts) - 1 and not (is_here and _defines(place, parts[depth:])):
-            for home in {homes} if isinstance(homes, str) else set(homes) - {old}:
-                yield from _files_of(f"{home}.__name__")
-
-
-def _defines(place: Path, rest: list[str]) -> bool:
-    """Tell a name that a module still has from one that has moved out of it."""
-    if not rest or rest == ["__name__"] or place.joinpath(*rest).with_suffix(".py").is_file():
-        return True
-    text = (place / "__init__.py" if place.is_dir() else place.with_suffix(".py")).read_text(encoding="utf-8")
-    return any(f"\n{start}{rest[0]}" in text for start in ("", "def ", "class "))
 
 
 def _notices() -> dict[Path, bytes]:

@@ -7,7 +7,6 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel, T5Config, T5EncoderModel
 from transformers.models.t5.modeling_t5 import T5Block
 
-from steadytrain.compat.images import T5ByBlocks
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
 from steadytrain.core.models.cpu_kernels import use_cpu_kernels
@@ -36,7 +35,7 @@ def test_it_gives_the_whole_models_numbers_with_one_block_in_memory(device, shar
     use_cpu_kernels(whole)
     with torch.no_grad():
         expected = [whole(row)[0] for row in tokens.split(1)]
-    by_blocks = T5ByBlocks(CONFIG.to_dict(), shards, dtype, torch.device(device))
+    by_blocks = blockwise.EncoderByBlocks(lambda: T5EncoderModel(CONFIG), shards, dtype, torch.device(device))
     blocks, in_memory, forward = [], [], T5Block.forward
 
     def watched(block, *args, **kwargs):
@@ -49,7 +48,9 @@ def test_it_gives_the_whole_models_numbers_with_one_block_in_memory(device, shar
     assert len(shards) > 1
     assert by_blocks.fits_its_files()
     for _ in range(2):
-        torch.testing.assert_close(by_blocks(tokens), expected, rtol=0, atol=0)
+        torch.testing.assert_close(
+            [states for (states,) in by_blocks.encode(text.final_states, tokens.split(1))], expected, rtol=0, atol=0
+        )
     assert in_memory == [1] * 24
 
 
@@ -115,10 +116,13 @@ def test_only_many_unforeseen_texts_bring_the_model_in_and_then_without_its_unre
 
 
 def test_texts_hold_one_state_each_and_share_the_position_bias(shards, monkeypatch):
-    by_blocks, held = T5ByBlocks(CONFIG.to_dict(), shards, torch.float32, torch.device("cpu")), {}
+    by_blocks, held = (
+        blockwise.EncoderByBlocks(lambda: T5EncoderModel(CONFIG), shards, torch.float32, torch.device("cpu")),
+        {},
+    )
     remember = by_blocks._remember
     monkeypatch.setattr(by_blocks, "_remember", lambda *args: held.update({id(args[1]): args[1]}) or remember(*args))
-    by_blocks(torch.arange(36).view(4, 9))
+    [states for (states,) in by_blocks.encode(text.final_states, torch.arange(36).view(4, 9).split(1))]
 
     storages = {item.untyped_storage() for item in tree_leaves(held) if isinstance(item, torch.Tensor)}
     assert sorted(size for item in storages if (size := item.nbytes() // 4) > 1) == [4 * 9 * 9] + [9 * 256] * 4

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from diffusers import StableDiffusion3Pipeline, StableDiffusionPipeline, StableDiffusionXLPipeline
+from diffusers import StableDiffusion3Pipeline, StableDiffusionPipeline
 from safetensors.torch import save_file
 
-from steadytrain.compat.images import unpack_single_file
+from steadytrain.api.images import SD, SD3, SDXL
 from steadytrain.core.errors import InputError
 from tests.support.image_models import sd3_pipeline, sd_pipeline, sdxl_pipeline
 from tests.support.original_layout import original_tensors
@@ -37,7 +37,9 @@ class Release:
 
     def unpack(self):
         kind = type(self.pipeline)
-        return unpack_single_file(self.file, kind, config=str(self.config), cache_root=self.cache, token=None)
+        return next(item for item in (SD, SDXL, SD3) if item.pipeline_class == kind.__name__).unpack(
+            self.file, str(self.config), self.cache, None
+        )
 
     def load(self, **options):
         return type(self.pipeline).from_pretrained(self.unpack(), **options)
@@ -132,7 +134,7 @@ def test_an_sd2_file_takes_its_configs_from_the_mirror(tmp_path, hub, monkeypatc
     # A tiny model lacks the width by which diffusers knows SD 2.
     monkeypatch.setattr("diffusers.loaders.single_file_utils.infer_diffusers_model_type", lambda tensors: "v2")
 
-    folder = unpack_single_file(release.file, StableDiffusionPipeline, config=None, cache_root=tmp_path, token=None)
+    folder = SD.unpack(release.file, None, tmp_path, None)
 
     assert StableDiffusionPipeline.from_pretrained(folder).scheduler.config.prediction_type == "epsilon"
     assert "does not say what it predicts" not in capsys.readouterr().err
@@ -188,7 +190,7 @@ def test_a_config_of_another_size_is_refused(release):
 
 def test_without_a_config_that_of_the_official_model_is_used(release, monkeypatch, tmp_path):
     def unpack():
-        return unpack_single_file(release.file, StableDiffusionPipeline, config=None, cache_root=tmp_path, token=None)
+        return SD.unpack(release.file, None, tmp_path, None)
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
@@ -224,4 +226,4 @@ def test_a_file_of_another_kind_is_refused_from_its_header(tmp_path, name, key, 
     if key is None:
         os.truncate(tmp_path / name, (tmp_path / name).stat().st_size - 1)
     with pytest.raises(InputError, match=message):
-        unpack_single_file(tmp_path / name, StableDiffusionXLPipeline, config=None, cache_root=tmp_path, token=None)
+        SDXL.unpack(tmp_path / name, None, tmp_path, None)

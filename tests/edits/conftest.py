@@ -6,8 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.releases.runs import RELEASE, run_file
-from tests.support.training import script_path
+from tests.support.training import run_file, script_path
 
 
 def patched(text, diff):
@@ -28,11 +27,11 @@ def patched(text, diff):
 
 @pytest.fixture
 def edit(tmp_path):
-    """Write an edited copy of one of today's scripts, or with `released` of release 0.1's."""
+    """Write an edited copy of a script."""
     numbers = itertools.count()
 
-    def write(diff, trainer="lora", released=False):
-        original = RELEASE / script_path(trainer).name if released else script_path(trainer)
+    def write(diff, trainer="lora"):
+        original = script_path(trainer)
         copy = tmp_path / f"edited_{next(numbers)}.py"
         text = original.read_text().replace("import torch\n", "import random\nimport numpy as np\nimport torch\n", 1)
         copy.write_text(patched(text, textwrap.dedent(diff) if diff.startswith("\n") else diff))

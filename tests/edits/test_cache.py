@@ -6,14 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from diffusers import AutoencoderKL
-from transformers import CLIPTextModel
 
-from scripts import standalone
 from steadytrain.__main__ import main as steadytrain_command
 from steadytrain.core.data.code_identity import code_identity
-from tests.support.training import assert_identical, differ, run_command, script_path
-from tests.support.watching import count_calls
+from tests.support.training import assert_identical, differ, run_command
 
 FIXED = {"center_crop": True, "deterministic": True, "max_train_steps": 4}
 OWN_READER = """
@@ -59,7 +55,7 @@ EDITS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edit_neither_uses_nor_spoils_the_entries_of_the_unedited_script(edit, run, tmp_path, name):
-    edited, plain = edit(EDITS[name], released=True), edit("", released=True)
+    edited, plain = edit(EDITS[name]), edit("")
     first, second = ({"cache_dir": tmp_path / cache, **FIXED} for cache in ("first", "second"))
 
     edited_cold, plain_after = run(edited, "a", **first), run(plain, "b", **first)
@@ -68,22 +64,6 @@ def test_an_edit_neither_uses_nor_spoils_the_entries_of_the_unedited_script(edit
     assert differ(edited_cold, plain_cold)
     assert_identical(plain_after, plain_cold)
     assert_identical(edited_after, edited_cold)
-
-
-@pytest.mark.slow
-def test_an_edit_of_the_loss_and_other_flags_keep_the_cache(edit, run, tmp_path, monkeypatch):
-    edited, flat = edit(" errors = ...\n+errors = errors * 2"), tmp_path / "flat.py"
-    flat.write_text(standalone.Flattener(script_path("lora")).text())
-    for script in (script_path("lora"), flat):
-        run(script, script.stem, center_crop=True, max_train_steps=3)
-    flat.write_text(flat.read_text().replace("errors = squared_error(", "errors = 2 * squared_error("))
-    calls = count_calls(monkeypatch, AutoencoderKL, "encode"), count_calls(monkeypatch, CLIPTextModel, "forward")
-
-    run(edited, "other", center_crop=True, seed=5, rank=2, train_batch_size=1, max_train_samples=3)
-    run(script_path("full"), "full", center_crop=True, gradient_checkpointing=True)
-    run(flat, center_crop=True, seed=5)
-
-    assert list(map(len, calls)) == [0, 0]
 
 
 @pytest.mark.slow

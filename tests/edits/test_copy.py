@@ -3,7 +3,6 @@
 import pytest
 
 from steadytrain.__main__ import main as steadytrain_command
-from tests.releases.runs import RELEASE
 from tests.support.environments import Environment
 from tests.support.training import assert_identical, script_path
 
@@ -45,8 +44,7 @@ def test_an_unknown_script_is_answered_with_the_known_ones(tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("released", [False, True], ids=["today", "0.1"])
-def test_a_copy_from_an_installed_package_trains_without_it(wheel, flags, train, tmp_path, released):
+def test_a_copy_from_an_installed_package_trains_without_it(wheel, flags, train, tmp_path):
     installed, bare, name = (
         Environment(tmp_path / "installed"),
         Environment(tmp_path / "bare"),
@@ -54,7 +52,7 @@ def test_a_copy_from_an_installed_package_trains_without_it(wheel, flags, train,
     )
     installed.install(wheel)
 
-    installed.run(installed.programs / "steadytrain", "copy", RELEASE / name if released else name, tmp_path / "copy")
+    installed.run(installed.programs / "steadytrain", "copy", name, tmp_path / "copy")
     bare.run(bare.python, tmp_path / "copy" / name, *flags(cache_dir=tmp_path / "cache"))
 
     assert "Apache" in (tmp_path / "copy/steadytrain/LICENSE").read_text()

@@ -11,13 +11,11 @@ from steadytrain.core.data.sampler import read_batch
 from tests.edits.conftest import saved_tensors
 from tests.support.training import assert_identical, differ, metrics
 
-BOTH = pytest.mark.parametrize("released", [False, True], ids=["today", "0.1"])
 ANY_DRAW = "(torch.rand(()).item() + np.random.rand() + random.random())"
 
 
 @pytest.mark.slow
-@BOTH
-def test_the_global_generators_follow_the_seed(device, edit, run, run_and_resume, released):
+def test_the_global_generators_follow_the_seed(device, edit, run, run_and_resume):
     script = edit(
         f"""
         -run.prepare(...
@@ -32,7 +30,6 @@ def test_the_global_generators_follow_the_seed(device, edit, run, run_and_resume
          for batch in step:
         +    in_loop = in_step + {ANY_DRAW}
         """,
-        released=released,
     )
 
     cold = run_and_resume(script, gradient_accumulation_steps=2)
@@ -59,14 +56,13 @@ def test_a_sample_is_the_same_in_whatever_batch_it_comes():
     assert len(together.unique()) == together.numel()
 
 
-def test_augmentations_of_a_0_1_script_do_not_depend_on_the_workers(edit, run):
+def test_augmentations_of_a_script_do_not_depend_on_the_workers(edit, run):
     script = edit(
         f"""
          data = ...
         +read = data.training.batch
         +data.training.batch = lambda draws: read(draws)._replace(weights=torch.tensor([{ANY_DRAW} for _ in draws]))
         """,
-        released=True,
     )
 
     assert_identical(run(script), run(script, "workers", dataloader_num_workers=2))
@@ -77,9 +73,8 @@ def test_a_loader_is_refused_with_the_remedy():
         DatasetSamples(torch.utils.data.DataLoader(Augmenting()))
 
 
-@BOTH
-def test_eval_loss_is_constant_without_training(device, edit, run, released):
-    script = edit(f"-noise = ...\n+noise = torch.randn_like(latents) * {ANY_DRAW}", released=released)
+def test_eval_loss_is_constant_without_training(device, edit, run):
+    script = edit(f"-noise = ...\n+noise = torch.randn_like(latents) * {ANY_DRAW}")
 
     losses = metrics(run(script, learning_rate=0, eval_steps=1), "eval_loss")
 
@@ -88,8 +83,7 @@ def test_eval_loss_is_constant_without_training(device, edit, run, released):
 
 
 @pytest.mark.slow
-@BOTH
-def test_plain_numbers_and_keys_of_only_some_batches_are_logged(device, edit, run, released):
+def test_plain_numbers_and_keys_of_only_some_batches_are_logged(device, edit, run):
     script = edit(
         """
          errors = ...
@@ -97,7 +91,6 @@ def test_plain_numbers_and_keys_of_only_some_batches_are_logged(device, edit, ru
         +odd = {"odd": torch.tensor([3.0], device=run.device)} if number % 2 else {}
         +return odd | {"loss": batch.mean(errors), "plain": 0.5, "count": np.int64(number), "absent": None}
         """,
-        released=released,
     )
 
     output = run(script, train_batch_size=1, gradient_accumulation_steps=5, eval_steps=2)
@@ -113,7 +106,6 @@ def test_a_loss_for_each_element_is_averaged_by_row(edit, run):
     assert metrics(run(script)) == pytest.approx(metrics(run(edit(""), "plain")))
 
 
-@BOTH
 @pytest.mark.parametrize(
     ("diff", "message"),
     [
@@ -129,21 +121,6 @@ def test_a_loss_for_each_element_is_averaged_by_row(edit, run):
         (" run.backward(...\n+run.state.engine.optimizer.zero_grad()", "clears the gradients"),
     ],
 )
-def test_a_mistake_in_the_loss_or_the_loop_gets_a_message(edit, run, released, diff, message):
+def test_a_mistake_in_the_loss_or_the_loop_gets_a_message(edit, run, diff, message):
     with pytest.raises(InputError, match=message):
-        run(edit(diff, released=released))
-
-
-def test_the_reader_of_a_0_1_script_still_sees_what_changes_as_it_trains(edit, run):
-    script = edit(
-        """
-         data = ...
-        +read = data.training.batch
-        +data.training.batch = lambda draws: read(draws)._replace(names=[run.step] * len(draws))
-         errors = ...
-        +return {"loss": batch.mean(errors), "read_at": batch.names[0]}
-        """,
-        released=True,
-    )
-
-    assert metrics(run(script, dataloader_num_workers=None), "read_at") == {1: 0, 2: 1}
+        run(edit(diff))

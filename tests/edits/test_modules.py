@@ -8,31 +8,28 @@ from safetensors.torch import load_file
 from steadytrain.api import InputError
 from steadytrain.parler import ParlerTTS
 from tests.edits.conftest import saved_tensors
-from tests.releases.runs import run_file
 from tests.support.processes import deepspeed
 from tests.support.speech import parler_arguments, tiny_parler, write_clips
-from tests.support.training import metrics
+from tests.support.training import metrics, run_file
 
 EXTRA = "extra_weights.safetensors"
 USES_HEAD = """
  prediction = ...
 +prediction = head(prediction)
 """
-BOTH = pytest.mark.parametrize("released", [False, True], ids=["today", "0.1"])
 
 
-def lora_edit(edit, released, before_prepare, optimized=None, rest=USES_HEAD):
+def lora_edit(edit, before_prepare, optimized=None, rest=USES_HEAD):
     """A head that is in use, and whatever the test does with it."""
     lines = ["head = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 1), torch.nn.BatchNorm2d(4))", *before_prepare]
     lines.append(f"run.prepare(adapters, torch.optim.AdamW({optimized or 'adapters.parameters().values()'}))")
-    return edit("-run.prepare(...\n" + "".join(f"+{line}\n" for line in lines) + rest, released=released)
+    return edit("-run.prepare(...\n" + "".join(f"+{line}\n" for line in lines) + rest)
 
 
 @pytest.mark.slow
-@BOTH
-def test_a_head_and_an_unfrozen_layer_beside_an_adapter(device, edit, run_and_resume, run, models, released):
+def test_a_head_and_an_unfrozen_layer_beside_an_adapter(device, edit, run_and_resume, run, models):
     changes = ['adapters.models["head"] = head', 'adapters.models["unet"].conv_norm_out.requires_grad_(True)']
-    script = lora_edit(edit, released, changes)
+    script = lora_edit(edit, changes)
 
     output = run_and_resume(script, mixed_precision="bf16")
 
@@ -43,17 +40,22 @@ def test_a_head_and_an_unfrozen_layer_beside_an_adapter(device, edit, run_and_re
     continued = run(script, init_lora=output, max_train_steps=0)
     torch.testing.assert_close(saved_tensors(continued), saved_tensors(output))
     with pytest.raises(InputError, match=r"this run does not train: head\.0\.bias"):
-        run(edit("", released=released), resume_from_checkpoint=output / "checkpoint-1")
+        run(edit(""), resume_from_checkpoint=output / "checkpoint-1")
 
 
 def test_a_layer_that_is_unfrozen_before_the_adapter_is_attached_stays_so(edit, run):
-    output = run(edit(" unet = ...\n+unet.conv_in.requires_grad_(True)", released=True))
+    output = run(
+        edit("""
+        -model.attach(...
+        +model.load_denoiser().conv_in.requires_grad_(True)
+        +adapters.attach("unet", model.denoiser, model.lora_layers)
+        """)
+    )
 
     assert load_file(output / EXTRA).keys() == {"unet.conv_in.weight", "unet.conv_in.bias"}
 
 
-@BOTH
-def test_a_head_beside_a_whole_unet_is_averaged_with_it(edit, run_and_resume, released):
+def test_a_head_beside_a_whole_unet_is_averaged_with_it(edit, run_and_resume):
     script = edit(
         """
         -run.prepare(...
@@ -63,7 +65,6 @@ def test_a_head_beside_a_whole_unet_is_averaged_with_it(edit, run_and_resume, re
         +noisy = head(noisy)
         """,
         "full",
-        released,
     )
 
     output = run_and_resume(script, use_ema=True)
@@ -73,9 +74,8 @@ def test_a_head_beside_a_whole_unet_is_averaged_with_it(edit, run_and_resume, re
     assert not torch.equal(live["head.weight"], averaged["head.weight"])
 
 
-@BOTH
 @pytest.mark.parametrize("use_lora", [False, True])
-def test_a_parameter_beside_a_speech_model(edit, tmp_path, released, use_lora):
+def test_a_parameter_beside_a_speech_model(edit, tmp_path, use_lora):
     script = edit(
         """
         -run.prepare(...
@@ -87,7 +87,6 @@ def test_a_parameter_beside_a_speech_model(edit, tmp_path, released, use_lora):
         +return output.loss * gain
         """,
         "parler",
-        released,
     )
     usual = {"model_name_or_path": tiny_parler(tmp_path / "model"), "train_dataset_name": write_clips(tmp_path / "in")}
     usual |= {"max_steps": 2, "save_steps": 1, "use_lora": use_lora, "seed": 1}
@@ -102,11 +101,14 @@ def test_a_parameter_beside_a_speech_model(edit, tmp_path, released, use_lora):
     ParlerTTS.from_pretrained(whole)
 
 
-@BOTH
 @pytest.mark.parametrize(
     ("changes", "optimized", "message"),
     [
-        (['adapters.models["head"] = head'], 'adapters.parameters_of("unet")', r"optimizer lacks head\.0\.weight"),
+        (
+            ['adapters.models["head"] = head'],
+            "[p for p in model.denoiser.parameters() if p.requires_grad]",
+            r"optimizer lacks head\.0\.weight",
+        ),
         ([], "[*adapters.parameters().values(), *head.parameters()]", r"optimizer has `head\.0\.bias`"),
         ([], None, r"loss depends on `head\.0\.bias`"),
         (['adapters.models["gain"] = head[0].bias'], None, r"weights\.add\('gain'"),
@@ -114,9 +116,9 @@ def test_a_parameter_beside_a_speech_model(edit, tmp_path, released, use_lora):
     ],
     ids=["not in the optimizer", "only there", "nowhere", "a bare parameter", "a rate that is ignored"],
 )
-def test_what_would_not_be_trained_is_refused_by_name(edit, run, tmp_path, released, changes, optimized, message):
+def test_what_would_not_be_trained_is_refused_by_name(edit, run, tmp_path, changes, optimized, message):
     with pytest.raises(InputError, match=message):
-        run(lora_edit(edit, released, changes, optimized))
+        run(lora_edit(edit, changes, optimized))
     assert not (tmp_path / "out/metrics.jsonl").exists() or not metrics(tmp_path / "out")
 
 
@@ -130,20 +132,17 @@ def test_what_would_not_be_trained_is_refused_by_name(edit, run, tmp_path, relea
     ],
     ids=["second optimizer", "one apart from the loss", "pretrained network", "own backward"],
 )
-def test_what_could_work_in_release_0_1_gets_a_warning_there(edit, run, capsys, changes, rest, message):
+def test_training_beside_the_run_is_refused(edit, run, changes, rest, message):
     with pytest.raises(InputError, match=message):
-        run(lora_edit(edit, False, changes, rest=rest))
-
-    assert len(metrics(run(lora_edit(edit, True, changes, rest=rest), "released"))) == 2
-    assert capsys.readouterr().err.count(message) == 1
+        run(lora_edit(edit, changes, rest=rest))
 
 
 def test_an_optimizer_that_lies_unused_is_no_fault(edit, run):
-    assert len(metrics(run(lora_edit(edit, False, ["earlier = torch.optim.SGD(head.parameters())"], rest="")))) == 2
+    assert len(metrics(run(lora_edit(edit, ["earlier = torch.optim.SGD(head.parameters())"], rest="")))) == 2
 
 
 def test_a_module_that_the_loss_does_not_use_is_named(edit, run, capsys):
-    run(lora_edit(edit, False, ['adapters.add("head", head)'], rest=""))
+    run(lora_edit(edit, ['adapters.add("head", head)'], rest=""))
 
     assert "does not depend on head" in capsys.readouterr().err
 

@@ -1,6 +1,5 @@
 """A run asks the Hub as little as it can, shows what it downloads, and outlasts an outage."""
 
-import ast
 import re
 import shutil
 import sys
@@ -10,11 +9,11 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 from huggingface_hub.utils import enable_progress_bars
 
-from scripts import standalone
 from steadytrain.core.data.library import open_dataset_split
 from steadytrain.core.errors import InputError
 from steadytrain.core.models.pretrained import ModelSource
 from steadytrain.parler import ParlerTTS
+from tests.support.files import imported_modules
 from tests.support.hub import SILENCE
 from tests.support.speech import tiny_parler
 from tests.support.training import FLOW_TRAINERS, ROOT, assert_identical, run_command, script_path
@@ -123,15 +122,12 @@ def test_a_silent_hub_does_not_hold_up_the_start_of_a_run_that_uploads(train, hu
     assert "me/out" in hub.uploads
 
 
-@pytest.mark.parametrize("form", ["script", pytest.param("one file", marks=pytest.mark.slow)])
-def test_a_local_run_contacts_nobody(flags, pictures, tmp_path, monkeypatch, form):
+def test_a_local_run_contacts_nobody(flags, pictures, tmp_path, monkeypatch):
     for name in ("HF_HUB_DISABLE_TELEMETRY", "HF_UPDATE_DOWNLOAD_COUNTS"):
         monkeypatch.delenv(name)
     rows = {"image": [{"bytes": (pictures / "picture-0.png").read_bytes(), "path": None}], "text": ["a picture"]}
     datasets.Dataset.from_dict(rows).cast_column("image", datasets.Image()).to_parquet(tmp_path / "set/train.parquet")
     script = script_path("full")
-    if form == "one file":
-        standalone.main([str(script), str(script := tmp_path / "one.py")])
     arguments = flags("full", train_data_dir=None, dataset_name=tmp_path / "set", use_8bit_adam=True)
 
     assert "gemm_4bit" not in run_command([sys.executable, "-c", WITHOUT_A_NETWORK, script, *arguments]).stdout
@@ -139,7 +135,7 @@ def test_a_local_run_contacts_nobody(flags, pictures, tmp_path, monkeypatch, for
 
 def test_no_script_imports_diffusers_ahead_of_the_guard():
     scripts = ROOT.glob("examples/*/*.py")
-    imported = {item.module for path in scripts for item in standalone.imports_in(ast.parse(path.read_bytes()).body)}
+    imported = {name for path in scripts for name in imported_modules(path)}
     assert not {module for module in imported if module.startswith(("diffusers", "peft", "bitsandbytes"))}
 
 

@@ -15,14 +15,15 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.randomness import Draw
 from steadytrain.diffusion.data.splits import open_captioned_images, split_image_data
 from steadytrain.diffusion.encoders.latents import CachedVAE
-from tests.releases.runs import RELEASE, run_file
 from tests.support.training import (
     DREAMBOOTH_TRAINERS,
     FLOW_TRAINERS,
     as_flags,
     assert_identical,
     metrics,
+    run_file,
     script_module,
+    script_path,
 )
 from tests.support.watching import count_calls, watch_passes
 
@@ -225,7 +226,7 @@ def test_all_of_it_resumes_exactly(train, folder, trainer):
         assert sum(metrics(whole).values()) < sum(metrics(train(trainer, "unmasked", **run)).values())
 
 
-def test_a_mask_that_cannot_act_is_refused(train, flags, folder):
+def test_a_mask_that_cannot_act_is_refused(train, flags, folder, tmp_path):
     root = folder({"a.png": "a"})
     with pytest.raises(InputError, match=r"no image in .* has a mask"):
         train(train_data_dir=root, masked_loss=True)
@@ -233,5 +234,6 @@ def test_a_mask_that_cannot_act_is_refused(train, flags, folder):
     with pytest.raises(InputError, match=r"broken or missing: a\.png"):
         train(train_data_dir=root, masked_loss=True)
     Image.new("L", (24, 16), 9).save(root / "a-masklabel.png")
+    (script := tmp_path / "unmasked.py").write_text(script_path("lora").read_text().replace(", batch.masks)", ")"))
     with pytest.raises(InputError, match="this script's loss uses no mask"):
-        run_file(RELEASE / "train_text_to_image_lora.py", flags(train_data_dir=root, masked_loss=True))
+        run_file(script, flags(train_data_dir=root, masked_loss=True))

@@ -15,9 +15,15 @@ from steadytrain.diffusion.export.finish import image_model_card
 from steadytrain.diffusion.families.sd import SD
 from steadytrain.diffusion.families.sdxl import SDXL
 from steadytrain.diffusion.generation.validation import image_seed
-from tests.releases.runs import RELEASE, run_file
 from tests.support.image_models import BETAS, write_pictures
-from tests.support.training import FLOW_TRAINERS, assert_identical, differ, metrics, script_module, trained_weights
+from tests.support.training import (
+    FLOW_TRAINERS,
+    assert_identical,
+    differ,
+    metrics,
+    script_module,
+    trained_weights,
+)
 from tests.support.watching import watch_passes, watch_predictions, watch_updates
 
 SAMPLES = {"validation_prompt": "a cat", "num_validation_images": 1, "validation_inference_steps": 2}
@@ -214,9 +220,3 @@ def test_impossible_settings_are_refused_before_a_model_loads(train, models, tmp
     ):
         with pytest.raises(InputError, match=message):
             train(trainer, **change)
-
-
-@pytest.mark.parametrize("change", [{"clip_skip": 2}, {"max_token_length": 150}, {"optimizer": "adafactor"}])
-def test_a_script_of_release_0_1_refuses_what_it_would_pass_over(flags, change):
-    with pytest.raises(InputError, match=f"--{next(iter(change))}"):
-        run_file(RELEASE / "train_text_to_image_lora.py", flags(**change))

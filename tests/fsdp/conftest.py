@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from tests.edits.conftest import patched
-from tests.releases.runs import run_file
 from tests.support import scenarios
 from tests.support.scenarios import Scenario
 from tests.support.training import (
+    run_file,
     script_path,
 )
 

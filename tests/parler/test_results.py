@@ -14,8 +14,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.parler import ParlerTTS
 from steadytrain.parler.data.audio import read_recording
 from steadytrain.parler.modeling.pieces import LONGEST_PIECE_BYTES, split_for_speech
-from tests.releases.runs import RELEASE, run_file
-from tests.support.speech import GOLDEN, column_of, parler_arguments, tiny_parler, train_parler, write_clips
+from tests.support.speech import GOLDEN, column_of, tiny_parler, train_parler, write_clips
 
 ADAPTER = {"use_lora": True, "rank": 2, "lora_alpha": 6, "learning_rate": 0.05, "max_steps": 2, "save_steps": 1}
 
@@ -48,12 +47,6 @@ def test_a_dry_run_writes_what_the_model_would_get_and_trains_nothing(run, tmp_p
     (codes,) = codec.encode([torch.from_numpy(read_recording(rows[0]["clip"], 1).at_rate(codec.sampling_rate))])
     written, _ = soundfile.read(tmp_path / "samples/dry-run" / rows[0]["file_name"])
     assert written == pytest.approx(codec.decode(codes).numpy(), abs=1e-4)
-
-
-@pytest.mark.parametrize(("flag", "value"), [("dry_run", True), ("eval_fraction", 0.3)])
-def test_the_script_of_release_0_1_refuses_flags_that_it_would_miss(run, tmp_path, flag, value):
-    with pytest.raises(InputError, match=f"--{flag}"):
-        run_file(RELEASE / "run_parler_tts_training.py", parler_arguments(**run, output_dir=tmp_path, **{flag: value}))
 
 
 def test_the_best_weights_become_the_result_and_the_run_goes_on_from_the_last(run, tmp_path, capsys):

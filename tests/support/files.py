@@ -1,5 +1,7 @@
 """Tell whether anything in a folder has changed."""
 
+import ast
+
 
 def snapshot(folder):
     """Each entry's content, time and permissions."""
@@ -11,3 +13,10 @@ def snapshot(folder):
         str(path.relative_to(folder)): (content(path), path.lstat().st_mtime_ns, path.lstat().st_mode)
         for path in folder.rglob("*")
     }
+
+
+def imported_modules(path):
+    """What a source file imports, inside its functions too."""
+    nodes = list(ast.walk(ast.parse(path.read_bytes())))
+    plain = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    return plain | {"." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)}

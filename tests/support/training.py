@@ -1,6 +1,6 @@
 """Run the trainers as tests need to: in this process, or through the real launchers."""
 
-import importlib
+import importlib.util
 import json
 import os
 import socket
@@ -59,6 +59,14 @@ def make_cuda_reproducible():
 
 def train_in_process(trainer, arguments):
     run_main(script_module(trainer), arguments)
+
+
+def run_file(path, arguments):
+    """Train in this process with a script that is no part of the package."""
+    spec = importlib.util.spec_from_file_location(f"script_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    run_main(module, arguments)
 
 
 def run_main(module, arguments):

@@ -1,8 +1,6 @@
 """The runs whose losses are recorded, on models and data that no release of a library can change."""
 
-import importlib.util
 import json
-import sys
 import zlib
 
 import numpy as np
@@ -10,9 +8,8 @@ import torch
 
 from tests.support.image_models import sd3_pipeline, sd_pipeline, sdxl_pipeline, write_pictures
 from tests.support.speech import tiny_parler, write_clips
-from tests.support.training import ROOT, as_flags, run_main
+from tests.support.training import as_flags
 
-RELEASE = ROOT / "tests/data/release-0.1"
 IMAGES = {"resolution": 16, "train_batch_size": 2, "max_train_steps": 4, "checkpointing_steps": 2, "eval_steps": 4}
 SAMPLES = {"validation_prompt": "a picture", "num_validation_images": 1, "validation_inference_steps": 2}
 # By script: the base model, and flags that reach as much of it as they can.
@@ -26,7 +23,6 @@ RUNS = {
         | {"train_text_encoder": True, "text_encoder_lr": 1e-3, "lora_blocks": 1, "instance_prompt": "a sks thing"}
         | {"with_prior_preservation": True, "class_prompt": "a thing", "num_class_images": 2},
     ),
-    "train_controlnet_restore": ("sd", {}),
     "run_parler_tts_training": ("parler", {"use_lora": True, "warmup_ratio": 0.3, "do_train": True, "do_eval": True}),
 }
 
@@ -69,10 +65,3 @@ def arguments(script, inputs, output, **changes):
         usual |= {"class_data_dir": output / "class-images"} if base == "sd3" else {}
     common = {"output_dir": output, "learning_rate": 1e-3, "seed": 1, "report_to": "none"}
     return as_flags(usual | common | settings | changes)
-
-
-def run_file(path, words):
-    spec = importlib.util.spec_from_file_location(f"released_{path.stem}", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    run_main(module, words)
