@@ -27,11 +27,11 @@ test-slow: $(READY)
 	$(MAKE) test-oldest
 
 OLDEST_TESTS := \
-	tests/examples/test_adapters.py::test_stock_diffusers_reproduces_the_trained_model \
-	tests/examples/test_adapters.py::test_every_trainable_tensor_gets_a_gradient \
-	tests/examples/test_resume.py::test_workers_validation_and_an_empty_cache_change_nothing \
+	tests/core/test_adapters.py::test_stock_diffusers_reproduces_the_trained_model \
+	tests/core/test_adapters.py::test_every_trainable_tensor_gets_a_gradient \
+	tests/core/test_resume.py::test_workers_validation_and_an_empty_cache_change_nothing \
 	tests/examples/test_run_parler_tts_training.py::test_a_model_comes_from_the_hub_and_the_result_goes_back_whole \
-	tests/examples/test_downloads.py::test_a_cached_run_outlasts_any_fault_of_the_hub \
+	tests/core/test_downloads.py::test_a_cached_run_outlasts_any_fault_of_the_hub \
 	tests/diffusion/test_base_model.py::test_the_demos_model_loads \
 	tests/test_docs.py::test_the_fixes_work_one_by_one_in_a_loop_of_ones_own \
 	tests/core/test_role_hooks.py tests/diffusion/test_safe_vae.py

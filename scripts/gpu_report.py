@@ -27,8 +27,8 @@ ROOT = SCRIPTS.parent
 TEST_PARTS = {
     "failures": ["tests/regressions"],
     "tests": ["tests"],  # those that no other part has
-    "ranks": ["tests/examples/test_many_devices.py", "tests/parler/test_many_ranks.py"],
-    "compiling": ["tests/examples/test_compile.py"],
+    "ranks": ["tests/core/test_many_devices.py", "tests/parler/test_many_ranks.py"],
+    "compiling": ["tests/core/test_compile.py"],
 }
 BENCHMARK_PARTS = [f"{workload}-{variant}" for workload in WORKLOADS for variant in ("plain", "compile", "nf4")]
 MEMORY_PARTS = ["sd-memory", "sd3-memory", "flux-memory"]

@@ -3,7 +3,7 @@
     sudo apt install dataset-fashion-mnist
     python scripts/make_demo_model.py
 
-It takes about 15 minutes on one core and rewrites the model and the photographs in src/steadytrain/demo/assets.
+It takes about 15 minutes on one core and rewrites the model and the photographs that ship with the demo.
 """
 
 import argparse
@@ -23,6 +23,8 @@ from tokenizers.pre_tokenizers import ByteLevel
 from tokenizers.trainers import BpeTrainer
 from tqdm.auto import trange
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+
+from steadytrain.commands.demo.shipped import DEMO_ASSETS
 
 # In the order of Fashion-MNIST's labels.
 CLASS_NAMES = ["a t-shirt", "trousers", "a pullover", "a dress", "a coat"]
@@ -197,7 +199,7 @@ def save_for_transformers_4(pipeline: StableDiffusionPipeline, folder: Path) -> 
 def make_demo_model() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--fashion_mnist_dir", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
-    parser.add_argument("--output_dir", type=Path, default=Path(__file__).parents[1] / "src/steadytrain/demo/assets")
+    parser.add_argument("--output_dir", type=Path, default=DEMO_ASSETS)
     parser.add_argument("--vae_steps", type=int, default=3000)
     parser.add_argument("--unet_steps", type=int, default=5000)
     parser.add_argument("--seed", type=int, default=0)

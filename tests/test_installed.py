@@ -34,7 +34,7 @@ def test_the_wheel_holds_the_package_the_scripts_and_nothing_else(wheel, reposit
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert names == shipped_files(repository)
     assert names >= {f"steadytrain/examples/{script}.py" for script in SCRIPTS.values()}
-    assert any(name.startswith("steadytrain/demo/assets/") and name.endswith(".safetensors") for name in names)
+    assert any(name.startswith("steadytrain/commands/demo/assets/") and name.endswith(".safetensors") for name in names)
 
 
 def test_the_package_and_its_command_are_installed(installed, repository):

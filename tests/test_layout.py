@@ -22,29 +22,29 @@ MAY_IMPORT = {
 }
 # Within a layer, a folder or module imports only those after it. Any that is not listed comes last.
 ORDER = {
-    "core": ["loop", "tracking", "lora", "checkpoints", "engine", "models", "data", "cli"],
+    "core": ["loop", "uploads", "tracking", "lora", "checkpoints", "engine", "models", "data", "options"],
     "diffusion": [
-        "controlnet",
-        "paired",
-        "flow_dreambooth",
-        "dreambooth",
-        "text_to_image",
+        "trainers",
         "forecast",
-        "export",
-        "generation",
+        "finish",
+        "validation",
+        "weights",
+        "kohya.export",
         "families",
+        "kohya.format",
         "objectives",
         "encoders",
         "data",
         "pretrained",
     ],
-    "parler": ["recordings", "training", "data", "cli", "modeling"],
+    "parler": ["recordings", "training", "data", "options", "modeling"],
 }
 
 
 def level_of(module_name):
-    order, folder = ORDER[layer_of(module_name)], [*module_name.split("."), ""][2]
-    return order.index(folder) if folder in order else len(order) if folder else -1
+    order, path = ORDER[layer_of(module_name)], ".".join(module_name.split(".")[2:])
+    places = (place for place, entry in enumerate(order) if f"{path}.".startswith(f"{entry}."))
+    return next(places, len(order)) if path else -1
 
 
 def layer_of(module_name):

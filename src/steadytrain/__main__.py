@@ -8,11 +8,11 @@ from typing import Any
 
 from steadytrain.check.command import run_check
 from steadytrain.check.report import MOST_STEPS, USUAL_STEPS, Request
-from steadytrain.copying import copy_script
+from steadytrain.commands.copy import copy_script
+from steadytrain.commands.result_commands import add_result_commands
+from steadytrain.commands.speech_commands import add_speech_commands
 from steadytrain.core.console import escape_unprintable
 from steadytrain.core.errors import RunError
-from steadytrain.results.commands import add_result_commands
-from steadytrain.speech_commands import add_speech_commands
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -68,7 +68,7 @@ def _add_demo(commands: Any) -> None:
 
 
 def _demo(options: argparse.Namespace) -> None:
-    from steadytrain.demo.run import run_demo
+    from steadytrain.commands.demo.run import run_demo
 
     run_demo(options.output_dir)
 
@@ -80,7 +80,7 @@ def _add_report(commands: Any) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from steadytrain.report.page import write_report
+    from steadytrain.commands.report.page import write_report
 
     print(f"Wrote {write_report(options.runs)}")
 

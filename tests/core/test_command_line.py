@@ -8,12 +8,12 @@ from typing import ClassVar
 
 import pytest
 
-from steadytrain.core.cli.options import BaseOptions, option
-from steadytrain.core.cli.parser import parse_options
-from steadytrain.core.cli.run_options import AdapterOptions, RunOptions
-from steadytrain.core.cli.suggestions import suggest_flag
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
+from steadytrain.core.options.fields import BaseOptions, option
+from steadytrain.core.options.parser import parse_options
+from steadytrain.core.options.shared import AdapterOptions, RunOptions
+from steadytrain.core.options.suggestions import suggest_flag
 
 
 @dataclass(kw_only=True)

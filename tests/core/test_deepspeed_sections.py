@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.engine.deepspeed_sections import take_deepspeed_sections
 from steadytrain.core.errors import InputError
+from steadytrain.core.options.shared import RunOptions
 from tests.support.processes import deepspeed
 from tests.support.training import assert_alike, metrics
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from steadytrain.core.cli.parser import parse_options
-from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.errors import InputError
+from steadytrain.core.options.parser import parse_options
+from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.text import CodePage, read_text_file
 
 # Detectors that go by statistics garble the short ones, even in UTF-8.

@@ -8,8 +8,8 @@ import torch
 
 from steadytrain.api import Runtime
 from steadytrain.api.images import SD
+from steadytrain.commands.demo.shipped import DEMO_BASE_MODEL
 from steadytrain.core.errors import InputError
-from steadytrain.demo.shipped import DEMO_BASE_MODEL
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline, import_pipeline_class
 from tests.support.image_models import sd_pipeline
 from tests.support.training import assert_identical

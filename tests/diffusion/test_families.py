@@ -19,7 +19,7 @@ from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.data.crops import choose_view
 from steadytrain.diffusion.families.known import known_families
 from steadytrain.diffusion.families.sd3 import SD3
-from steadytrain.diffusion.generation.validation import image_seed
+from steadytrain.diffusion.validation import image_seed
 from tests.support.training import ADAPTER, FLOW_TRAINERS, ROOT, run_command, script_path
 
 FAMILIES = known_families()

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from steadytrain.api.images import SD, SD3, SDXL
 from steadytrain.core.errors import InputError, NumericalError
 from steadytrain.core.lora.format import ADAPTER_FILE
-from steadytrain.diffusion.export.kohya import export_adapter
+from steadytrain.diffusion.kohya.export import export_adapter
 from tests.support.image_models import sd3_pipeline, sd_pipeline, sdxl_pipeline
 from tests.support.original_layout import unet_tensors
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from steadytrain.core.errors import InputError
 from steadytrain.core.lora.format import read_adapter
 from steadytrain.diffusion.families.flux import FLUX_DOUBLE_BLOCK, FLUX_SINGLE_BLOCK
-from steadytrain.diffusion.families.kohya_names import in_diffusers_names
+from steadytrain.diffusion.kohya.names import in_diffusers_names
 from tests.diffusion.test_families import TRAINERS, opened
 from tests.support.original_layout import clip_tensors, mmdit_tensors, unet_tensors
 from tests.support.training import ADAPTER, assert_identical, trained_weights

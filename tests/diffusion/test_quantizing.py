@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
-from steadytrain.core.cli.quantization import Quantization, read_bnb_config
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
 from steadytrain.core.models import transforms
 from steadytrain.core.models.fp8 import Fp8Linear, widen_fp8
+from steadytrain.core.options.quantization import Quantization, read_bnb_config
 from steadytrain.diffusion.families.flux import Flux1
 from steadytrain.diffusion.pretrained.converting import StoredTensors
 from tests.support.training import assert_identical

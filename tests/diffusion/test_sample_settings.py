@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from steadytrain.core.errors import InputError
-from steadytrain.diffusion.generation.validation import image_seed
+from steadytrain.diffusion.validation import image_seed
 from tests.diffusion.test_families import STOCK_SETTINGS, TRAINERS, difference, opened, stock_image
 from tests.support.training import assert_identical
 

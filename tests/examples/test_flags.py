@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from steadytrain.core.cli.options import option_rules, option_types
-from steadytrain.core.cli.parser import parse_options
+from steadytrain.core.options.fields import option_rules, option_types
+from steadytrain.core.options.parser import parse_options
 from tests.support.training import ROOT, SCRIPTS, script_module, script_path
 
 

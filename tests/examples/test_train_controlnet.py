@@ -11,10 +11,10 @@ from diffusers import AutoencoderKL, ControlNetModel, DDPMScheduler, StableDiffu
 from huggingface_hub import ModelCard
 from PIL import Image, ImageDraw
 
+from steadytrain.commands.demo.shipped import DEMO_BASE_MODEL
 from steadytrain.core.errors import InputError, NumericalError
-from steadytrain.demo.shipped import DEMO_BASE_MODEL
-from steadytrain.diffusion.generation.validation import image_seed
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
+from steadytrain.diffusion.validation import image_seed
 from tests.support.image_models import make_overflow_in_fp16, tiny_unet
 from tests.support.training import assert_identical, checkpoint_names, differ, metrics, trained_weights
 from tests.support.watching import count_calls, resized_mirrored_cropped, watch_passes, watch_updates

@@ -1,10 +1,10 @@
 import pytest
 
-from steadytrain.core.cli.parser import parse_options
 from steadytrain.core.loop.run import Run
-from steadytrain.parler.cli.options import ParlerOptions
+from steadytrain.core.options.parser import parse_options
 from steadytrain.parler.data.dataset import SpeechSamples
 from steadytrain.parler.data.splits import SpeechSplit
+from steadytrain.parler.options.trainer import ParlerOptions
 from steadytrain.parler.training.setup import read_assets
 from tests.support.speech import GOLDEN, parler_arguments
 

@@ -3,9 +3,9 @@ import json
 import pytest
 from steadytrain.examples.text_to_speech.run_parler_tts_training import Options
 
-from steadytrain.core.cli.options import option_types
-from steadytrain.core.cli.parser import parse_options
 from steadytrain.core.errors import InputError
+from steadytrain.core.options.fields import option_types
+from steadytrain.core.options.parser import parse_options
 from tests.support.speech import GOLDEN
 
 UPSTREAM_FLAGS = json.loads((GOLDEN / "flags.json").read_text())

@@ -13,7 +13,7 @@ import torch
 from accelerate.state import AcceleratorState, GradientState
 from safetensors.torch import load_file
 
-from steadytrain.core.cli.parser import parse_options
+from steadytrain.core.options.parser import parse_options
 
 ROOT = Path(__file__).parents[2]
 FLOW_TRAINERS = ("flux", "flux2_klein", "qwen_image", "z_image")

@@ -1,9 +1,6 @@
 """What any training script needs. `api.images` and `api.speech` have the rest; docs/api.md describes them all."""
 
 from steadytrain.core.checkpoints.accelerate_hooks import checkpoint_by_role
-from steadytrain.core.cli.options import option
-from steadytrain.core.cli.parser import parse_options, run_script
-from steadytrain.core.cli.run_options import AdapterOptions, RunOptions
 from steadytrain.core.console import say, warn
 from steadytrain.core.data.sampler import DatasetSamples, Samples
 from steadytrain.core.engine.optimizer import create_optimizer
@@ -14,6 +11,9 @@ from steadytrain.core.lora.adapters import Adapters
 from steadytrain.core.models.nonfinite import find_first_nonfinite
 from steadytrain.core.models.precision import keep_trainable_in_float32
 from steadytrain.core.models.weights import Weights, load_extra_weights
+from steadytrain.core.options.fields import option
+from steadytrain.core.options.parser import parse_options, run_script
+from steadytrain.core.options.shared import AdapterOptions, RunOptions
 from steadytrain.core.randomness import Draw
 
 __all__ = [

@@ -3,27 +3,22 @@
 # A script takes these from here, so that steadytrain is imported before diffusers: see core/import_guard.py.
 from diffusers.training_utils import compute_dream_and_update_latents, compute_loss_weighting_for_sd3
 
-from steadytrain.diffusion.controlnet import ControlNetOptions, ControlNetSource
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.data.splits import ImageData, write_contact_sheet
-from steadytrain.diffusion.dreambooth import DreamBoothOptions, open_dreambooth_data
 from steadytrain.diffusion.encoders.latents import LatentSpace
 from steadytrain.diffusion.encoders.text import BlockwiseTextEncoder, CachedTextEncoder
 from steadytrain.diffusion.encoders.vae import encode_safely
-from steadytrain.diffusion.export.finish import CardText, finish_image_run
-from steadytrain.diffusion.export.pipeline import ModelWeights, PipelineWeights
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.families.flux import Flux1
 from steadytrain.diffusion.families.flux2_klein import Flux2Klein, Flux2KleinOptions
-from steadytrain.diffusion.families.kohya_names import KohyaNames, OriginalLayer
 from steadytrain.diffusion.families.qwen_image import QwenImage
 from steadytrain.diffusion.families.sd import SD
 from steadytrain.diffusion.families.sd3 import SD3, SD3Options
 from steadytrain.diffusion.families.sdxl import SDXL, SDXLOptions, SDXLWithEDM
 from steadytrain.diffusion.families.z_image import ZImage
-from steadytrain.diffusion.flow_dreambooth import FlowDreamBoothOptions
+from steadytrain.diffusion.finish import CardText, finish_image_run
 from steadytrain.diffusion.forecast.report import with_memory_forecast
-from steadytrain.diffusion.generation.validation import Validator
+from steadytrain.diffusion.kohya.names import KohyaNames, OriginalLayer
 from steadytrain.diffusion.objectives import (
     FlowOptions,
     denoising_target,
@@ -40,9 +35,14 @@ from steadytrain.diffusion.options import (
     TextEncoderOptions,
     TextToImageOptions,
 )
-from steadytrain.diffusion.paired import PairedImageOptions, open_validation_images
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
-from steadytrain.diffusion.text_to_image import open_text_to_image_data
+from steadytrain.diffusion.trainers.controlnet import ControlNetOptions, ControlNetSource
+from steadytrain.diffusion.trainers.dreambooth import DreamBoothOptions, open_dreambooth_data
+from steadytrain.diffusion.trainers.flow_dreambooth import FlowDreamBoothOptions
+from steadytrain.diffusion.trainers.paired import PairedImageOptions, open_validation_images
+from steadytrain.diffusion.trainers.text_to_image import open_text_to_image_data
+from steadytrain.diffusion.validation import Validator
+from steadytrain.diffusion.weights import ModelWeights, PipelineWeights
 
 __all__ = [
     "SD",

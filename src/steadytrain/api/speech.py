@@ -1,8 +1,8 @@
 """What a Parler-TTS trainer needs."""
 
-from steadytrain.parler.cli.options import ParlerOptions
 from steadytrain.parler.data.dataset import SpeechBatch
 from steadytrain.parler.modeling.model import ParlerTTS
+from steadytrain.parler.options.trainer import ParlerOptions
 from steadytrain.parler.training.card import speech_model_card
 from steadytrain.parler.training.dry_run import write_dry_run_clips
 from steadytrain.parler.training.evaluation import SpeechEvaluator

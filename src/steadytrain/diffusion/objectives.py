@@ -10,9 +10,9 @@ from diffusers import DDPMScheduler
 from diffusers.training_utils import compute_density_for_timestep_sampling, compute_snr
 from torch.nn.functional import interpolate
 
-from steadytrain.core.cli.options import BaseOptions, option
 from steadytrain.core.errors import InputError
 from steadytrain.core.models.transfer import to_device
+from steadytrain.core.options.fields import BaseOptions, option
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.options import TIMESTEP_SCALE
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline

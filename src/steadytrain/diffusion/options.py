@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 from PIL import ImageColor
 
-from steadytrain.core.cli.optimizer_choice import OptimizerChoice
-from steadytrain.core.cli.options import BaseOptions, option
-from steadytrain.core.cli.run_options import AdapterOptions, CacheOptions, RunOptions
-from steadytrain.core.cli.suggestions import unknown_flags_message
 from steadytrain.core.console import say, warn
 from steadytrain.core.errors import InputError
+from steadytrain.core.options.fields import BaseOptions, option
+from steadytrain.core.options.optimizer_choice import OptimizerChoice
+from steadytrain.core.options.shared import AdapterOptions, CacheOptions, RunOptions
+from steadytrain.core.options.suggestions import unknown_flags_message
 
 INTERPOLATIONS = ("bicubic", "bilinear", "box", "hamming", "lanczos", "nearest", "nearest_exact")
 TIMESTEP_SCALE = 1000

@@ -7,10 +7,10 @@ from steadytrain.core.checkpoints.folder import OutputFolder
 from steadytrain.core.checkpoints.format import Checkpoint, Manifest
 from steadytrain.core.checkpoints.progress import reaches_the_end
 from steadytrain.core.checkpoints.state import TrainingState
-from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import say, warn
 from steadytrain.core.engine.ranks import Ranks
 from steadytrain.core.errors import InputError
+from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.stages import stage
 
 

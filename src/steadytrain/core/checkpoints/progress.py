@@ -10,10 +10,10 @@ import numpy as np
 
 from steadytrain.core.checkpoints.evaluations import Evaluations
 from steadytrain.core.checkpoints.format import SEEN_FILE, Checkpoint, Manifest
-from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import say
 from steadytrain.core.data.fingerprints import changed_parts, hash_names, seen_first
 from steadytrain.core.data.sampler import Position, StepPlan
+from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.randomness import Draw
 
 # Their changes are plain to see, or are announced in other words.

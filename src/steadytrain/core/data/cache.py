@@ -11,9 +11,9 @@ import torch
 import xxhash
 from huggingface_hub.constants import HF_ASSETS_CACHE
 
-from steadytrain.core.cli.run_options import CacheOptions
 from steadytrain.core.console import warn
 from steadytrain.core.files import stamp_of_files, write_atomically
+from steadytrain.core.options.shared import CacheOptions
 
 CHECKSUM_BYTES = 8
 

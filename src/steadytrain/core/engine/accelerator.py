@@ -8,13 +8,13 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, InitProcessGroupKwargs
 from accelerate.utils import DynamoBackend, patch_environment
 
-from steadytrain.core.cli.run_options import MachineOptions, RunOptions
 from steadytrain.core.console import say
 from steadytrain.core.engine.fsdp_config import FSDP_SWITCH, FsdpConfig, read_fsdp_config
 from steadytrain.core.errors import InputError
 from steadytrain.core.models.cpu_kernels import cpu_computes_in
 from steadytrain.core.models.precision import COMPUTE_DTYPES
 from steadytrain.core.models.transforms import CompileSettings
+from steadytrain.core.options.shared import MachineOptions, RunOptions
 
 UNSUPPORTED_PARALLELISM = {
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import say
 from steadytrain.core.engine.ddp import Engine, Losses, TrainedModels
 from steadytrain.core.engine.deepspeed_sections import take_deepspeed_sections
 from steadytrain.core.engine.optimizer import optimized_parameters
 from steadytrain.core.errors import InputError
 from steadytrain.core.models.weights import swapped_values
+from steadytrain.core.options.shared import RunOptions
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 DEEPSPEED_SCALER_FIELDS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from steadytrain.core.cli.options import option_rules
-from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
+from steadytrain.core.options.fields import option_rules
+from steadytrain.core.options.shared import RunOptions
 
 DEEPSPEED_SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 DEEPSPEED_ADAM_OPTIONS = {

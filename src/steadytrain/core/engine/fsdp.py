@@ -15,8 +15,6 @@ from torch import Tensor
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.nn import Module, Parameter
 
-from steadytrain.core.cli.optimizer_choice import OptimizerChoice
-from steadytrain.core.cli.run_options import AdapterOptions, RunOptions
 from steadytrain.core.console import say
 from steadytrain.core.engine.ddp import Engine, Losses, TrainedModels
 from steadytrain.core.engine.fsdp_config import FsdpConfig
@@ -25,6 +23,8 @@ from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.engine.shards import ShardedModels
 from steadytrain.core.errors import CallOrderError, InputError
 from steadytrain.core.models.weights import Weights
+from steadytrain.core.options.optimizer_choice import OptimizerChoice
+from steadytrain.core.options.shared import AdapterOptions, RunOptions
 
 QUANTIZING_OPTIONS = ("bnb_quantization_config_path", "quantize_base")
 

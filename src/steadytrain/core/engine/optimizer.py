@@ -7,10 +7,10 @@ import torch
 from diffusers.optimization import get_scheduler
 from transformers.optimization import Adafactor, get_inverse_sqrt_schedule
 
-from steadytrain.core.cli.optimizer_choice import OptimizerChoice
-from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.errors import InputError, import_extra
 from steadytrain.core.models.weights import Weights
+from steadytrain.core.options.optimizer_choice import OptimizerChoice
+from steadytrain.core.options.shared import RunOptions
 
 # Prodigy keeps what it has learned about the step size in its parameter groups.
 LEARNED_GROUP_KEYS = ("d", "d_max", "d_numerator", "d_denom", "d_hat", "k")

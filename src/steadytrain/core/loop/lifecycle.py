@@ -13,7 +13,6 @@ from steadytrain.core.checkpoints.format import Checkpoint
 from steadytrain.core.checkpoints.manager import Checkpointer
 from steadytrain.core.checkpoints.progress import Progress
 from steadytrain.core.checkpoints.state import TrainingState
-from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import say, warn
 from steadytrain.core.engine.accelerator import (
     create_accelerator,
@@ -29,10 +28,11 @@ from steadytrain.core.loop.resolve import resolve_options
 from steadytrain.core.loop.stopping import StopSignals, TimeLimit
 from steadytrain.core.models.precision import COMPUTE_DTYPES
 from steadytrain.core.models.pretrained import hide_loading_bars
+from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.randomness import seed_globally
-from steadytrain.core.tracking.hub import check_hub_access, upload_result
 from steadytrain.core.tracking.reporter import Reporter
 from steadytrain.core.tracking.trackers import Trackers
+from steadytrain.core.uploads import check_hub_access, upload_result
 
 ENTERING_THE_RUN = "with Run(options) as run"
 Loaded = TypeVar("Loaded")

@@ -6,12 +6,12 @@ from typing import Any
 from accelerate import Accelerator
 
 from steadytrain.core.checkpoints.format import Checkpoint, Manifest
-from steadytrain.core.cli.run_options import AdapterOptions, RunOptions
 from steadytrain.core.engine.accelerator import uses_deepspeed
 from steadytrain.core.engine.deepspeed import settle_deepspeed_config
 from steadytrain.core.engine.fsdp import settle_fsdp_config
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.lora.adapters import settings_from_init_lora
+from steadytrain.core.options.shared import AdapterOptions, RunOptions
 
 
 def resolve_options(

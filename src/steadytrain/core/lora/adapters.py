@@ -11,7 +11,6 @@ from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 
 from steadytrain.core.checkpoints.format import Checkpoint
-from steadytrain.core.cli.run_options import AdapterOptions
 from steadytrain.core.console import did_you_mean, first_few, say
 from steadytrain.core.errors import InputError, import_extra
 from steadytrain.core.lora.format import (
@@ -27,6 +26,7 @@ from steadytrain.core.lora.forward import fold_adapters
 from steadytrain.core.lora.presets import expand_layer_presets
 from steadytrain.core.models.precision import keep_trainable_in_float32
 from steadytrain.core.models.weights import EXTRA_FILE, Weights, copy_strictly, read_extra_weights
+from steadytrain.core.options.shared import AdapterOptions
 from steadytrain.core.randomness import seeded_generator
 
 CLIP_ATTENTION_LAYERS = ("q_proj", "k_proj", "v_proj", "out_proj")

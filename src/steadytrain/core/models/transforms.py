@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from steadytrain.core.cli.quantization import Quantization
 from steadytrain.core.errors import import_extra
 from steadytrain.core.models.fp8 import Fp8Linear
+from steadytrain.core.options.quantization import Quantization
 
 # One compiled function serves blocks of several widths, each at every bucket's size until its shapes turn dynamic.
 RECOMPILE_LIMIT = 64

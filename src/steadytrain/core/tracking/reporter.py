@@ -9,10 +9,10 @@ from tqdm.auto import tqdm
 
 from steadytrain.core.checkpoints.names import OPTIONS_FILE
 from steadytrain.core.checkpoints.progress import Progress
-from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import write_atomically
+from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.tracking.metrics import METRICS_FILE, MetricsLog
 from steadytrain.core.tracking.trackers import Trackers
 from steadytrain.core.tracking.usage import WaitWatch

@@ -10,10 +10,10 @@ from typing import Any
 
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
-from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import did_you_mean, warn
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import write_atomically
+from steadytrain.core.options.shared import RunOptions
 
 WANDB_ID_FILE = "wandb-id.txt"
 

@@ -6,8 +6,8 @@ from collections import deque
 import psutil
 import torch
 
-from steadytrain.core.cli.run_options import RunOptions
 from steadytrain.core.console import warn
+from steadytrain.core.options.shared import RunOptions
 
 RECENT_STEPS = 50
 FEWEST_STEPS_JUDGED = 4

@@ -20,9 +20,9 @@ from steadytrain.diffusion.data.decode import (
     BadImageError,
     image_size_in_file,
 )
-from steadytrain.diffusion.data.folder_names import CountedFolder, FolderNames
 from steadytrain.diffusion.data.masks import MASK_ENDING, mask_files, mask_stem
 from steadytrain.diffusion.data.sources import ImageSet, ImageSurvey
+from steadytrain.diffusion.kohya.folder_names import CountedFolder, FolderNames
 
 MOST_FILES_KNOWN_BY_CONTENT = 50_000  # opening more would hold up each start
 _UNREAD_IMAGE_SUFFIXES = {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".jxl", ".exr", ".svg"}

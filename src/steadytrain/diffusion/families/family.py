@@ -18,7 +18,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from steadytrain.core.cli.run_options import MachineOptions
 from steadytrain.core.console import first_few
 from steadytrain.core.data.cache import cache_root
 from steadytrain.core.engine.runtime import Runtime
@@ -28,15 +27,16 @@ from steadytrain.core.lora.adapters import CLIP_ATTENTION_LAYERS, Adapters, spli
 from steadytrain.core.lora.format import AdapterFile
 from steadytrain.core.models.precision import autocast_to
 from steadytrain.core.models.pretrained import locate_model
+from steadytrain.core.options.shared import MachineOptions
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.data.crops import Size
 from steadytrain.diffusion.data.splits import ImageData, training_sizes
 from steadytrain.diffusion.encoders.latents import CachedVAE, LatentSpace
 from steadytrain.diffusion.encoders.text import BlockwiseTextEncoder, CachedTextEncoder, Encoded, encode_captions_ahead
-from steadytrain.diffusion.families.kohya_export import export_each_checkpoint
-from steadytrain.diffusion.families.kohya_names import KohyaNames, OriginalLayer, in_diffusers_names
 from steadytrain.diffusion.families.sample_settings import SampleSettings, stock_arguments
+from steadytrain.diffusion.kohya.format import export_each_checkpoint
+from steadytrain.diffusion.kohya.names import KohyaNames, OriginalLayer, in_diffusers_names
 from steadytrain.diffusion.options import BaseModelOptions, ImageOptions
 from steadytrain.diffusion.pretrained.pipeline import MODEL_FLAG, PretrainedPipeline, import_pipeline_class
 from steadytrain.diffusion.pretrained.placement import load_frozen, load_trainable

@@ -12,13 +12,13 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
-from steadytrain.core.cli.options import option
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
 from steadytrain.core.lora.format import AdapterFile
+from steadytrain.core.options.fields import option
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.families.family import Family
-from steadytrain.diffusion.families.kohya_names import KohyaNames
+from steadytrain.diffusion.kohya.names import KohyaNames
 from steadytrain.diffusion.options import BaseModelOptions
 
 PATCH_SIDE = 2

@@ -8,7 +8,7 @@ from torch import Tensor
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.text import CachedTextEncoder, Encoded
 from steadytrain.diffusion.families.flow import FlowFamily, pack_tokens, position_ids, token_counts, unpack_tokens
-from steadytrain.diffusion.families.kohya_names import OriginalLayer, joint_attention_layers, two_kinds_of_block
+from steadytrain.diffusion.kohya.names import OriginalLayer, joint_attention_layers, two_kinds_of_block
 
 FLUX_DOUBLE_BLOCK = joint_attention_layers("img_attn", "txt_attn") | {
     "img_mlp.0": "ff.net.0.proj",

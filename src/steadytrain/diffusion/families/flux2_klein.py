@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
-from steadytrain.core.cli.options import option
 from steadytrain.core.console import say
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
+from steadytrain.core.options.fields import option
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.chat import ChatTextEncoder
 from steadytrain.diffusion.encoders.latents import LatentSpace
@@ -28,7 +28,7 @@ from steadytrain.diffusion.families.flow import (
     token_counts,
     unpack_tokens,
 )
-from steadytrain.diffusion.families.kohya_names import OriginalLayer, joint_attention_layers, two_kinds_of_block
+from steadytrain.diffusion.kohya.names import OriginalLayer, joint_attention_layers, two_kinds_of_block
 from steadytrain.diffusion.pretrained.pipeline import import_pipeline_class
 
 KLEIN_TEXT_LAYERS = (9, 18, 27)  # those that sampling reads; 0 is the embedding

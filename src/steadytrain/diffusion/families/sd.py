@@ -18,7 +18,7 @@ from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.chunks import ChunkedCLIPEncoder
 from steadytrain.diffusion.encoders.text import CachedTextEncoder, Encoded, final_states
 from steadytrain.diffusion.families.family import Family
-from steadytrain.diffusion.families.kohya_names import KohyaNames
+from steadytrain.diffusion.kohya.names import KohyaNames
 from steadytrain.diffusion.objectives import ONLY_DDPM_SCHEDULES, ZERO_SNR_SCHEDULE, load_noise_scheduler
 from steadytrain.diffusion.options import DenoisingModelOptions
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout

@@ -11,12 +11,12 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from torch import Tensor
 from torch.nn.functional import pad
 
-from steadytrain.core.cli.options import option
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
 from steadytrain.core.lora.adapters import Adapters, split_commas
 from steadytrain.core.lora.format import AdapterFile
+from steadytrain.core.options.fields import option
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.text import (
     CachedTextEncoder,
@@ -24,8 +24,8 @@ from steadytrain.diffusion.encoders.text import (
     penultimate_states_and_pooled,
 )
 from steadytrain.diffusion.families.family import Family
-from steadytrain.diffusion.families.kohya_names import KohyaNames, OriginalLayer, in_each_block, joint_attention_layers
 from steadytrain.diffusion.families.sd3_rescue import CLIP_ROLES, has_misplaced_encoder, rescue_text_encoders
+from steadytrain.diffusion.kohya.names import KohyaNames, OriginalLayer, in_each_block, joint_attention_layers
 from steadytrain.diffusion.options import BaseModelOptions
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
 

@@ -9,14 +9,14 @@ import diffusers
 import torch
 from torch import Tensor
 
-from steadytrain.core.cli.options import option
 from steadytrain.core.errors import InputError
 from steadytrain.core.lora.format import AdapterFile
 from steadytrain.core.models.transfer import to_device
+from steadytrain.core.options.fields import option
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.text import CachedTextEncoder, penultimate_states, penultimate_states_and_pooled
-from steadytrain.diffusion.families.kohya_names import KohyaNames, OriginalLayer
 from steadytrain.diffusion.families.sd import SD, declared_objective, outgrows_sd
+from steadytrain.diffusion.kohya.names import KohyaNames, OriginalLayer
 from steadytrain.diffusion.options import DenoisingModelOptions
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
 

@@ -28,9 +28,9 @@ from steadytrain.diffusion.encoders.text import CachedTextEncoder
 from steadytrain.diffusion.forecast.fake_gpu import FakeGpu
 from steadytrain.diffusion.forecast.gpu_kernels import register_fake_gpu
 from steadytrain.diffusion.forecast.weightless import replaced, weightless_models
-from steadytrain.diffusion.generation.class_images import ClassImages
-from steadytrain.diffusion.generation.validation import Validator
 from steadytrain.diffusion.options import ImageOptions
+from steadytrain.diffusion.trainers.class_images import ClassImages
+from steadytrain.diffusion.validation import Validator
 
 STEP_STAGE, VAE_STAGE, TEXT_STAGE, SAMPLE_STAGE = "a step", "VAE encoding", "text encoding", "sample images"
 CLASS_STAGE = "class images"

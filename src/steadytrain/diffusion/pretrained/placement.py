@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from steadytrain.core.cli.quantization import Quantization
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.models.cpu_kernels import use_cpu_kernels
 from steadytrain.core.models.divisors import skip_divisions_by_one
 from steadytrain.core.models.transforms import quantize_blocks
+from steadytrain.core.options.quantization import Quantization
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 
 

@@ -12,12 +12,12 @@ from torch import Tensor
 from steadytrain.core.data.fingerprints import fingerprint_rows
 from steadytrain.core.data.sampler import Samples
 from steadytrain.core.randomness import Draw
-from steadytrain.parler.cli.options import ParlerOptions
 from steadytrain.parler.data.clips import count_of_clips, length_of_speech
 from steadytrain.parler.data.prepared import PreparedClips
 from steadytrain.parler.modeling.assets import ParlerAssets
 from steadytrain.parler.modeling.delay_pattern import LABEL_PADDING
 from steadytrain.parler.modeling.tokenizer import pad_token_rows
+from steadytrain.parler.options.trainer import ParlerOptions
 
 STEPS_SORTED_TOGETHER = 50  # more would pad less, but make each epoch's steps more alike
 

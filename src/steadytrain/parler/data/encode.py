@@ -16,12 +16,12 @@ from steadytrain.core.console import first_few, warn
 from steadytrain.core.data.cache import TensorCache, cache_key, cache_root
 from steadytrain.core.errors import NumericalError
 from steadytrain.core.stages import stage
-from steadytrain.parler.cli.options import ParlerOptions
 from steadytrain.parler.data.audio import Recording, read_channels
 from steadytrain.parler.data.clips import SpeechClip
 from steadytrain.parler.data.faults import clip_faults
 from steadytrain.parler.modeling.assets import ParlerAssets
 from steadytrain.parler.modeling.delay_pattern import delay_codes
+from steadytrain.parler.options.trainer import ParlerOptions
 
 BATCHES_SORTED_TOGETHER = 4
 UNREADABLE_CLIP = "unreadable"

@@ -21,11 +21,11 @@ from torch import Tensor
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import flush_to_disk
-from steadytrain.parler.cli.data_options import ClipFilterOptions
-from steadytrain.parler.cli.options import ParlerOptions
 from steadytrain.parler.data.clips import count_of_clips
 from steadytrain.parler.data.seal import damage_in_table, seal_table
 from steadytrain.parler.modeling.assets import ParlerAssets
+from steadytrain.parler.options.data import ClipFilterOptions
+from steadytrain.parler.options.trainer import ParlerOptions
 
 PREPARED_FORMAT_VERSION = 1
 PREPARED_SCHEMA = pyarrow.schema(

@@ -26,9 +26,9 @@ from steadytrain.core.data.tables import TABLE_SUFFIXES, Column
 from steadytrain.core.data.walk import AbsentSplitError, file_suffix, walk_folder
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import stamp_of_files
-from steadytrain.parler.cli.data_options import SourceName, same_place
 from steadytrain.parler.data.audio import AUDIO_SUFFIXES, UNSUPPORTED_AUDIO_SUFFIXES
 from steadytrain.parler.data.clips import ClipSource, count_of_clips, join_metadata
+from steadytrain.parler.options.data import SourceName, same_place
 
 USUAL_PROMPT_COLUMNS = ("text", "transcript", "transcription", "sentence", "normalized_text", "prompt")
 USUAL_DESCRIPTION_COLUMNS = ("description", "text_description")

@@ -14,7 +14,6 @@ from steadytrain.core.data.cache import cache_key, cache_root
 from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
 from steadytrain.core.randomness import derive_seed
-from steadytrain.parler.cli.options import ParlerOptions
 from steadytrain.parler.data.clips import ClipSource, count_of_clips
 from steadytrain.parler.data.encode import UNREADABLE_CLIP, ClipEncoder, ClipTally
 from steadytrain.parler.data.prepared import (
@@ -29,6 +28,7 @@ from steadytrain.parler.data.prepared import (
 from steadytrain.parler.data.seal import damage_in_table
 from steadytrain.parler.data.sources import SourceReader
 from steadytrain.parler.modeling.assets import ParlerAssets
+from steadytrain.parler.options.trainer import ParlerOptions
 
 ABANDONED_AFTER_SECONDS = 7 * 24 * 3600
 

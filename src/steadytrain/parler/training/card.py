@@ -1,8 +1,8 @@
 """The model card of a fine-tuned voice."""
 
-from steadytrain.core.tracking.hub import model_card, verbatim
-from steadytrain.parler.cli.options import ParlerOptions
+from steadytrain.core.uploads import model_card, verbatim
 from steadytrain.parler.data.dataset import SpeechSamples
+from steadytrain.parler.options.trainer import ParlerOptions
 
 USAGE_ON_THE_CARD = """\
 import soundfile

@@ -14,10 +14,10 @@ from steadytrain.core.loop.losses import LossFunction
 from steadytrain.core.loop.run import Run
 from steadytrain.core.randomness import Draw, derive_seed
 from steadytrain.core.stages import stage
-from steadytrain.parler.cli.options import ParlerOptions
 from steadytrain.parler.data.audio import Recording
 from steadytrain.parler.data.dataset import SpeechSamples
 from steadytrain.parler.modeling.model import ParlerTTS
+from steadytrain.parler.options.trainer import ParlerOptions
 from steadytrain.parler.training.inputs import SpeechInputs
 from steadytrain.parler.training.metrics import SpeechMetrics, SpokenSample, summarize_speech_scores
 

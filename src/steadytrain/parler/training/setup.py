@@ -11,7 +11,6 @@ from steadytrain.core.loop.run import Run
 from steadytrain.core.lora.adapters import Adapters, split_commas
 from steadytrain.core.models.transforms import quantize_blocks
 from steadytrain.core.randomness import preserved_randomness
-from steadytrain.parler.cli.options import ParlerOptions
 from steadytrain.parler.data.dataset import SpeechSamples
 from steadytrain.parler.data.held_out import hold_out_clips
 from steadytrain.parler.data.splits import SpeechSplit
@@ -20,6 +19,7 @@ from steadytrain.parler.modeling.loading import holds_only_an_adapter
 from steadytrain.parler.modeling.merging import PARLER_ROLE
 from steadytrain.parler.modeling.model import ParlerTTS
 from steadytrain.parler.modeling.tensors import holds_model_weights
+from steadytrain.parler.options.trainer import ParlerOptions
 from steadytrain.parler.training.weights import PARLER_LORA_LAYERS
 
 

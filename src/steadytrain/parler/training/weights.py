@@ -12,12 +12,12 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.lora.adapters import Adapters
 from steadytrain.core.lora.format import ADAPTER_FILE, canonical_adapter_key
 from steadytrain.core.models.weights import Weights, copy_strictly
-from steadytrain.parler.cli.options import ParlerOptions
 from steadytrain.parler.modeling.assets import T5_EMBEDDING_ALIAS, VOICE_FILE, network_tensors, uncompiled_names
 from steadytrain.parler.modeling.loading import base_reference, holds_only_an_adapter
 from steadytrain.parler.modeling.merging import PARLER_ROLE, base_digest, merged_layer
 from steadytrain.parler.modeling.model import ParlerTTS
 from steadytrain.parler.modeling.tensors import PretrainedFiles
+from steadytrain.parler.options.trainer import ParlerOptions
 
 NAME_THE_BASE = "Name the model that the run started from, and not one into which the adapter is already merged"
 PARLER_LORA_LAYERS = ("q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2")

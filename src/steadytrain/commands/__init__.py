@@ -1,0 +1,1 @@
+"""The commands of `steadytrain`, one module or folder each."""

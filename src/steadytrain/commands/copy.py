@@ -1,0 +1,91 @@
+"""`steadytrain copy`: write a script beside the modules that it imports, to be edited in another project."""
+
+import ast
+import importlib.metadata
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+
+from steadytrain import __version__
+from steadytrain.core.errors import InputError
+
+PACKAGE_FOLDER = Path(__file__).parents[1]
+
+
+def copy_script(script: str, folder: Path) -> None:
+    """No file is ever replaced, so a second script may join the first in a folder that has been edited."""
+    source = _find_script(script)
+    modules = {Path("steadytrain", path.relative_to(PACKAGE_FOLDER)): path for path in _modules_behind(source)}
+    wanted = {name: path.read_bytes() for name, path in ({Path(source.name): source} | modules).items()}
+    wanted |= _notices()
+    try:
+        present = {name: (folder / name).read_bytes() for name in wanted if (folder / name).exists()}
+        edited = sorted(name for name, content in present.items() if content != wanted[name])
+        if Path(source.name) in edited:
+            raise InputError(f"{folder / source.name} exists, and differs. Rename it, or name another folder.")
+        if f'"{__version__}"'.encode() not in present.get(Path("steadytrain/__init__.py"), f'"{__version__}"'.encode()):
+            raise InputError(f"{folder / 'steadytrain'} is of another release than {__version__}. Name another folder.")
+        for name in wanted.keys() - present.keys():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(wanted[name])
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
+    print(
+        f"Wrote {folder / source.name}, which is yours to edit, and {len(modules)} modules in {folder / 'steadytrain'}."
+    )
+    for name in edited:
+        print(f"Kept your {folder / name}.")
+
+
+def _find_script(script: str) -> Path:
+    if Path(script).is_file():
+        return Path(script)
+    examples = importlib.util.find_spec("steadytrain.examples")
+    homes = examples.submodule_search_locations or () if examples else ()
+    shipped = {path.stem: path for home in homes for path in Path(home).glob("*/[!_]*.py")}
+    if Path(script).stem not in shipped:
+        raise InputError(f"There is no script {script}. Name a file, or one of: {', '.join(sorted(shipped))}.")
+    return shipped[Path(script).stem]
+
+
+def _modules_behind(script: Path) -> set[Path]:
+    found, waiting = set[Path](), [script]
+    while waiting:
+        new = {path for name in _imported_by(waiting.pop()) for path in _files_of(name)} - found
+        found |= new
+        waiting += new
+    if not found:
+        raise InputError(f"{script} imports nothing from steadytrain, so it stands alone already.")
+    return found
+
+
+def _imported_by(path: Path) -> Iterator[str]:
+    """Name our modules, without the package's name. What is imported from a folder may be a module too."""
+    try:
+        tree = ast.parse(path.read_bytes(), str(path))
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"{path} is not valid Python: {error}") from error
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = ((start + alias.name).partition(".") for alias in node.names)
+            yield from (inner for package, _, inner in names if package == "steadytrain")
+
+
+def _files_of(name: str) -> Iterator[Path]:
+    """List the modules on the way to a dotted name."""
+    parts = name.split(".")
+    for depth in range(len(parts) + 1):
+        place = PACKAGE_FOLDER.joinpath(*parts[:depth])
+        yield from filter(Path.is_file, (place / "__init__.py", place.with_name(f"{place.name}.py")))
+
+
+def _notices() -> dict[Path, bytes]:
+    """The licence and the libraries that the copy needs, from the installed package's records."""
+    try:
+        package = importlib.metadata.distribution("steadytrain")
+    except importlib.metadata.PackageNotFoundError:  # this is a copy itself
+        return {}
+    needs = "".join(f"{line}\n" for line in package.requires or () if "extra ==" not in line)
+    texts = {"requirements.txt": needs, "LICENSE": package.read_text("licenses/LICENSE")}
+    return {Path("steadytrain", name): text.encode() for name, text in texts.items() if text}

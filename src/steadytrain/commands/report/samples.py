@@ -1,0 +1,65 @@
+"""Choose a run's sample images and sound, few and small enough to be part of one page."""
+
+import contextlib
+import io
+import json
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from steadytrain.commands.report.runs import RecordedRun
+from steadytrain.core.checkpoints.names import SAMPLES_NAME
+
+MOST_STEPS_SHOWN = 16
+MOST_PROMPTS_SHOWN = 4
+MOST_IMAGES_SHOWN = 4
+MOST_CLIPS_SHOWN = 2
+THUMBNAIL_SIZE = (384, 384)
+_IMAGE_NAME = re.compile(r"step-[0-9]+-prompt-([0-9]+)-([0-9]+)\.png")
+
+
+@dataclass
+class StepSamples:
+    step: int
+    images: list[list[bytes]] = field(default_factory=list)  # JPEG, a row for each prompt
+    clips: list[tuple[str, bytes]] = field(default_factory=list)  # the text, and WAV
+
+
+def read_samples(run: RecordedRun) -> list[StepSamples]:
+    """Take steps evenly from first to last, and the one nearest to the best."""
+    paths = defaultdict(list)
+    for path in run.folder.glob("samples/step-*"):
+        if match := SAMPLES_NAME.match(path.name):
+            paths[int(match[1])].append(path)
+    if not (steps := sorted(paths)):
+        return []
+    chosen = {steps[place] for place in np.linspace(0, len(steps) - 1, MOST_STEPS_SHOWN - 1).round().astype(int)}
+    chosen.add(min(steps, key=lambda step: abs(step - (run.best_step or 0))))
+    found = (StepSamples(step, _read_images(paths[step]), _read_clips(paths[step])) for step in sorted(chosen))
+    return [samples for samples in found if samples.images or samples.clips]
+
+
+def _read_images(paths: list[Path]) -> list[list[bytes]]:
+    rows = defaultdict(list)
+    places = ((int(match[1]), int(match[2]), path) for path in paths if (match := _IMAGE_NAME.fullmatch(path.name)))
+    for row, column, path in sorted(places):
+        if row < MOST_PROMPTS_SHOWN and column < MOST_IMAGES_SHOWN:
+            with contextlib.suppress(OSError), Image.open(path) as image:
+                image.thumbnail(THUMBNAIL_SIZE)
+                image.convert("RGB").save(encoded := io.BytesIO(), "JPEG", quality=90)
+                rows[row].append(encoded.getvalue())
+    return list(rows.values())
+
+
+def _read_clips(paths: list[Path]) -> list[tuple[str, bytes]]:
+    texts, clips = {}, []
+    for folder in filter(Path.is_dir, paths):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            rows = map(json.loads, (folder / "metadata.jsonl").read_bytes().splitlines())
+            texts = {row["file_name"]: row["prompt"] for row in rows}
+        clips += sorted(folder.glob("*.wav"))[:MOST_CLIPS_SHOWN]
+    return [(texts.get(clip.name, clip.name), clip.read_bytes()) for clip in clips]

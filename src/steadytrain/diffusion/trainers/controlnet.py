@@ -1,0 +1,91 @@
+"""A ControlNet's flags, and where its first weights come from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import diffusers
+import torch
+
+from steadytrain.core.console import say
+from steadytrain.core.errors import InputError
+from steadytrain.core.options.fields import option
+from steadytrain.diffusion.families.sd import SD
+from steadytrain.diffusion.finish import CardText
+from steadytrain.diffusion.pretrained.placement import load_trainable
+from steadytrain.diffusion.trainers.paired import PairedImageOptions
+
+CONTROLNET_FLAG = "--controlnet_model_name_or_path"
+HINT_ENCODER_WIDTHS = (16, 32, 96, 256)  # each after the first halves the hint
+SHARED_WITH_THE_UNET = ("in_channels", "block_out_channels", "layers_per_block", "cross_attention_dim")
+
+
+@dataclass(kw_only=True)
+class ControlNetOptions(PairedImageOptions):
+    """The ControlNet."""
+
+    FLAG_NAMES: ClassVar[Mapping[str, str]] = {"caption_dropout": "proportion_empty_prompts"}
+
+    controlnet_model_name_or_path: str | None = option(None, "A ControlNet to start from, instead of the UNet.")
+    tokenizer_name: str | None = option(None, "A tokenizer to use instead of the base model's own.")
+    set_grads_to_none: bool = option(False, "Not needed: gradients are always freed after a step.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.note_unused("as gradients are always freed after a step", "set_grads_to_none")
+
+
+class ControlNetSource:
+    """Creating one reads only configs, and refuses a ControlNet that does not fit the base model."""
+
+    def __init__(self, model: SD) -> None:
+        self._model, pipeline = model, model.pipeline
+        options: ControlNetOptions = model.options
+        pipeline.require_apart_from(options.output_dir)
+        if options.tokenizer_name:
+            pipeline.take_from("tokenizer", options.tokenizer_name, "--tokenizer_name")
+            words, known = len(pipeline.tokenizer("tokenizer")), pipeline.config("text_encoder")["vocab_size"]
+            if words > known:
+                raise InputError(f"--tokenizer_name has {words:,} tokens, and the text encoder knows {known:,}.")
+        if start := options.controlnet_model_name_or_path:
+            if Path(start).expanduser().resolve() == Path(options.output_dir).resolve():
+                raise InputError(f"--output_dir is {CONTROLNET_FLAG}, which the result would overwrite. Use another.")
+            pipeline.take_from("controlnet", start, CONTROLNET_FLAG, diffusers.ControlNetModel)
+            self._require_fit(pipeline.config("controlnet"), pipeline.config(model.denoiser_role))
+
+    @property
+    def card(self) -> CardText:
+        pipeline = self._model.controlnet_pipeline_class
+        loading = (
+            f"from diffusers import ControlNetModel, {pipeline}\n\n"
+            "controlnet = ControlNetModel.from_pretrained(THIS_REPOSITORY)\n"
+            f"pipe = {pipeline}.from_pretrained(BASE_MODEL, controlnet=controlnet)"
+        )
+        return CardText("A ControlNet", ("controlnet",), loading, ", image=hint")
+
+    def load(self) -> Any:
+        """Return the ControlNet in float32, with every weight trainable."""
+        model = self._model
+        if model.options.controlnet_model_name_or_path:
+            controlnet = load_trainable(model.runtime, model.pipeline, "controlnet")
+        else:
+            say("The ControlNet starts from the UNet's weights.")
+            unet = model.pipeline.load(model.denoiser_role, torch.float32)  # half precision would round them
+            widths = HINT_ENCODER_WIDTHS[: model.space.downscale.bit_length()]
+            controlnet = diffusers.ControlNetModel.from_unet(unet, conditioning_embedding_out_channels=widths)
+        if model.options.gradient_checkpointing:
+            controlnet.enable_gradient_checkpointing()
+        return model.runtime.place(controlnet)
+
+    def _require_fit(self, config: Mapping[str, Any], unet: Mapping[str, Any]) -> None:
+        if (kind := config.get("_class_name")) != "ControlNetModel":
+            raise InputError(f"{CONTROLNET_FLAG} holds a {kind}, not a ControlNetModel.")
+        theirs = {name: config.get(name) for name in SHARED_WITH_THE_UNET}
+        theirs["downscaling"] = 2 ** (len(config.get("conditioning_embedding_out_channels", HINT_ENCODER_WIDTHS)) - 1)
+        ours = {**unet, "downscaling": self._model.space.downscale}
+        for name, value in theirs.items():
+            if value != ours.get(name, value):
+                raise InputError(
+                    f"{CONTROLNET_FLAG} is for another base model: its {name} is {value}, and this one's {ours[name]}."
+                )

@@ -1,0 +1,123 @@
+"""DreamBooth: a subject's pictures under one prompt, and pictures of its class so that the class is not forgotten."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+
+from steadytrain.core.console import say
+from steadytrain.core.errors import InputError
+from steadytrain.core.loop.run import Run
+from steadytrain.core.models.precision import COMPUTE_DTYPES
+from steadytrain.core.options.fields import BaseOptions, option
+from steadytrain.diffusion.data.check import check_training_images
+from steadytrain.diffusion.data.sources import ImageSet
+from steadytrain.diffusion.data.splits import ImageData, open_training_set, split_image_data
+from steadytrain.diffusion.encoders.text import encode_captions_ahead
+from steadytrain.diffusion.families.caption_limit import caption_limit
+from steadytrain.diffusion.families.family import Family
+from steadytrain.diffusion.options import ImageAdapterOptions, ImageOptions, TextEncoderOptions
+from steadytrain.diffusion.pretrained.placement import load_quantized
+from steadytrain.diffusion.trainers.class_images import ClassImages
+
+
+@dataclass(kw_only=True)
+class SubjectOptions(BaseOptions):
+    """The subject, and prior preservation."""
+
+    instance_prompt: str = option(MISSING, "The prompt for pictures without a caption, as in 'a photo of sks dog'.")
+    instance_data_dir: str | None = option(None, "A folder of pictures of the subject.")
+    repeats: int = option(1, "How often an epoch shows each of them.", at_least=1, at_most=1_000_000)
+    with_prior_preservation: bool = option(
+        False, "Also train on pictures of the subject's class, lest it be forgotten."
+    )
+    class_data_dir: str | None = option(None, "The folder of those pictures. Missing ones are generated into it.")
+    class_prompt: str | None = option(None, "Their prompt, as in 'a photo of a dog'.")
+    num_class_images: int = option(100, "How many of them to use.", at_least=0, at_most=1_000_000)
+    prior_loss_weight: float = option(1.0, "Weight of their loss.", at_least=0)
+    sample_batch_size: int = option(4, "How many to generate at a time on each device.", at_least=1)
+    prior_generation_precision: str | None = option(
+        None,
+        "Precision for generating them; else the run's if that is half, else fp16 on a GPU.",
+        choices=("no", "fp32", "fp16", "bf16"),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.with_prior_preservation:
+            unused = ("class_data_dir", "class_prompt", "num_class_images", "prior_loss_weight", "sample_batch_size")
+            self.note_unused("without --with_prior_preservation", *unused, "prior_generation_precision")
+        elif not self.class_data_dir or self.class_prompt is None:
+            raise InputError("--with_prior_preservation needs --class_data_dir and --class_prompt.")
+        elif not self.num_class_images:
+            raise InputError("--with_prior_preservation needs --num_class_images of at least 1.")
+
+
+@dataclass(kw_only=True)
+class DreamBoothEncoderOptions(TextEncoderOptions):
+    """The text encoders."""
+
+    text_encoder_lr: float = option(5e-6, "Their learning rate; 0 means --learning_rate.", at_least=0)
+    adam_weight_decay_text_encoder: float = option(1e-3, "Their weight decay.", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.train_text_encoder:
+            self.note_unused("without --train_text_encoder", "adam_weight_decay_text_encoder")
+
+    def group_settings(self, role: str) -> dict[str, Any]:
+        decay = {"weight_decay": self.adam_weight_decay_text_encoder} if role.startswith("text_encoder") else {}
+        return decay | super().group_settings(role)
+
+
+@dataclass(kw_only=True)
+class DreamBoothOptions(SubjectOptions, DreamBoothEncoderOptions, ImageAdapterOptions, ImageOptions):
+    """The adapter."""
+
+    upcast_before_saving: bool = option(False, "Not needed: the adapter is always saved in float32.")
+
+    caption_column: str | None = None
+    train_batch_size: int = 4
+    num_train_epochs: float = 1
+    adam_weight_decay: float = 1e-4
+    validation_epochs: int = 50
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.instance_data_dir is None) == (self.dataset_name is None):
+            raise InputError("Give either --instance_data_dir or --dataset_name.")
+        self.note_unused("as the adapter is always saved in float32", "upcast_before_saving")
+
+
+def open_dreambooth_data(run: Run, model: Family) -> ImageData:
+    """Open and check the subject's images. With prior preservation, generate the class images that are missing."""
+    options: DreamBoothOptions = model.options
+    prompt, sizes = options.instance_prompt, model.training_sizes(options)
+    images = open_training_set(
+        options, options.instance_data_dir, "--instance_data_dir", prompt, options.class_data_dir
+    )
+    images = check_training_images(images, options, caption_limit(model), needs_a_mask=True)
+    prior = (lambda: open_class_images(run, model)) if options.with_prior_preservation else None
+    return split_image_data(images, options, sizes, options.repeats, prompt, prior, options.prior_loss_weight)
+
+
+def open_class_images(run: Run, model: Family) -> ImageSet | None:
+    options: DreamBoothOptions = model.options
+    folder = ClassImages(options, options.class_data_dir or "", options.class_prompt or "", options.num_class_images)
+    present = folder.open()
+    if options.dry_run:
+        say(f"A real run would first generate {options.num_class_images - len(present or ())} class images.")
+        return present
+    # Unless it is asked for, the model takes no more memory here than it will in training.
+    usual = torch.float16 if run.dtype == torch.float32 and run.device.type != "cpu" else run.dtype
+    dtype = COMPUTE_DTYPES.get(options.prior_generation_precision or "", usual)
+
+    def load() -> Callable[..., list[Image.Image]]:
+        encode_captions_ahead(model.encoders.values(), [options.class_prompt or "", ""])
+        denoiser = load_quantized(model.pipeline, model.denoiser_role, dtype, options.quantization, run.device)
+        return functools.partial(model.generate_with, run.runtime.place(denoiser))
+
+    return folder.open() if folder.fill(run, load, dtype, options.sample_batch_size) else present

@@ -1,0 +1,67 @@
+"""Training on pairs of images: the flags for the second image, and the ones that samples are made from."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image, ImageColor
+
+from steadytrain.core.errors import InputError
+from steadytrain.core.options.fields import option
+from steadytrain.diffusion.data.crops import choose_view
+from steadytrain.diffusion.data.decode import BadImageError, decode_image
+from steadytrain.diffusion.families.family import Family
+from steadytrain.diffusion.families.sample_settings import SampleSettings
+from steadytrain.diffusion.options import TextToImageOptions
+
+
+@dataclass(kw_only=True)
+class PairedImageOptions(TextToImageOptions):
+    """The second image."""
+
+    conditioning_image_column: str = option("conditioning_image", "The column with the image that the model is given.")
+    validation_image: list[str] | None = option(None, "Such images to generate samples from: one, or one a prompt.")
+    validation_prompt: list[str] | None = option(None, "Prompts for sample images: one, or one an image.")  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        images, prompts = len(self.validation_image or ()), len(self._prompts)
+        if bool(images) != bool(prompts):
+            raise InputError("Give --validation_image and --validation_prompt together: a sample needs one of each.")
+        if images != prompts and min(images, prompts) > 1:
+            raise InputError(
+                f"There are {images} of --validation_image and {prompts} of --validation_prompt. Give as many of "
+                "each, or only one of either. A prompt of several words needs quotes."
+            )
+        if self.conditioning_image_column == self.caption_column:
+            raise InputError("--conditioning_image_column and --caption_column name the same column.")
+
+    @property
+    def sample_prompts(self) -> list[str]:
+        return self._prompts * (len(self.validation_image or ()) if len(self._prompts) == 1 else 1)
+
+    @property
+    def _prompts(self) -> list[str]:
+        return (self.validation_prompt or []) + (self.validation_prompts or [])
+
+
+def open_validation_images(model: Family) -> list[Image.Image]:
+    """Read `--validation_image`: one for each prompt, cropped in the middle to the samples' size.
+
+    Without one, that is the training size nearest in shape.
+    """
+    options: PairedImageOptions = model.options
+    red, green, blue, *_ = ImageColor.getrgb(options.background_color)
+    images = []
+    for name in options.validation_image or ():
+        try:
+            image = decode_image(Path(name).expanduser().read_bytes(), name, (red, green, blue))
+        except (OSError, BadImageError) as error:
+            raise InputError(f"--validation_image: {error}.") from error
+        _, size = min(
+            (abs(math.log(width / height * image.height / image.width)), (width, height))
+            for width, height in model.training_sizes(options)
+        )
+        size = SampleSettings.of_validation(options).size or size
+        images.append(choose_view(image.size, size, None, False).render(image, options.image_interpolation_mode))
+    return images * (len(options.sample_prompts) if len(images) == 1 else 1)

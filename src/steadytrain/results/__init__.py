@@ -1,1 +1,0 @@
-"""The commands for what an image run has saved: `sample` and `export`."""

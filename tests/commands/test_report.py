@@ -1,0 +1,117 @@
+"""`steadytrain report`, on real runs and in a real browser."""
+
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+
+from steadytrain.__main__ import main
+from steadytrain.commands.report.page import write_report
+from steadytrain.commands.report.runs import read_run
+from steadytrain.commands.report.samples import MOST_STEPS_SHOWN, read_samples
+from steadytrain.core.errors import InputError
+from tests.support.training import metrics, run_command
+
+MARKUP = "<img src=x onerror=\"document.title='ran'\"></td> {{ 7*7 }} $\\frac$ &amp; café 猫"
+
+
+def write_run(folder, losses, **options):
+    folder.mkdir()
+    rows = [{"step": step, "eval_loss": loss} for step, loss in losses.items()]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "options.json").write_text(json.dumps(options))
+    return folder
+
+
+def write_speech(run, step, text):
+    (folder := run / f"samples/step-{step:06}").mkdir(parents=True)
+    soundfile.write(folder / "0000.wav", np.zeros(8000), 16000)
+    (folder / "metadata.jsonl").write_text(json.dumps({"file_name": "0000.wav", "prompt": text}))
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium on the PATH")
+    with sync_playwright() as playwright:
+        offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
+        browser = playwright.chromium.launch(executable_path=chromium, args=offline)
+        yield browser.new_page(offline=True)
+        browser.close()
+
+
+@pytest.mark.slow
+def test_a_browser_shows_runs_side_by_side_and_text_as_text(train, pictures, tmp_path, page):
+    validation = {"validation_prompt": MARKUP, "validation_steps": 2, "validation_inference_steps": 2}
+    images = train(
+        eval_data_dir=pictures, eval_steps=2, max_train_steps=4, keep_best=True, num_validation_images=2, **validation
+    )
+    losses = metrics(images, "eval_loss")
+    best = min(losses, key=losses.get)
+    speech = write_run(tmp_path / "<b>voice", {0: 3.0, 5: 1.0, 9: 2.0}, seed=1, learning_rate=0.5)
+    write_speech(speech, 5, MARKUP)
+
+    main(["report", str(images), str(speech)])
+    alone = shutil.move(images / "report.html", tmp_path / "alone.html")
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(alone.as_uri())
+
+    assert [url for url in requests if not url.startswith("data:")] == [alone.as_uri()]
+    assert page.locator(".take").first.inner_text() == f"Take step {best}, in {images / 'best'}"
+    assert page.locator(".verdict h3").all_inner_texts() == [str(images), str(speech)]
+    left, right = (card.bounding_box() for card in page.locator(".verdict").all())
+    assert (left["y"], left["x"] < right["x"]) == (right["y"], True)
+    titles = ["eval_loss", "Training loss", "Learning rate", "Gradient norm"]
+    assert page.locator(".charts figcaption").all_inner_texts() == titles
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (4 + 2 * 2)
+    assert page.locator(".best figcaption").all_inner_texts() == [f"Step {best}, best", "Step 5, best"]
+    page.wait_for_function("() => document.querySelector('audio').duration == 0.5")
+    assert page.locator(".prompt").all_inner_texts() == [MARKUP, MARKUP]
+    differing = dict(row.split("\t", 1) for row in page.locator("#differing tbody tr").all_inner_texts())
+    assert (differing["--learning_rate"], "--seed" in differing) == ("0.001\t0.5", False)
+
+
+def test_a_pruned_best_is_not_recommended_and_the_next_best_is(tmp_path):
+    run = write_run(tmp_path / "run", {0: 0.9, 2: 0.1, 4: 0.3, 6: None, 8: 0.4})
+    for step in (4, 6, 8):
+        (run / f"checkpoint-{step}").mkdir()
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 9, "lo')
+
+    text = write_report([str(run)]).read_text(encoding="utf-8")
+
+    assert "The best was <strong>step 2</strong>, whose weights were not kept" in text
+    assert f"is step 4, in <code>{run / 'checkpoint-4'}</code>, with eval_loss 0.3000" in text
+    assert "Unfinished, at step 8" in text
+
+
+def test_of_many_steps_the_first_the_last_and_the_best_are_shown(tmp_path):
+    run = write_run(tmp_path / "run", {step: abs(step - 38) for step in range(100)})
+    for step in range(100):
+        write_speech(run, step, "words")
+
+    steps = [samples.step for samples in read_samples(read_run(str(run)))]
+
+    assert {0, 38, 99} <= set(steps)
+    assert len(steps) <= MOST_STEPS_SHOWN
+
+
+def test_a_folder_that_is_no_run_is_refused(tmp_path):
+    run = write_run(tmp_path / "run", {})
+    (run / "checkpoint-2").mkdir()
+    with pytest.raises(InputError, match=f"has no metrics.jsonl. Did you mean {run}"):
+        write_report([str(run), str(run / "checkpoint-2")])
+    assert not (run / "report.html").exists()
+
+
+def test_a_run_that_has_only_begun_is_reported_without_torch(tmp_path):
+    run = write_run(tmp_path / "run", {})
+    program = "import sys; from steadytrain.__main__ import main; main(sys.argv[1:]); sys.exit('torch' in sys.modules)"
+    run_command([sys.executable, "-c", program, "report", run])
+    assert "the run has no eval_loss" in (run / "report.html").read_text(encoding="utf-8")

@@ -1,0 +1,68 @@
+"""One table answers kohya's flags on the command line, and is what the manual shows."""
+
+import re
+
+import pytest
+
+from steadytrain.core.errors import InputError
+from steadytrain.core.options.fields import option_types
+from steadytrain.core.options.kohya_flags import KOHYA_FLAGS
+from steadytrain.core.options.parser import parse_options
+from tests.support.training import ROOT, SCRIPTS, script_module
+
+ROWS = [row for rows in KOHYA_FLAGS.values() for row in rows]
+
+
+def flags_of(trainer):
+    options = script_module(trainer).Options
+    return {options.flag(name).removeprefix("--") for name in option_types(options)} | {"config"}
+
+
+def page_row(row):
+    theirs, ours = ([f"`--{name}`" for name in names.split()] for names in (row.theirs, row.ours))
+    note = re.sub(r"--\w+", r"`\g<0>`", row.note)
+    return f"| {', '.join(theirs)} | {' or '.join(ours)} | {note} |"
+
+
+def refusal(trainer, *words):
+    with pytest.raises(InputError) as caught:
+        parse_options(script_module(trainer).Options, list(map(str, words)))
+    return str(caught.value)
+
+
+def test_the_page_shows_the_table():
+    section = (ROOT / "docs/kohya.md").read_text().partition("\n## Flags with other names\n")[2]
+    assert [line for line in section.splitlines() if line.startswith("| `")] == list(map(page_row, ROWS))
+
+
+def test_the_table_names_our_flags_and_denies_none_of_them():
+    ours = set().union(*(flags_of(trainer) for trainer in SCRIPTS if trainer != "parler"))
+    for row in ROWS:
+        assert {*row.ours.split(), *re.findall(r"--(\w+)", row.note)} <= ours, row
+        assert set(row.theirs.split()) & ours <= set(row.ours.split()), row
+    same = (ROOT / "docs/kohya.md").read_text().partition("\n## Flags with the same names\n")[2].partition("\n## ")[0]
+    assert set(re.findall(r"`--(\w+)", same)) <= ours
+
+
+@pytest.mark.parametrize("trainer", ["lora", "flux"])
+def test_a_whole_command_line_is_answered_at_once(trainer):
+    own = flags_of(trainer) | {"resume", "dataset_config"}  # which abbreviate flags of ours
+    foreign = {name: row for row in ROWS for name in row.theirs.split() if name not in own}
+
+    message = refusal(trainer, *(word for name in foreign for word in (f"--{name}", "a-secret")))
+
+    answers = dict(re.findall(r"^  --(\w+):(.+)$", message, re.MULTILINE))
+    assert answers.keys() == foreign.keys()
+    for name, row in foreign.items():
+        assert row.note in answers[name]
+        assert all(f"--{ours}?" in answers[name] for ours in [name for name in row.ours.split() if name in own][:1])
+    assert "a-secret" not in message
+
+
+def test_a_config_file_and_a_trainer_without_the_counterpart_are_answered(tmp_path):
+    (tmp_path / "kohya.toml").write_text("network_dim = 8\nxformers = true\n")
+
+    assert "network_dim: Did you mean rank?\n  xformers: Not needed" in refusal("lora", tmp_path / "kohya.toml")
+    assert refusal("full", "--network_dim=8") == "There is no option --network_dim. This trainer has nothing like it."
+    assert "Give a folder" in refusal("lora", "--pretrained_model_name_or_path=m", "--dataset_config=data.toml")
+    assert "--proportion_empty_prompts?" in refusal("controlnet", "--caption_dropout_rate=0.1")
