@@ -27,6 +27,7 @@ ORDER = {
         "trainers",
         "forecast",
         "finish",
+        "class_images",
         "validation",
         "weights",
         "kohya.export",

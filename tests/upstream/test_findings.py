@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.image_models import flux_pipeline
+from tests.support.flow_models import flux_pipeline
 from tests.support.training import ROOT, as_flags
 
 ROWS = re.findall(r"^\| `(\S+\.py)` \| (?:`(.+?)` )?\| (.+) \|$", (ROOT / "docs/check.md").read_text(), re.MULTILINE)

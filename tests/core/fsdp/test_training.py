@@ -220,7 +220,7 @@ def demand_that_the_painter_is_gone(patch):
         create(*arguments)
 
     patch.setattr(FsdpEngine, "__init__", checked)
-    patch.setattr("steadytrain.diffusion.trainers.class_images.CLASS_IMAGE_STEPS", 2)
+    patch.setattr("steadytrain.diffusion.class_images.CLASS_IMAGE_STEPS", 2)
 
 
 @pytest.mark.slow

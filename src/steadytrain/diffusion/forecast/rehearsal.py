@@ -20,6 +20,7 @@ from steadytrain.core.data.sampler import split_step
 from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
 from steadytrain.core.randomness import Draw
+from steadytrain.diffusion.class_images import ClassImages
 from steadytrain.diffusion.data.check import check_images
 from steadytrain.diffusion.data.dataset import TrainingImages
 from steadytrain.diffusion.data.splits import ImageData
@@ -29,7 +30,6 @@ from steadytrain.diffusion.forecast.fake_gpu import FakeGpu
 from steadytrain.diffusion.forecast.gpu_kernels import register_fake_gpu
 from steadytrain.diffusion.forecast.weightless import replaced, weightless_models
 from steadytrain.diffusion.options import ImageOptions
-from steadytrain.diffusion.trainers.class_images import ClassImages
 from steadytrain.diffusion.validation import Validator
 
 STEP_STAGE, VAE_STAGE, TEXT_STAGE, SAMPLE_STAGE = "a step", "VAE encoding", "text encoding", "sample images"

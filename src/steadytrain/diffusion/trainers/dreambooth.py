@@ -13,6 +13,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
 from steadytrain.core.models.precision import COMPUTE_DTYPES
 from steadytrain.core.options.fields import BaseOptions, option
+from steadytrain.diffusion.class_images import ClassImages
 from steadytrain.diffusion.data.check import check_training_images
 from steadytrain.diffusion.data.sources import ImageSet
 from steadytrain.diffusion.data.splits import ImageData, open_training_set, split_image_data
@@ -21,7 +22,6 @@ from steadytrain.diffusion.families.caption_limit import caption_limit
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.options import ImageAdapterOptions, ImageOptions, TextEncoderOptions
 from steadytrain.diffusion.pretrained.placement import load_quantized
-from steadytrain.diffusion.trainers.class_images import ClassImages
 
 
 @dataclass(kw_only=True)
