@@ -104,7 +104,7 @@ def test_deleting_the_cache_during_a_run_changes_nothing(train, monkeypatch):
 
 def test_t5_is_never_loaded_whole_and_idle_encoders_leave(train, monkeypatch):
     in_memory, update = [], Run.update
-    monkeypatch.setattr(Run, "update", lambda run: (in_memory.append(set(run.frozen)), update(run)))
+    monkeypatch.setattr(Run, "update", lambda run: (in_memory.append(set(run.runtime.loaded)), update(run)))
     loads = count_calls(monkeypatch, PretrainedPipeline, "load")
 
     train(
@@ -122,7 +122,7 @@ def test_t5_is_never_loaded_whole_and_idle_encoders_leave(train, monkeypatch):
 
 def test_a_large_set_keeps_the_vae_until_an_epoch_has_not_needed_it(train, monkeypatch):
     in_memory, update = [], Run.update
-    monkeypatch.setattr(Run, "update", lambda run: (in_memory.append("vae" in run.frozen), update(run)))
+    monkeypatch.setattr(Run, "update", lambda run: (in_memory.append("vae" in run.runtime.loaded), update(run)))
     monkeypatch.setattr(latents, "MOST_IMAGES_AHEAD", 2)
 
     train(**THREE_EPOCHS)

@@ -109,8 +109,8 @@ def test_a_parameter_beside_a_speech_model(edit, tmp_path, use_lora):
             "[p for p in model.denoiser.parameters() if p.requires_grad]",
             r"optimizer lacks head\.0\.weight",
         ),
-        ([], "[*adapters.parameters().values(), *head.parameters()]", r"optimizer has `head\.0\.bias`"),
-        ([], None, r"loss depends on `head\.0\.bias`"),
+        ([], "[*adapters.parameters().values(), *head.parameters()]", r"optimizer has parameters of shapes \[4\]"),
+        ([], None, r"loss depends on parameters of shapes \[4\]"),
         (['adapters.models["gain"] = head[0].bias'], None, r"weights\.add\('gain'"),
         (['adapters.add("head", head, lr=5)'], None, "another learning rate"),
     ],
@@ -125,20 +125,22 @@ def test_what_would_not_be_trained_is_refused_by_name(edit, run, tmp_path, chang
 @pytest.mark.parametrize(
     ("changes", "rest", "message"),
     [
-        (["second = torch.optim.SGD(head.parameters())"], USES_HEAD, "`second` is a second optimizer"),
-        (["second = torch.optim.SGD(head.parameters())"], " run.backward(...\n+second.step()", "`second` is a second"),
+        (["second = torch.optim.SGD(head.parameters())"], USES_HEAD, "not in the optimizer"),
+        (["second = torch.optim.SGD(head.parameters())"], " run.backward(...\n+second.step()", "second optimizer, SGD"),
+        (["second = torch.optim.SGD(head.parameters())"], " run.update()\n+second.step()", "second optimizer, SGD"),
         (["head.eval()"], USES_HEAD, "Otherwise freeze it"),
         ([], " run.backward(...\n+next(iter(adapters.parameters().values())).sum().backward()", "calls `backward`"),
     ],
-    ids=["second optimizer", "one apart from the loss", "pretrained network", "own backward"],
+    ids=["second optimizer", "one apart from the loss", "one after the update", "pretrained network", "own backward"],
 )
 def test_training_beside_the_run_is_refused(edit, run, changes, rest, message):
     with pytest.raises(InputError, match=message):
         run(lora_edit(edit, changes, rest=rest))
 
 
-def test_an_optimizer_that_lies_unused_is_no_fault(edit, run):
-    assert len(metrics(run(lora_edit(edit, ["earlier = torch.optim.SGD(head.parameters())"], rest="")))) == 2
+def test_an_unused_optimizer_and_one_over_plain_tensors_are_no_fault(edit, run):
+    inner = " errors = ...\n+torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()"
+    assert len(metrics(run(lora_edit(edit, ["earlier = torch.optim.SGD(head.parameters())"], rest=inner)))) == 2
 
 
 def test_a_module_that_the_loss_does_not_use_is_named(edit, run, capsys):

@@ -18,7 +18,7 @@ from steadytrain.core.checkpoints.format import (
     Manifest,
     open_checkpoint,
     read_manifest,
-    seal_folder,
+    write_manifest,
 )
 from steadytrain.core.checkpoints.names import (
     BEST_FOLDER,
@@ -57,7 +57,7 @@ class OutputFolder:
                 held.enter_context(file_lock(self.path / ".lock", timeout=2))
                 remove_tree(self._staging)
                 remove_tree(self._discard)
-                self._rehearse_saving()
+                self._try_saving()
             except TimeoutError:
                 raise InputError(
                     f"Another run is writing to {self.path}. Stop it, or use another --output_dir."
@@ -153,8 +153,6 @@ class OutputFolder:
             self._set_aside(export)
         say(f"{self._archive} keeps the earlier {BEST_FOLDER}/.")
 
-    make_way = archive_superseded  # its name in 0.1
-
     def add_checkpoint(self, write: Callable[[Path], None], manifest: Manifest) -> Path:
         return self._add_state(f"checkpoint-{manifest.step}", write, manifest)
 
@@ -164,7 +162,7 @@ class OutputFolder:
     def add_result(self, write: Callable[[Path], None], manifest: Manifest) -> Manifest:
         with self._staged("the result"):
             write(self._staging)
-            manifest = seal_folder(self._staging, manifest)
+            manifest = write_manifest(self._staging, manifest)
             if self._is_foreign and (in_the_way := [name for name in manifest.files if (self.path / name).exists()]):
                 self._keep_copies(in_the_way)
                 say(f"{self._archive} keeps the earlier {first_few(in_the_way)}.")
@@ -174,7 +172,7 @@ class OutputFolder:
     def add_best(self, write: Callable[[Path], None], manifest: Manifest) -> Manifest:
         with self._staged("the best weights"):
             write(self._staging)
-            manifest = seal_folder(self._staging, manifest)
+            manifest = write_manifest(self._staging, manifest)
             self._put_in_place(manifest, self.path / BEST_FOLDER)
         return manifest
 
@@ -186,7 +184,7 @@ class OutputFolder:
             _link_result(self.path / BEST_FOLDER, self._staging)
             (self._staging / MANIFEST_NAME).unlink()
             noted = dataclasses.replace(result, options=result.options | {WEIGHTS_OF_STEP: best.step})
-            manifest = seal_folder(self._staging, noted)
+            manifest = write_manifest(self._staging, noted)
             self._put_in_place(manifest, self.path)
         say(f"The result in {self.path} now holds the weights of step {best.step}.")
         return manifest
@@ -204,7 +202,7 @@ class OutputFolder:
     def _add_state(self, name: str, write: Callable[[Path], None], manifest: Manifest) -> Path:
         with self._staged(name):
             write(self._staging)
-            seal_folder(self._staging, manifest)
+            write_manifest(self._staging, manifest)
             if manifest.options.get("keep_best"):  # later steps replace them, and a run may go back to this one
                 _link_result(self.path / BEST_FOLDER, self._staging / BEST_FOLDER)
             self._staging.rename(self.path / name)
@@ -218,7 +216,7 @@ class OutputFolder:
             (self._staging / name).replace(place / name)
         flush_to_disk(place)
 
-    def _rehearse_saving(self) -> None:
+    def _try_saving(self) -> None:
         """Do now what a checkpoint will: some mounted drives cannot rename a folder, or replace a file."""
         try:
             self._staging.mkdir()

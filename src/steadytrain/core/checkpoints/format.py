@@ -69,7 +69,7 @@ class Checkpoint:
             raise InputError(f"{name} is damaged, or holds more than tensors and plain values") from error
 
 
-def seal_folder(folder: Path, manifest: Manifest) -> Manifest:
+def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
     """Flush the folder's files to disk and write the manifest that vouches for them."""
     files = {}
     for path in sorted(folder.rglob("*")):

@@ -110,10 +110,10 @@ def reaches_the_end(manifest: Manifest, options: RunOptions) -> bool:
     return manifest.step >= options.max_train_steps
 
 
-def announce_changes(manifest: Manifest, options: RunOptions, records: Mapping[str, Any] | None = None) -> None:
+def announce_changes(manifest: Manifest, options: RunOptions, records: Mapping[str, Any]) -> None:
     for flag, value in options.public_values().items():
         if flag not in UNANNOUNCED_OPTIONS and manifest.options.get(flag, value) != value:
             say(f"  --{flag} was {manifest.options[flag]!r} and is now {value!r}.")
     for key, subject in (("data_fingerprint", "The data"), ("model_fingerprint", "The base model")):
-        if parts := changed_parts(manifest.options.get(key, {}), (records or {}).get(key, {})):
+        if parts := changed_parts(manifest.options.get(key, {}), records.get(key, {})):
             say(f"  {subject} has changed since step {manifest.step}: {', '.join(parts)}.")

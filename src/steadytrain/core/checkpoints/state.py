@@ -31,7 +31,7 @@ class TrainingState:
         optimizer: torch.optim.Optimizer,
         progress: Progress,
         resumed: Checkpoint | None,
-        runtime: Runtime | None = None,
+        runtime: Runtime,
     ) -> None:
         options = progress.options
         self.weights, self.progress = weights, progress
@@ -55,7 +55,7 @@ class TrainingState:
         self.engine: Engine
         if uses_deepspeed(accelerator):
             self.engine = DeepSpeedEngine(accelerator, self.models, optimizer)
-        elif runtime and runtime.fsdp:
+        elif runtime.fsdp:
             self.engine = FsdpEngine(accelerator, self.models, optimizer, options.max_grad_norm, weights, runtime)
         else:
             self.engine = Engine(accelerator, self.models, optimizer, options.max_grad_norm)

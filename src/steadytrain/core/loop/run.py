@@ -3,55 +3,62 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 import torch
+from accelerate import Accelerator
 from torch.utils.data import Dataset
 
+from steadytrain.core.checkpoints.folder import OutputFolder
+from steadytrain.core.checkpoints.format import Checkpoint
+from steadytrain.core.checkpoints.manager import Checkpointer
 from steadytrain.core.checkpoints.progress import Progress, announce_changes
 from steadytrain.core.checkpoints.state import TrainingState
-from steadytrain.core.console import first_few, say
+from steadytrain.core.console import first_few, say, warn
 from steadytrain.core.data.fingerprints import fingerprint_weights
 from steadytrain.core.data.sampler import Samples, StepPlan, as_samples, deal_to_rank, read_batch, split_step
 from steadytrain.core.engine.accelerator import (
+    create_accelerator,
     describe_devices,
+    describe_precision,
     take_over_compiling,
+    take_over_fsdp,
     uses_deepspeed,
 )
+from steadytrain.core.engine.ddp import Losses
 from steadytrain.core.engine.optimizer import create_optimizer, learned_step_size
-from steadytrain.core.errors import CallOrderError, InputError, NumericalError, Stopped, set_by
+from steadytrain.core.engine.ranks import Ranks
+from steadytrain.core.engine.runtime import Runtime
+from steadytrain.core.engine.shards import ShardedModels
+from steadytrain.core.errors import CallOrderError, InputError, NumericalError, OutOfTime, Stopped, import_extra, set_by
 from steadytrain.core.loop.best import BestStep
 from steadytrain.core.loop.edits import EditWatch
-from steadytrain.core.loop.lifecycle import RunLifecycle
 from steadytrain.core.loop.loader import load_steps
-from steadytrain.core.loop.losses import LossFunction, LossSums, loss_sums, mean_losses, named_losses
-from steadytrain.core.loop.step import DivergenceWatch, Step
-from steadytrain.core.loop.stopping import Paced
+from steadytrain.core.loop.losses import LossFunction, loss_sums, mean_losses, named_losses
+from steadytrain.core.loop.resolve import resolve_options
+from steadytrain.core.loop.step import DivergenceWatch, RankReport, Step
+from steadytrain.core.loop.stopping import Paced, StopSignals, TimeLimit
 from steadytrain.core.models.cpu_kernels import use_cpu_kernels
-from steadytrain.core.models.precision import autocast_to
+from steadytrain.core.models.precision import COMPUTE_DTYPES, autocast_to
+from steadytrain.core.models.pretrained import hide_loading_bars
 from steadytrain.core.models.transforms import compile_models
 from steadytrain.core.models.weights import Weights
+from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.randomness import Draw, derive_seed, preserved_randomness, seed_globally
 from steadytrain.core.stages import stage
-from steadytrain.core.tracking.reporter import describe_steps, print_table
+from steadytrain.core.tracking.reporter import Reporter, describe_steps, print_table
+from steadytrain.core.tracking.trackers import Trackers
 from steadytrain.core.tracking.usage import peak_memory_gb
+from steadytrain.core.uploads import check_hub_access, upload_result
 
 OptimizerFactory = Callable[[Any, Any], torch.optim.Optimizer]
+ENTERING_THE_RUN = "with Run(options) as run"
+Loaded = TypeVar("Loaded")
 
 
-class RankReport(NamedTuple):
-    """What each rank tells the others at the end of a step."""
-
-    losses: LossSums
-    details: dict[str, float]
-    signal: int | None
-    out_of_time: bool
-    data_wait_seconds: float = 0.0
-    peak_memory_gb: float = 0.0
-
-
-class Run(RunLifecycle):
+class Run:
     """One training run. A script uses it in this order:
 
     with Run(options) as run:
@@ -64,7 +71,95 @@ class Run(RunLifecycle):
         run.save_result()
     """
 
+    accelerator: Accelerator = set_by(ENTERING_THE_RUN)
+    runtime: Runtime = set_by(ENTERING_THE_RUN)
+    seed: int = set_by(ENTERING_THE_RUN)
+    resumed: Checkpoint | None = set_by(ENTERING_THE_RUN)
+    checkpoints: Checkpointer = set_by(ENTERING_THE_RUN)
+    trackers: Trackers = set_by(ENTERING_THE_RUN)
+    progress: Progress = set_by("run.plan(samples)")
+    state: TrainingState = set_by("run.prepare(weights, optimizer)")
+    _best: BestStep = set_by("run.prepare(weights, optimizer)")
+    _reporter: Reporter = set_by(ENTERING_THE_RUN)
     _step: Step[Any] = set_by("for step in run.steps()")
+
+    def __init__(self, options: RunOptions) -> None:
+        self.options = options
+        self.time_limit = TimeLimit(options.max_train_minutes)
+        self.out_of_time = False
+        self._signals = StopSignals()
+        self._is_whole = False  # whether the state in memory is that of a completed step
+
+    def __enter__(self) -> Self:
+        options = self.options
+        with contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(self._signals.installed())
+            hide_loading_bars()
+            self._reporter = Reporter(options)
+            self.trackers = self._reporter.trackers
+            if options.use_8bit_adam:
+                import_extra("bitsandbytes", "--use_8bit_adam")
+
+            fsdp = cleanup.enter_context(take_over_fsdp())
+            self.accelerator = create_accelerator(options)
+            self._precision = describe_precision(self.accelerator, options)
+            dtype = COMPUTE_DTYPES[self.accelerator.mixed_precision]
+            self.runtime = Runtime(
+                self.accelerator.device, dtype, Ranks(self.accelerator), deterministic=options.deterministic, fsdp=fsdp
+            )
+            self.runtime.cpu_kernels = not options.no_cpu_kernels
+
+            self._folder = OutputFolder(Path(options.output_dir))
+            self.ranks.on_main(lambda: cleanup.enter_context(self._folder.locked()))
+            self.checkpoints = Checkpointer(options, self.ranks, self._folder)
+            self.resumed = self.checkpoints.resumed
+            resolve_options(options, self.accelerator, self.runtime, self.resumed, self.checkpoints.earlier)
+            cleanup.enter_context(options.read_only())
+            self.seed = options.seed or 0
+            seed_globally(self.seed)  # for the modules that a script creates
+            if options.push_to_hub:
+                self.ranks.on_main(lambda: check_hub_access(options))
+            cleanup.callback(self._reporter.finish)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        with self._cleanup:
+            if isinstance(error, OutOfTime):
+                self._stop_in_time()
+            elif error and self._has_unsaved_steps and (self.ranks.count == 1 or getattr(error, "on_all_ranks", False)):
+                try:
+                    self._save_for_later()  # which takes all ranks
+                except Exception as failure:  # the first error is the one to report
+                    warn(f"The steps after {self.checkpoints.saved_step} could not be saved. {failure}")
+            if self.checkpoints.result and not isinstance(error, NumericalError):
+                self.checkpoints.prune()
+        if "_best" in vars(self):
+            self._best.announce()
+        if is_clean := error is None or isinstance(error, OutOfTime):
+            self.accelerator.end_training()
+        return is_clean
+
+    @property
+    def device(self) -> torch.device:
+        return self.runtime.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.runtime.dtype
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.runtime.ranks
+
+    @property
+    def step(self) -> int:
+        """The number of steps done."""
+        return self.progress.step
+
+    @property
+    def finished(self) -> bool:
+        return self.progress.steps_left == 0
 
     def plan(self, samples: Samples[Any] | Dataset[Any]) -> None:
         """Lay out the steps over the training data, and print the run's summary."""
@@ -104,7 +199,7 @@ class Run(RunLifecycle):
         weights.move_to(self.device, leaving=self.runtime.to_shard)
         if callable(optimizer):
             optimizer = optimizer(weights, self.options)
-        self._edits = EditWatch(weights, optimizer, self._doubt)
+        self._edits = EditWatch(weights, optimizer)
         for model in weights.models.values():
             model.train()
             if self.runtime.cpu_kernels and (self.device.type == "cpu" or model not in self.runtime.to_shard):
@@ -144,8 +239,9 @@ class Run(RunLifecycle):
             for draws, end in self.progress.remaining_steps()
         )
         pin_memory = options.dataloader_pin_memory and self.device.type == "cuda"
-        loader = load_steps(plan.samples, mine, self._loader_workers(), pin_memory)
+        loader = load_steps(plan.samples, mine, options.dataloader_num_workers, pin_memory)
         self._cleanup.callback(loader.close)
+        watch = self._cleanup.enter_context(self._edits.watch_optimizers())
         while not self.finished and not self.out_of_time:
             started = time.perf_counter()
             with self._signals.interruptible(ranks.count == 1):
@@ -154,22 +250,32 @@ class Run(RunLifecycle):
             with ranks.together():
                 if loaded.problem:
                     raise InputError(loaded.problem)
-            self._step = Step(self.step + 1, loaded, derive_seed(self.seed, self.step, ranks.index), started)
-            self._step.waited = waited
+            self._step = Step(self.step + 1, loaded, derive_seed(self.seed, self.step, ranks.index), started, waited)
             self._edits.begin_step()
             seed_globally(derive_seed(self.seed, self.step, ranks.index, "step"))
             yield self._step
             if self.step < self._step.number:
                 raise CallOrderError(f"Step {self._step.number} was left without `run.update()`.")
         loader.close()
+        watch.remove()
         self._reporter.close_bar()
 
+    @stage("the forward and backward pass")
     def backward(self, loss_of: LossFunction, batch: Any) -> None:
         """Compute `loss_of(batch)` in the run's precision, and add its share to the step's gradient."""
+        engine, (seed, share, is_last) = self.state.engine, self._step.next_pass()
+
+        def compute() -> Losses:
+            seed_globally(seed)  # dropout draws from the global generators
+            losses = named_losses(loss_of(batch))
+            if torch.is_grad_enabled():  # which it is not in the replay that looks for a NaN
+                self._edits.before_backward(losses["loss"])
+            return losses
+
         # Until the update, the state is still that of the last step, so a lone process can drop this one and save.
-        with self._signals.interruptible(self.ranks.count == 1):
-            engine = self.state.engine
-            self._step.backward(engine, loss_of, batch, self._edits)
+        with self._signals.interruptible(self.ranks.count == 1), self._edits.one_batch():
+            losses = engine.backward(compute, share, is_last)
+        self._step.passes.append((compute, {name: value.detach() for name, value in losses.items()}))
 
     def track(self, values: Mapping[str, float]) -> None:
         """Send further values of the step under way to the trackers, from any rank."""
@@ -192,7 +298,8 @@ class Run(RunLifecycle):
 
         rates = state.schedule.rates(self.step)
         rate = rates[0] * learned_step_size(state.engine.optimizer)
-        norm = state.engine.step(rates)
+        with self._edits.our_step():
+            norm = state.engine.step(rates)
         if self._divergence.check_gradient(step, norm):
             state.weights.after_update()
             self.checkpoints.prune()
@@ -272,11 +379,69 @@ class Run(RunLifecycle):
                 f"Try an earlier checkpoint, or a lower {self.options.flag('learning_rate')}."
             )
 
-    def _loader_workers(self) -> int:
-        return self.options.dataloader_num_workers
+    @contextlib.contextmanager
+    def loaded_ahead(self, load: Callable[[], Loaded]) -> Iterator[Loaded]:
+        """Give what `load` returns, for work before `prepare`. FSDP2 shards what it places. All ranks must enter."""
+        runtime, earlier = self.runtime, len(self.runtime.to_shard)
+        loaded = load()
+        models, runtime.to_shard = runtime.to_shard[earlier:], runtime.to_shard[:earlier]
+        with contextlib.ExitStack() as sharding:
+            if runtime.fsdp and models:
+                sharded = ShardedModels(models, runtime.fsdp, self.ranks, self.device)
+                sharding.enter_context(self._signals.interruptible(False))
+                sharding.enter_context(sharded.apart(self._signals.check))
+            yield loaded
 
-    def _doubt(self, message: str) -> None:
-        raise CallOrderError(message)
+    def save_result(self, with_checkpoint: bool = False) -> None:
+        """Write the trained weights to the output folder. Do this before anything else that could fail."""
+        if self.out_of_time and self.checkpoints.result:
+            return
+        self.checkpoints.save_result(self.state)
+        skipped = self.progress.skipped_steps
+        overflows = f" {skipped} steps were skipped while the fp16 loss scale adapted." if skipped else ""
+        say(f"Saved the result of step {self.step} in {self._folder.path}.{overflows}")
+        if with_checkpoint:
+            self.checkpoints.save(self.state)
+        self.checkpoints.save_last_state(self.state)
+
+    def publish(self, card: Callable[[], str], extra_files: Sequence[str] = ()) -> None:
+        """With `--push_to_hub`, upload a finished run's result, its card and any further files of the output folder."""
+        if self.options.push_to_hub and self.finished and (result := self.checkpoints.result):
+            with self._signals.interruptible(self.ranks.count == 1):
+                self.ranks.on_main(lambda: upload_result(self.options, [*result.files, *extra_files], card()))
+
+    def _claim_folder(self) -> None:
+        ours = self.checkpoints.continues_this_folder
+        self._folder.archive_superseded(
+            self.step if ours else -1, self.progress.total_steps, self._reporter.metrics.path
+        )
+        if self.progress.steps_left or not ours:
+            self._folder.rewind_best(self.resumed, self.options.keep_best)
+        self._reporter.start(self.progress, keep_history=ours)
+
+    @property
+    def _has_unsaved_steps(self) -> bool:
+        return self._is_whole and self.checkpoints.result is None
+
+    def _stop_in_time(self) -> None:
+        self.out_of_time = True
+        say(f"The time of {self.options.flag('max_train_minutes')} is nearly up.")
+        if self._has_unsaved_steps:
+            self._save_for_later()
+            self.save_result()
+        elif self.checkpoints.result:
+            left = "The last validation and the upload are" if self.options.push_to_hub else "The last validation is"
+            say(f"{left} not done. The same command with --resume_from_checkpoint latest does only that.")
+
+    def _save_for_later(self) -> None:
+        self._is_whole = False  # once is enough, also if it fails
+        self._reporter.close_bar()
+        self.checkpoints.save(self.state)
+        self.checkpoints.prune()
+        if self.step:
+            is_here = (self._folder.path / f"checkpoint-{self.step}").is_dir()
+            where = "latest" if is_here or not self.resumed else self.resumed.path
+            say(f"Step {self.step} is saved. To continue, use --resume_from_checkpoint {where}")
 
     def _records(self) -> dict[str, Any]:
         return {

@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Generic, NoReturn
+from typing import Any, Generic, NamedTuple, NoReturn
 
 import torch
 
@@ -12,15 +12,13 @@ from steadytrain.core.checkpoints.manager import Checkpointer
 from steadytrain.core.checkpoints.state import TrainingState
 from steadytrain.core.console import first_few, warn
 from steadytrain.core.data.sampler import BatchType, Samples
-from steadytrain.core.engine.ddp import Engine, Losses, TrainedModels
+from steadytrain.core.engine.ddp import Losses, TrainedModels
 from steadytrain.core.engine.ranks import Ranks
 from steadytrain.core.errors import CallOrderError, NumericalError
-from steadytrain.core.loop.edits import EditWatch
 from steadytrain.core.loop.loader import LoadedStep
-from steadytrain.core.loop.losses import LossFunction, LossSums, loss_sums, named_losses
+from steadytrain.core.loop.losses import LossSums, loss_sums
 from steadytrain.core.models.nonfinite import find_first_nonfinite, first_nonfinite_tensor
 from steadytrain.core.randomness import derive_seed, seed_globally
-from steadytrain.core.stages import stage
 
 # A dynamic loss scale reaches 1 sooner than this; a fixed one never would.
 MOST_OVERFLOWS_IN_A_ROW = 50
@@ -29,13 +27,13 @@ MOST_OVERFLOWS_IN_A_ROW = 50
 class Step(Generic[BatchType]):
     """Iterating gives this rank's micro-batches."""
 
-    def __init__(self, number: int, loaded: LoadedStep, dropout_seed: int, started: float) -> None:
+    def __init__(self, number: int, loaded: LoadedStep, dropout_seed: int, started: float, waited: float) -> None:
         self.number, self.loaded = number, loaded
         self.details: dict[str, float] = {}
-        self.waited = 0.0  # seconds, for its data
+        self.waited = waited  # seconds, for its data
         self._dropout_seed, self._started = dropout_seed, started
         self._has_ended = False
-        self._passes: list[tuple[Callable[[], Losses], Losses]] = []
+        self.passes: list[tuple[Callable[[], Losses], Losses]] = []  # each can be replayed, and has given these
 
     def __iter__(self) -> Iterator[BatchType]:
         for place, batch in enumerate(self.loaded.batches):
@@ -46,40 +44,28 @@ class Step(Generic[BatchType]):
     def seconds(self) -> float:
         return time.perf_counter() - self._started
 
-    @stage("the forward and backward pass")
-    def backward(self, engine: Engine, loss_of: LossFunction, batch: BatchType, watch: EditWatch | None = None) -> None:
-        if (place := len(self._passes)) == len(self.loaded.plan):
+    def next_pass(self) -> tuple[int, float, bool]:
+        """Return the next batch's seed for dropout, its share of the step's loss, and whether it is the last."""
+        if (place := len(self.passes)) == len(self.loaded.plan):
             raise CallOrderError(
                 "`run.backward` was called more often than the step has batches. Call it once for each, with a "
                 "function that returns the sum of all losses."
             )
-
-        def compute() -> Losses:
-            seed_globally(derive_seed(self._dropout_seed, place))  # dropout draws from the global generators
-            return named_losses(loss_of(batch))
-
-        share, is_last = self.loaded.plan[place].share, place + 1 == len(self.loaded.plan)
-        backward = functools.partial(engine.backward, share=share, is_last=is_last)
-        losses = watch.backward(backward, compute) if watch else backward(compute)
-        self._passes.append((compute, {name: value.detach() for name, value in losses.items()}))
+        return derive_seed(self._dropout_seed, place), self.loaded.plan[place].share, place + 1 == len(self.loaded.plan)
 
     def end(self) -> None:
         if self._has_ended:
             raise CallOrderError("`run.update()` was called twice in one step. Call it once, after the last batch.")
-        if len(self._passes) < len(self.loaded.plan):
+        if len(self.passes) < len(self.loaded.plan):
             raise CallOrderError(
-                f"`run.update()` came after `run.backward(loss_of, batch)` for {len(self._passes)} of the step's "
+                f"`run.update()` came after `run.backward(loss_of, batch)` for {len(self.passes)} of the step's "
                 f"{len(self.loaded.plan)} batches. Call it once, after the last."
             )
         self._has_ended = True
 
-    def losses(self) -> dict[str, float]:
-        """Return this rank's part of the step's means."""
-        return self.loss_sums().sums
-
     def loss_sums(self) -> LossSums:
         return loss_sums(
-            [(losses, part.share) for (_, losses), part in zip(self._passes, self.loaded.plan, strict=True)]
+            [(losses, part.share) for (_, losses), part in zip(self.passes, self.loaded.plan, strict=True)]
         )
 
     def sample_names(self, samples: Samples[Any]) -> list[str]:
@@ -89,7 +75,7 @@ class Step(Generic[BatchType]):
         self, samples: Samples[Any], trained: TrainedModels, frozen: Mapping[str, torch.nn.Module]
     ) -> str | None:
         """Replay this rank's first bad micro-batch, which draws the same numbers again, and say where it goes wrong."""
-        for (compute, losses), part in zip(self._passes, self.loaded.plan, strict=True):
+        for (compute, losses), part in zip(self.passes, self.loaded.plan, strict=True):
             if not math.isfinite(loss := losses["loss"].item()):
                 # Calling `forward` of the class skips accelerate's wrappers and DDP's hooks.
                 replay = functools.partial(TrainedModels.forward, trained, compute)
@@ -100,6 +86,17 @@ class Step(Generic[BatchType]):
                     f"The first non-finite value is in {origin or 'the loss formula: all model outputs are finite'}."
                 )
         return None
+
+
+class RankReport(NamedTuple):
+    """What each rank tells the others at the end of a step."""
+
+    losses: LossSums
+    details: dict[str, float]
+    signal: int | None
+    out_of_time: bool
+    data_wait_seconds: float
+    peak_memory_gb: float
 
 
 class DivergenceWatch:
