@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from steadytrain.api import Run, option, run_script
+from steadytrain.api import Ignored, Run, run_script
 from steadytrain.api.images import (
     FlowDreamBoothOptions,
     ImageBatch,
@@ -30,16 +30,13 @@ from steadytrain.api.images import (
 class Options(FlowDreamBoothOptions):
     """This trainer."""
 
-    pretrained_tokenizer_4_name_or_path: str = option("meta-llama/Meta-Llama-3.1-8B-Instruct", "Has no effect.")
-    pretrained_text_encoder_4_name_or_path: str = option("meta-llama/Meta-Llama-3.1-8B-Instruct", "Has no effect.")
+    IGNORED_FLAGS = dict.fromkeys(
+        ("pretrained_tokenizer_4_name_or_path", "pretrained_text_encoder_4_name_or_path"),
+        Ignored("Qwen-Image has one text encoder", "meta-llama/Meta-Llama-3.1-8B-Instruct"),
+    )
 
     output_dir: str = "hidream-dreambooth-lora"
     tracker_project_name: str = "dreambooth-qwen-image-lora"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        unused = ("pretrained_tokenizer_4_name_or_path", "pretrained_text_encoder_4_name_or_path")
-        self.note_unused("as Qwen-Image has one text encoder", *unused)
 
 
 def main(options: Options) -> None:

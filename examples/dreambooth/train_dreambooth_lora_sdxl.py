@@ -35,16 +35,11 @@ class Options(DreamBoothOptions, SDXLOptions):
     snr_gamma: float | None = option(None, "Min-SNR weighting: cap the ratio at this value, commonly 5.", above=0)
     do_edm_style_training: bool = option(False, "Measure the error in the clean latents. An EDM scheduler implies it.")
     output_kohya_format: bool = option(False, "Also write pytorch_lora_weights_kohya.safetensors.")
-    enable_xformers_memory_efficient_attention: bool = option(False, "Not needed: torch's own attention does this.")
 
     output_dir: str = "lora-dreambooth-model"
     resolution: int = 1024
     validation_inference_steps: int = 25
     tracker_project_name: str = "dreambooth-lora-sd-xl"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.note_unused("as torch's attention already saves that memory", "enable_xformers_memory_efficient_attention")
 
     @property
     def kohya_copy(self) -> str | None:

@@ -1,16 +1,19 @@
 """Options and their parser. `make test-python` runs this on the newest Python, with no torch and no conftest.py."""
 
+import argparse
 import io
 import json
 import sys
 from dataclasses import MISSING, dataclass
+from pathlib import Path
 from typing import ClassVar
 
 import pytest
 
+from steadytrain.commands.adding import add_command
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
-from steadytrain.core.options.fields import BaseOptions, option
+from steadytrain.core.options.fields import BaseOptions, Ignored, option
 from steadytrain.core.options.parser import parse_options
 from steadytrain.core.options.shared import AdapterOptions, RunOptions
 from steadytrain.core.options.suggestions import suggest_flag
@@ -21,7 +24,7 @@ class Toy(BaseOptions):
     """A toy."""
 
     FLAG_NAMES: ClassVar = {"size": "width"}
-    IGNORED_FLAGS: ClassVar = {"old": "it is old"}
+    IGNORED_FLAGS: ClassVar = {"old": "it is old", "gone": Ignored("it is gone", -1)}
     REFUSED_FLAGS: ClassVar = {"risky": "it is risky"}
 
     model: str = option(MISSING, "The model.")
@@ -101,6 +104,49 @@ def test_an_old_flag_gets_a_notice(capsys):
     parse("--model m --old 3 --risky false")
 
     assert capsys.readouterr().out == "--old is ignored: it is old.\n"
+
+
+def test_the_stored_default_of_a_flag_that_went_needs_no_notice(tmp_path, capsys):
+    (tmp_path / "a.json").write_text('{"model": "m", "gone": -1, "risky": false}')
+
+    parse(f"{tmp_path / 'a.json'}")
+    parse("--model m --gone 2")
+
+    assert capsys.readouterr().out == "--gone has no effect: it is gone.\n"
+
+
+@dataclass(kw_only=True)
+class Drawing(BaseOptions):
+    """What to draw."""
+
+    weights: Path = option(MISSING, "A run.", positional=True)
+    destination: Path | None = option(None, "A file.", positional=True)
+    prompt: list[str] | None = option(None, "What it shows.", repeatable=True)
+    steps: int = option(3, "Steps.", aliases=("num_steps",), at_least=1, group="Speed")
+    merge: bool = option(False, "Merge.")
+
+
+def test_a_command_reads_an_options_class(capsys):
+    parser, drawn = argparse.ArgumentParser(prog="tool"), []
+    add_command(parser.add_subparsers(), "draw", Drawing, drawn.append, "draw it")
+
+    def run(line):
+        given = parser.parse_args(line.split())
+        given.run(given)
+
+    run("draw --prompt a run.json --merge out --prompt b --num_steps=2")
+    run("draw run")
+    assert drawn == [
+        Drawing(weights=Path("run.json"), destination=Path("out"), prompt=["a", "b"], steps=2, merge=True),
+        Drawing(weights=Path("run")),
+    ]
+    with pytest.raises(InputError, match="required: WEIGHTS"):
+        run("draw --merge")
+    with pytest.raises(SystemExit, match="0"):
+        run("draw --help")
+    usage, speed = capsys.readouterr().out.split("\nSpeed:")
+    assert usage.startswith("usage: tool draw WEIGHTS DESTINATION")
+    assert "--merge" in speed
 
 
 def test_secrets_leave_no_trace(monkeypatch, tmp_path):

@@ -8,8 +8,8 @@ from PIL import ImageColor
 
 from steadytrain.core.console import say, warn
 from steadytrain.core.errors import InputError
-from steadytrain.core.options.fields import BaseOptions, option
-from steadytrain.core.options.optimizer_choice import OptimizerChoice
+from steadytrain.core.options.fields import Ignored, option
+from steadytrain.core.options.optimizer import OptimizerOptions
 from steadytrain.core.options.shared import AdapterOptions, CacheOptions, RunOptions
 from steadytrain.core.options.suggestions import unknown_flags_message
 
@@ -18,14 +18,7 @@ TIMESTEP_SCALE = 1000
 
 
 @dataclass(kw_only=True)
-class EncodingOptions(CacheOptions):
-    """Downloads and the cache."""
-
-    no_cache: bool = option(False, "Encode images and captions anew at every step.")
-
-
-@dataclass(kw_only=True)
-class BaseModelOptions(EncodingOptions):
+class BaseModelOptions(CacheOptions):
     """The base model."""
 
     pretrained_model_name_or_path: str = option(MISSING, "A Hub name, a pipeline folder or one .safetensors file.")
@@ -33,10 +26,16 @@ class BaseModelOptions(EncodingOptions):
     variant: str | None = option(None, "Which of the model's weight files to read, such as fp16.")
     single_file_config: str | None = option(None, "Hub name or folder with the configs for a single-file model.")
 
+    no_cache: bool = option(False, "Encode images and captions anew at every step.", group="Downloads and the cache")
+
 
 @dataclass(kw_only=True)
 class DenoisingModelOptions(BaseModelOptions):
     """The base model."""
+
+    IGNORED_FLAGS: ClassVar[Mapping[str, str | Ignored]] = {
+        "enable_xformers_memory_efficient_attention": Ignored("torch's attention already saves that memory")
+    }
 
     prediction_type: str | None = option(
         None,
@@ -51,20 +50,7 @@ class DenoisingModelOptions(BaseModelOptions):
 
 
 @dataclass(kw_only=True)
-class TimestepOptions(BaseOptions):
-    """The range of noise."""
-
-    min_timestep: int = option(0, "Train from this timestep up; 0 is a clean image.", at_least=0)
-    max_timestep: int = option(TIMESTEP_SCALE, "Train up to this one; 1000 is pure noise.", at_most=TIMESTEP_SCALE)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.min_timestep >= self.max_timestep:
-            raise InputError(f"--min_timestep {self.min_timestep} must be below --max_timestep {self.max_timestep}.")
-
-
-@dataclass(kw_only=True)
-class TextEncoderOptions(OptimizerChoice):
+class TextEncoderOptions(OptimizerOptions):
     """The text encoders."""
 
     train_text_encoder: bool = option(False, "Adapt the CLIP encoders as well.")
@@ -83,8 +69,10 @@ class TextEncoderOptions(OptimizerChoice):
 
 
 @dataclass(kw_only=True)
-class ImageDataOptions(EncodingOptions):
+class ImageOptions(RunOptions, BaseModelOptions):
     """Images and captions."""
+
+    MEMORY_SAVERS: ClassVar[dict[str, str]] = RunOptions.MEMORY_SAVERS | {"resolution": "lower"}
 
     dataset_name: str | None = option(None, "A data set on the Hub or on disk.")
     dataset_config_name: str | None = option(None, "Which of that data set's configurations to use.")
@@ -107,32 +95,14 @@ class ImageDataOptions(EncodingOptions):
     no_memory_check: bool = option(False, "On a GPU, start without first forecasting whether the run fits it.")
     cache_latents: bool = option(False, "Give each image one fixed crop, so that all its latents can be cached.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.no_cache and self.cache_latents:
-            raise InputError("--cache_latents and --no_cache contradict each other. Drop one.")
-        if not self.dataset_name:
-            if (self.dataset_config_name or "").lower().endswith((".toml", ".json")):  # kohya's flag abbreviates ours
-                raise InputError(f"There is {unknown_flags_message(['--dataset_config'], (), '--')}")
-            self.note_unused("without --dataset_name", "dataset_config_name")
-        if not self.shuffle_caption:
-            self.note_unused("without --shuffle_caption", "keep_tokens")
-        try:
-            ImageColor.getrgb(self.background_color)
-        except ValueError:
-            raise InputError(f"--background_color takes a name or #rrggbb, not {self.background_color!r}.") from None
+    min_timestep: int = option(
+        0, "Train from this timestep up; 0 is a clean image.", at_least=0, group="The range of noise"
+    )
+    max_timestep: int = option(TIMESTEP_SCALE, "Train up to this one; 1000 is pure noise.", at_most=TIMESTEP_SCALE)
 
-    @property
-    def bucket_list(self) -> list[tuple[int, int]]:
-        """The widths and heights to train at, if they are not to follow from the resolution."""
-        return []
-
-
-@dataclass(kw_only=True)
-class ValidationOptions(BaseOptions):
-    """Seeing whether it learns."""
-
-    eval_steps: int | None = option(None, "Steps between measurements of eval_loss at fixed noise.", at_least=1)
+    eval_steps: int | None = option(
+        None, "Steps between measurements of eval_loss at fixed noise.", at_least=1, group="Seeing whether it learns"
+    )
     eval_data_dir: str | None = option(None, "A folder of held-out images for eval_loss.")
     eval_fraction: float | None = option(None, "Share of the images to hold out for eval_loss.", above=0, below=1)
     eval_split: str | None = option(
@@ -154,10 +124,41 @@ class ValidationOptions(BaseOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.min_timestep >= self.max_timestep:
+            raise InputError(f"--min_timestep {self.min_timestep} must be below --max_timestep {self.max_timestep}.")
+        if self.dry_run:
+            self.note_unused("in a dry run", "push_to_hub")
+            self.push_to_hub = False
+        self._check_data()
+        self._check_evaluation()
+        self._check_sampling()
+
+    def _check_data(self) -> None:
+        if self.no_cache and self.cache_latents:
+            raise InputError("--cache_latents and --no_cache contradict each other. Drop one.")
+        if not self.dataset_name:
+            if (self.dataset_config_name or "").lower().endswith((".toml", ".json")):  # kohya's flag abbreviates ours
+                raise InputError(f"There is {unknown_flags_message(['--dataset_config'], (), '--')}")
+            self.note_unused("without --dataset_name", "dataset_config_name")
+        if not self.shuffle_caption:
+            self.note_unused("without --shuffle_caption", "keep_tokens")
+        try:
+            ImageColor.getrgb(self.background_color)
+        except ValueError:
+            raise InputError(f"--background_color takes a name or #rrggbb, not {self.background_color!r}.") from None
+
+    def _check_evaluation(self) -> None:
         if self.eval_data_dir and self.eval_fraction:
             raise InputError("Give --eval_data_dir or --eval_fraction, not both.")
         if not self.eval_fraction:
             self.note_unused("without --eval_fraction", "eval_split")
+        if not (self.eval_data_dir or self.eval_fraction):
+            if not self.eval_steps:
+                self.require_evaluations("Hold some images out with --eval_fraction or --eval_data_dir.")
+            elif self.watches_eval_loss:
+                warn("The best step is chosen on training images, which hide overfitting. Add --eval_fraction 0.1.")
+
+    def _check_sampling(self) -> None:
         if not self.sample_prompts and not self.final_prompts:
             unused = ("num_validation_images", "validation_epochs", "validation_steps", "validation_inference_steps")
             settings = ("negative_prompt", "guidance_scale", "width", "height", "at_start")
@@ -187,23 +188,10 @@ class ValidationOptions(BaseOptions):
         """Those for the samples of the finished run."""
         return self.sample_prompts
 
-
-@dataclass(kw_only=True)
-class ImageOptions(TimestepOptions, ValidationOptions, RunOptions, ImageDataOptions, BaseModelOptions):
-    """Everything that the shared image code reads."""
-
-    MEMORY_SAVERS: ClassVar[dict[str, str]] = RunOptions.MEMORY_SAVERS | {"resolution": "lower"}
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.dry_run:
-            self.note_unused("in a dry run", "push_to_hub")
-            self.push_to_hub = False
-        if not (self.eval_data_dir or self.eval_fraction):
-            if not self.eval_steps:
-                self.require_evaluations("Hold some images out with --eval_fraction or --eval_data_dir.")
-            elif self.watches_eval_loss:
-                warn("The best step is chosen on training images, which hide overfitting. Add --eval_fraction 0.1.")
+    @property
+    def bucket_list(self) -> list[tuple[int, int]]:
+        """The widths and heights to train at, if they are not to follow from the resolution."""
+        return []
 
 
 @dataclass(kw_only=True)
@@ -225,17 +213,15 @@ class ImageAdapterOptions(AdapterOptions):
 
 
 @dataclass(kw_only=True)
-class TextToImageOptions(OptimizerChoice, ImageOptions, DenoisingModelOptions):
+class TextToImageOptions(ImageOptions, DenoisingModelOptions):
     """Text-to-image training."""
 
     train_data_dir: str | None = option(None, "A folder of images, with a metadata table or .txt captions.")
     max_train_samples: int | None = option(None, "Train on only this many images, picked by the seed.", at_least=1)
     snr_gamma: float | None = option(None, "Min-SNR weighting: cap the ratio at this value, commonly 5.", above=0)
     noise_offset: float = option(0.0, "Strength of noise that shifts a whole channel, for very dark or bright images.")
-    enable_xformers_memory_efficient_attention: bool = option(False, "Not needed: torch's own attention does this.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.dataset_name is None and self.train_data_dir is None:
             raise InputError("There is nothing to train on. Give --train_data_dir or --dataset_name.")
-        self.note_unused("as torch's attention already saves that memory", "enable_xformers_memory_efficient_attention")

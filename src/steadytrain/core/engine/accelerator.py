@@ -14,7 +14,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.models.cpu_kernels import cpu_computes_in
 from steadytrain.core.models.precision import COMPUTE_DTYPES
 from steadytrain.core.models.transforms import CompileSettings
-from steadytrain.core.options.shared import MachineOptions, RunOptions
+from steadytrain.core.options.shared import RunOptions
 
 UNSUPPORTED_PARALLELISM = {
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
@@ -74,7 +74,7 @@ def create_accelerator(options: RunOptions) -> Accelerator:
     return accelerator
 
 
-def take_over_compiling(accelerator: Accelerator, options: MachineOptions) -> CompileSettings | None:
+def take_over_compiling(accelerator: Accelerator, options: RunOptions) -> CompileSettings | None:
     """Return what the launcher and the options ask of torch.compile, and switch accelerate's own compiling off.
 
     Left on, it would also compile the script's data handling around the models.

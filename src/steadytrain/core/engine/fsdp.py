@@ -23,7 +23,6 @@ from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.engine.shards import ShardedModels
 from steadytrain.core.errors import CallOrderError, InputError
 from steadytrain.core.models.weights import Weights
-from steadytrain.core.options.optimizer_choice import OptimizerChoice
 from steadytrain.core.options.shared import AdapterOptions, RunOptions
 
 QUANTIZING_OPTIONS = ("bnb_quantization_config_path", "quantize_base")
@@ -39,7 +38,7 @@ def settle_fsdp_config(config: FsdpConfig, accelerator: Accelerator, options: Ru
     if not isinstance(options, AdapterOptions):
         if options.use_8bit_adam:
             raise InputError("--use_8bit_adam does not work under FSDP2, which shards float32 moments instead.")
-        if isinstance(options, OptimizerChoice) and options.optimizer.lower() != "adamw":
+        if options.optimizer.lower() != "adamw":
             raise InputError(f"--optimizer {options.optimizer}: under FSDP2, only AdamW can train a whole model.")
     if accelerator.state.dynamo_plugin.fullgraph:
         raise InputError("dynamo_use_fullgraph does not work under FSDP2, which gathers weights between graphs.")

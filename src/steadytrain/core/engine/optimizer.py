@@ -9,7 +9,6 @@ from transformers.optimization import Adafactor, get_inverse_sqrt_schedule
 
 from steadytrain.core.errors import InputError, import_extra
 from steadytrain.core.models.weights import Weights
-from steadytrain.core.options.optimizer_choice import OptimizerChoice
 from steadytrain.core.options.shared import RunOptions
 
 # Prodigy keeps what it has learned about the step size in its parameter groups.
@@ -18,7 +17,7 @@ LEARNED_GROUP_KEYS = ("d", "d_max", "d_numerator", "d_denom", "d_hat", "k")
 
 def create_adamw(parameters: Iterable[Any], options: RunOptions) -> torch.optim.Optimizer:
     """Return AdamW, or its 8-bit form, over parameters or parameter groups that are already on their device."""
-    if isinstance(options, OptimizerChoice) and options.optimizer.lower() != "adamw":
+    if options.optimizer.lower() != "adamw":
         raise InputError(f"--optimizer {options.optimizer}: this script makes its own AdamW. Use `create_optimizer`.")
     parameters = list(parameters)
     settings: dict[str, Any] = {
@@ -46,7 +45,7 @@ def create_optimizer(weights: Weights, options: RunOptions) -> torch.optim.Optim
     groups: list[dict[str, Any]] = [{"params": list(weights.parameters().values())}]
     if any(settings.values()):
         groups = [{"params": parameters, **settings[role]} for role, parameters in by_role.items()]
-    if not isinstance(options, OptimizerChoice) or options.optimizer.lower() == "adamw":
+    if options.optimizer.lower() == "adamw":
         return create_adamw(groups, options)
     if not options.uses_prodigy:
         # Its own rates would pass over the schedule, and scale with the weights, of which an adapter has half at zero.

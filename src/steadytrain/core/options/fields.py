@@ -1,14 +1,15 @@
-"""Options as documented dataclasses: each field is one flag, and each class one group in `--help`."""
+"""Options as documented dataclasses: each field is one flag."""
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import math
 import sys
 import typing
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from steadytrain.core.console import say
 from steadytrain.core.errors import CallOrderError, InputError
@@ -25,7 +26,11 @@ class OptionRules:
     at_most: float | None = None
     below: float | None = None
     secret: bool = False
-    group: str = ""
+    group: str = ""  # begins a heading of `--help`, which holds until the next one or the end of the class
+    formerly: Any = ...  # what a run was trained with if its checkpoint lacks this option
+    positional: bool = False
+    repeatable: bool = False  # a list that takes one value each time that its flag is given
+    aliases: tuple[str, ...] = ()
 
     def demand(self, value: Any) -> str | None:
         """Say what `value` would have to be, or None if it is fine."""
@@ -51,14 +56,30 @@ def option(default: Any, help: str, **rules: Any) -> Any:
     return field(default=default, metadata={"rules": OptionRules(help, **rules)})
 
 
+class Ignored(NamedTuple):
+    """A flag that does nothing. Its `default`, which stored options carry, needs no notice."""
+
+    reason: str
+    default: Any = False
+
+
 def option_rules(options_class: type, name: str) -> OptionRules:
-    """Find a field's rules. A subclass that only changes the default keeps its parent's help and group."""
-    declared = [
-        dataclasses.replace(item.metadata["rules"], group=(owner.__doc__ or "").splitlines()[0].rstrip("."))
-        for owner in options_class.__mro__
-        if name in inspect.get_annotations(owner) and (item := vars(owner)["__dataclass_fields__"][name]).metadata
-    ]
-    return dataclasses.replace(declared[0], group=declared[-1].group) if declared else OptionRules("")
+    return _rules_by_name(options_class)[name]
+
+
+@functools.cache
+def _rules_by_name(options_class: type) -> dict[str, OptionRules]:
+    """A field stays under its first heading, and a subclass that only changes its default keeps its rules."""
+    found: dict[str, OptionRules] = {}
+    for owner in reversed(options_class.__mro__):
+        fields = vars(owner).get("__dataclass_fields__", {})
+        heading = (owner.__doc__ or "").partition("\n")[0].rstrip(".")
+        for name in filter(fields.__contains__, inspect.get_annotations(owner)):
+            rules = fields[name].metadata.get("rules")
+            heading = (rules and rules.group) or heading
+            inherited = found.get(name, OptionRules("", group=heading))
+            found[name] = dataclasses.replace(rules or inherited, group=inherited.group)
+    return found
 
 
 def option_types(options_class: type) -> dict[str, Any]:
@@ -73,12 +94,17 @@ class BaseOptions:
 
     # Field name to flag name, for a trainer whose users know a shared option under another name.
     FLAG_NAMES: ClassVar[Mapping[str, str]] = {}
-    # Flag name to reason, for flags that old command lines carry and that have no field here.
-    IGNORED_FLAGS: ClassVar[Mapping[str, str]] = {}
+    # Flag name to reason, for flags that old command lines carry and that have no field. A class adds to its parents'.
+    IGNORED_FLAGS: ClassVar[Mapping[str, str | Ignored]] = {}
     REFUSED_FLAGS: ClassVar[Mapping[str, str]] = {}
 
     # The fields that the command line or a config file set, even if to their defaults.
     given: frozenset[str] = field(default=frozenset(), init=False, repr=False, compare=False)
+
+    def __init_subclass__(cls) -> None:
+        for table in ("IGNORED_FLAGS", "REFUSED_FLAGS"):
+            tables = [vars(owner).get(table, {}) for owner in reversed(cls.__mro__)]
+            setattr(cls, table, {flag: reason for rows in tables for flag, reason in rows.items()})
 
     def __post_init__(self) -> None:
         for name in option_types(type(self)):
@@ -110,7 +136,13 @@ class BaseOptions:
     @classmethod
     def flag(cls, name: str) -> str:
         """Spell a field as this trainer's users type it."""
-        return "--" + cls.FLAG_NAMES.get(name, name)
+        is_positional = name in cls.__dataclass_fields__ and option_rules(cls, name).positional
+        return cls.key(name).upper() if is_positional else f"--{cls.key(name)}"
+
+    @classmethod
+    def key(cls, name: str) -> str:
+        """Spell a field as config files and checkpoints do."""
+        return cls.FLAG_NAMES.get(name, name)
 
     def left_open(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
         """Decide the unset options that follow the run which this one continues. `earlier` is empty for a new run."""
@@ -129,4 +161,4 @@ class BaseOptions:
     def public_values(self) -> dict[str, Any]:
         """Return every option but the secrets, by flag name, as `--config` reads them."""
         names = [name for name in option_types(type(self)) if not option_rules(type(self), name).secret]
-        return {self.flag(name).removeprefix("--"): getattr(self, name) for name in names}
+        return {self.key(name): getattr(self, name) for name in names}

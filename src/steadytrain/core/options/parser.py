@@ -16,7 +16,7 @@ from typing import Any, NoReturn, TypeVar
 
 from steadytrain.core.console import escape_unprintable, say
 from steadytrain.core.errors import InputError, RunError, Stopped
-from steadytrain.core.options.fields import BaseOptions, option_rules, option_types
+from steadytrain.core.options.fields import BaseOptions, Ignored, option_rules, option_types
 from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.options.suggestions import unknown_flags_message
 from steadytrain.core.stages import is_out_of_memory, stage_of
@@ -25,21 +25,27 @@ from steadytrain.core.text import CodePage, read_lines
 ParsedOptions = TypeVar("ParsedOptions", bound=BaseOptions)
 
 TRUTH_WORDS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0"], False)
-KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 ScriptOptions = TypeVar("ScriptOptions", bound=RunOptions)
 
 
 def parse_options(
-    options_class: type[ParsedOptions], arguments: Sequence[str] | None = None, description: str | None = None
+    options_class: type[ParsedOptions],
+    arguments: Sequence[str] | None = None,
+    description: str | None = None,
+    program: str | None = None,
 ) -> ParsedOptions:
     """Read `arguments` (by default the process's own). Flags win over the config file."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    if arguments and not arguments[0].startswith("-") and arguments[0].lower().endswith((".json", ".toml")):
-        arguments.insert(0, "--config")
     kinds = option_types(options_class)
-    fields_by_flag = {options_class.flag(name).removeprefix("--"): name for name in kinds}
-
-    namespace, unknown = _build_parser(options_class, description).parse_known_args(arguments)
+    fields_by_flag = {options_class.key(name): name for name in kinds}
+    parser = _build_parser(options_class, description, program)
+    if _positionals(options_class):
+        namespace, unknown = parser.parse_known_intermixed_args(arguments)
+    else:
+        if arguments and not arguments[0].startswith("-") and arguments[0].lower().endswith((".json", ".toml")):
+            arguments.insert(0, "--config")
+        namespace, unknown = parser.parse_known_args(arguments)
     if unknown:
         _refuse_unknown_arguments(unknown, fields_by_flag)
     flags = vars(namespace)
@@ -54,9 +60,10 @@ def parse_options(
     for flag, raw in (settings | flags).items():
         source = f"--{flag}" if flag in flags else f"{config_file}: {flag}"
         if flag in fields_by_flag:
-            values[fields_by_flag[flag]] = _convert_setting(raw, kinds[fields_by_flag[flag]], source)
+            name = fields_by_flag[flag]
+            values[name] = _convert_setting(raw, kinds[name], options_class.flag(name) if flag in flags else source)
         elif flag in options_class.IGNORED_FLAGS:
-            say(f"{source} is ignored: {options_class.IGNORED_FLAGS[flag]}.")
+            _note_ignored(source, raw, options_class.IGNORED_FLAGS[flag])
         elif not _is_switched_off(raw):
             raise InputError(f"{source} is not supported: {options_class.REFUSED_FLAGS[flag]}.")
 
@@ -75,18 +82,26 @@ class _FlagParser(argparse.ArgumentParser):
         raise InputError(f"{message}. See --help.")
 
 
-def _build_parser(options_class: type[BaseOptions], description: str | None) -> argparse.ArgumentParser:
+def _positionals(options_class: type[BaseOptions]) -> list[str]:
+    return [name for name in option_types(options_class) if option_rules(options_class, name).positional]
+
+
+def _build_parser(
+    options_class: type[BaseOptions], description: str | None, program: str | None
+) -> argparse.ArgumentParser:
     """Collect raw strings only, so that flags and config files go through one conversion."""
+    positionals, kinds = _positionals(options_class), option_types(options_class)
     parser = _FlagParser(
-        usage="%(prog)s [--config FILE] [flags]",
+        prog=program,
+        usage=" ".join(["%(prog)s", *map(options_class.flag, positionals), "[--config FILE] [flags]"]),
         description=description,
         argument_default=argparse.SUPPRESS,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--config", metavar="FILE", help="A TOML or JSON file of options. Flags win over it.")
     groups: dict[str, Any] = {}
-    for name, annotation in option_types(options_class).items():
-        rules, flag = option_rules(options_class, name), options_class.flag(name)
+    for name, annotation in kinds.items():
+        rules, key = option_rules(options_class, name), options_class.key(name)
         default = options_class.__dataclass_fields__[name].default
         kind, is_list = _element_type(annotation)
         if rules.group not in groups:
@@ -97,13 +112,19 @@ def _build_parser(options_class: type[BaseOptions], description: str | None) -> 
             text += " Required."
         elif default is not None and default is not False:
             text += f" Default: {default}."
-        shape: dict[str, Any] = {"metavar": {bool: "true|false", int: "N", float: "X"}.get(kind, "TEXT")}
-        if is_list or kind is bool:
-            shape |= {"nargs": "+"} if is_list else {"nargs": "?", "const": True}
-        groups[rules.group].add_argument(flag, help=text.replace("%", "%%"), **shape)
+        names = [f"--{spelling}" for spelling in (key, *rules.aliases)]
+        shape: dict[str, Any] = {"metavar": {bool: "true|false", int: "N", float: "X", Path: "PATH"}.get(kind, "TEXT")}
+        if rules.positional:
+            count = "+" if is_list else None if default is dataclasses.MISSING else "?"
+            names, shape = [key], {"metavar": key.upper(), "nargs": count}
+        elif is_list:
+            shape |= {"action": "append"} if rules.repeatable else {"nargs": "+"}
+        elif kind is bool:  # beside positional arguments, a switch must not take the next word for its value
+            shape = {"action": "store_true"} if positionals else shape | {"nargs": "?", "const": True}
+        groups[rules.group].add_argument(*names, help=text.replace("%", "%%"), **shape)
         if default is True:
-            parser.add_argument(f"--no_{flag[2:]}", dest=flag[2:], action="store_false", help=argparse.SUPPRESS)
-    for flag in (*options_class.IGNORED_FLAGS, *options_class.REFUSED_FLAGS):
+            parser.add_argument(f"--no_{key}", dest=key, action="store_false", help=argparse.SUPPRESS)
+    for flag in {*options_class.IGNORED_FLAGS, *options_class.REFUSED_FLAGS} - {*map(options_class.key, kinds)}:
         parser.add_argument(f"--{flag}", nargs="*", help=argparse.SUPPRESS)
     return parser
 
@@ -130,6 +151,13 @@ def _convert_setting(raw: Any, annotation: Any, source: str) -> Any:
         return TRUTH_WORDS[str(raw).lower()] if kind is bool else kind(str(raw))
     except (KeyError, ValueError):
         raise InputError(f"{source} takes {KIND_NAMES[kind]}, not {reprlib.repr(raw)}.") from None
+
+
+def _note_ignored(source: str, raw: Any, ignored: str | Ignored) -> None:
+    if isinstance(ignored, str):
+        say(f"{source} is ignored: {ignored}.")
+    elif raw not in (ignored.default, [str(ignored.default)]):
+        say(f"{source} has no effect: {ignored.reason}.")
 
 
 def _is_switched_off(raw: Any) -> bool:

@@ -17,7 +17,7 @@ from steadytrain.diffusion.data.columns import PairedImage
 from steadytrain.diffusion.data.decode import BadImageError, ImageFacts, verify_image
 from steadytrain.diffusion.data.masks import MASK_ENDING, mask_extremes, mask_stem
 from steadytrain.diffusion.data.sources import ImageSet
-from steadytrain.diffusion.options import ImageDataOptions
+from steadytrain.diffusion.options import ImageOptions
 
 MAX_IMAGES_CHECKED_AT_START = 10_000
 _NAMES_IN_REPORT = 20
@@ -117,7 +117,7 @@ def check_images(
 
 
 def check_training_images(
-    images: ImageSet, options: ImageDataOptions, limit: CaptionLimit | None = None, needs_a_mask: bool = False
+    images: ImageSet, options: ImageOptions, limit: CaptionLimit | None = None, needs_a_mask: bool = False
 ) -> ImageSet:
     """Check a set as the flags ask."""
     with_prefix = limit and limit._replace(

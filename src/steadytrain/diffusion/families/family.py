@@ -27,7 +27,7 @@ from steadytrain.core.lora.adapters import CLIP_ATTENTION_LAYERS, Adapters, spli
 from steadytrain.core.lora.format import AdapterFile
 from steadytrain.core.models.precision import autocast_to
 from steadytrain.core.models.pretrained import locate_model
-from steadytrain.core.options.shared import MachineOptions
+from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.data.crops import Size
@@ -332,7 +332,7 @@ class Family(ABC):
 
     @property
     def _recomputes(self) -> bool:
-        return isinstance(self.options, MachineOptions) and self.options.gradient_checkpointing
+        return isinstance(self.options, RunOptions) and self.options.gradient_checkpointing
 
 
 def imported_families(parent: type[Family] = Family) -> list[type[Family]]:

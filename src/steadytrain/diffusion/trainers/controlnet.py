@@ -10,7 +10,7 @@ import torch
 
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
-from steadytrain.core.options.fields import option
+from steadytrain.core.options.fields import Ignored, option
 from steadytrain.diffusion.families.sd import SD
 from steadytrain.diffusion.finish import CardText
 from steadytrain.diffusion.pretrained.placement import load_trainable
@@ -26,14 +26,12 @@ class ControlNetOptions(PairedImageOptions):
     """The ControlNet."""
 
     FLAG_NAMES: ClassVar[Mapping[str, str]] = {"caption_dropout": "proportion_empty_prompts"}
+    IGNORED_FLAGS: ClassVar[Mapping[str, str | Ignored]] = {
+        "set_grads_to_none": Ignored("gradients are always freed after a step")
+    }
 
     controlnet_model_name_or_path: str | None = option(None, "A ControlNet to start from, instead of the UNet.")
     tokenizer_name: str | None = option(None, "A tokenizer to use instead of the base model's own.")
-    set_grads_to_none: bool = option(False, "Not needed: gradients are always freed after a step.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.note_unused("as gradients are always freed after a step", "set_grads_to_none")
 
 
 class ControlNetSource:

@@ -1,9 +1,9 @@
 """DreamBooth: a subject's pictures under one prompt, and pictures of its class so that the class is not forgotten."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from PIL import Image
@@ -12,7 +12,7 @@ from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
 from steadytrain.core.models.precision import COMPUTE_DTYPES
-from steadytrain.core.options.fields import BaseOptions, option
+from steadytrain.core.options.fields import Ignored, option
 from steadytrain.diffusion.class_images import ClassImages
 from steadytrain.diffusion.data.check import check_training_images
 from steadytrain.diffusion.data.sources import ImageSet
@@ -25,8 +25,12 @@ from steadytrain.diffusion.pretrained.placement import load_quantized
 
 
 @dataclass(kw_only=True)
-class SubjectOptions(BaseOptions):
+class DreamBoothOptions(TextEncoderOptions, ImageAdapterOptions, ImageOptions):
     """The subject, and prior preservation."""
+
+    IGNORED_FLAGS: ClassVar[Mapping[str, str | Ignored]] = {
+        "upcast_before_saving": Ignored("the adapter is always saved in float32")
+    }
 
     instance_prompt: str = option(MISSING, "The prompt for pictures without a caption, as in 'a photo of sks dog'.")
     instance_data_dir: str | None = option(None, "A folder of pictures of the subject.")
@@ -45,39 +49,10 @@ class SubjectOptions(BaseOptions):
         choices=("no", "fp32", "fp16", "bf16"),
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.with_prior_preservation:
-            unused = ("class_data_dir", "class_prompt", "num_class_images", "prior_loss_weight", "sample_batch_size")
-            self.note_unused("without --with_prior_preservation", *unused, "prior_generation_precision")
-        elif not self.class_data_dir or self.class_prompt is None:
-            raise InputError("--with_prior_preservation needs --class_data_dir and --class_prompt.")
-        elif not self.num_class_images:
-            raise InputError("--with_prior_preservation needs --num_class_images of at least 1.")
-
-
-@dataclass(kw_only=True)
-class DreamBoothEncoderOptions(TextEncoderOptions):
-    """The text encoders."""
-
-    text_encoder_lr: float = option(5e-6, "Their learning rate; 0 means --learning_rate.", at_least=0)
+    text_encoder_lr: float = option(
+        5e-6, "Their learning rate; 0 means --learning_rate.", at_least=0, group="The text encoders"
+    )
     adam_weight_decay_text_encoder: float = option(1e-3, "Their weight decay.", at_least=0)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.train_text_encoder:
-            self.note_unused("without --train_text_encoder", "adam_weight_decay_text_encoder")
-
-    def group_settings(self, role: str) -> dict[str, Any]:
-        decay = {"weight_decay": self.adam_weight_decay_text_encoder} if role.startswith("text_encoder") else {}
-        return decay | super().group_settings(role)
-
-
-@dataclass(kw_only=True)
-class DreamBoothOptions(SubjectOptions, DreamBoothEncoderOptions, ImageAdapterOptions, ImageOptions):
-    """The adapter."""
-
-    upcast_before_saving: bool = option(False, "Not needed: the adapter is always saved in float32.")
 
     caption_column: str | None = None
     train_batch_size: int = 4
@@ -89,7 +64,19 @@ class DreamBoothOptions(SubjectOptions, DreamBoothEncoderOptions, ImageAdapterOp
         super().__post_init__()
         if (self.instance_data_dir is None) == (self.dataset_name is None):
             raise InputError("Give either --instance_data_dir or --dataset_name.")
-        self.note_unused("as the adapter is always saved in float32", "upcast_before_saving")
+        if not self.train_text_encoder:
+            self.note_unused("without --train_text_encoder", "adam_weight_decay_text_encoder")
+        if not self.with_prior_preservation:
+            unused = ("class_data_dir", "class_prompt", "num_class_images", "prior_loss_weight", "sample_batch_size")
+            self.note_unused("without --with_prior_preservation", *unused, "prior_generation_precision")
+        elif not self.class_data_dir or self.class_prompt is None:
+            raise InputError("--with_prior_preservation needs --class_data_dir and --class_prompt.")
+        elif not self.num_class_images:
+            raise InputError("--with_prior_preservation needs --num_class_images of at least 1.")
+
+    def group_settings(self, role: str) -> dict[str, Any]:
+        decay = {"weight_decay": self.adam_weight_decay_text_encoder} if role.startswith("text_encoder") else {}
+        return decay | super().group_settings(role)
 
 
 def open_dreambooth_data(run: Run, model: Family) -> ImageData:

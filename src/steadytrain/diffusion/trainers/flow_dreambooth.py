@@ -1,12 +1,14 @@
 """The flags that the DreamBooth trainers of FLUX, Qwen-Image and Z-Image share."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
-from steadytrain.core.options.fields import option
+from steadytrain.core.options.fields import Ignored, option
 from steadytrain.core.options.quantization import Quantization, read_bnb_config
 from steadytrain.diffusion.families.flow import FlowModelOptions
 from steadytrain.diffusion.objectives import FlowOptions
@@ -16,6 +18,14 @@ from steadytrain.diffusion.trainers.dreambooth import DreamBoothOptions
 @dataclass(kw_only=True)
 class FlowDreamBoothOptions(FlowOptions, DreamBoothOptions, FlowModelOptions):
     """This trainer."""
+
+    IGNORED_FLAGS: ClassVar[Mapping[str, str | Ignored]] = dict.fromkeys(
+        ("offload", "fsdp_text_encoder"), Ignored("the encoders leave memory once their work is cached")
+    )
+    REFUSED_FLAGS: ClassVar[Mapping[str, str]] = {
+        "do_fp8_training": "nothing here multiplies in fp8. To halve the base model's memory, use --quantize_base fp8",
+        "enable_npu_flash_attention": "nothing here runs on an NPU",
+    }
 
     weighting_scheme: str = option(
         "none",
@@ -27,10 +37,6 @@ class FlowDreamBoothOptions(FlowOptions, DreamBoothOptions, FlowModelOptions):
     final_validation_prompt: str | None = option(None, "The prompt for the samples of the finished adapter.")
     skip_final_inference: bool = option(False, "Make no samples of the finished adapter.")
     bnb_quantization_config_path: str | None = option(None, "A JSON file of bitsandbytes' settings for the base.")
-    offload: bool = option(False, "Not needed: the encoders leave memory once their work is cached.")
-    fsdp_text_encoder: bool = option(False, "Not needed: the text encoder leaves memory before the transformer loads.")
-    do_fp8_training: bool = option(False, "Not supported: --quantize_base fp8 stores, and never computes, in fp8.")
-    enable_npu_flash_attention: bool = option(False, "Not supported: nothing here runs on an Ascend NPU.")
 
     lora_alpha: float | None = option(4, "The update is scaled by alpha / rank.", above=0)
     image_interpolation_mode: str = "bilinear"
@@ -42,14 +48,6 @@ class FlowDreamBoothOptions(FlowOptions, DreamBoothOptions, FlowModelOptions):
         self.quantize_base = self._bnb_config.kind if path else self.quantize_base
         self.aspect_buckets = self.aspect_buckets or self.use_aspect_ratio_buckets or bool(self.bucket_list)
         super().__post_init__()
-        if self.do_fp8_training:
-            raise InputError(
-                "--do_fp8_training is not supported: nothing here multiplies in fp8. Drop it. To halve the base "
-                "model's memory, which that flag does not do, use --quantize_base fp8."
-            )
-        if self.enable_npu_flash_attention:
-            raise InputError("--enable_npu_flash_attention is not supported: nothing here runs on an NPU. Drop it.")
-        self.note_unused("as the encoders leave memory once their work is cached", "offload", "fsdp_text_encoder")
         if self.skip_final_inference:
             self.note_unused("beside --skip_final_inference", "final_validation_prompt")
         if not self.changed("lora_alpha") and self.rank != self.lora_alpha:
