@@ -1,7 +1,6 @@
 """`steadytrain export`: an adapter in kohya's format, or a whole pipeline around trained weights."""
 
 import argparse
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from steadytrain.core.checkpoints.names import BEST_FOLDER, CHECKPOINT_NAME, OPT
 from steadytrain.core.console import say
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError, NumericalError
-from steadytrain.core.files import remove_tree
+from steadytrain.core.files import writing_folder
 from steadytrain.core.lora.applying import merge_adapter
 from steadytrain.core.models.nonfinite import first_nonfinite_tensor
 from steadytrain.diffusion.families.known import known_families
@@ -74,25 +73,19 @@ def _write_pipeline(
     base, adapter = model.pipeline, saved.adapter and fitted_adapter(saved.adapter, model)
     changed = adapter.roles if adapter else [model.denoiser_role]
     own_vae = ["vae"] * bool(model.separate_vae())
-    staging = destination.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        staging.mkdir(parents=True)
-        for role in changed + own_vae:
-            part = base.load(role, EXPORT_DTYPES["fp32" if role == "vae" else precision])
-            if adapter:
-                merge_adapter(adapter, role, part, strength)
-            elif role in changed:
-                saved.copy_into(part)
-            if spoiled := first_nonfinite_tensor(part.state_dict()):
-                raise NumericalError(f"{role}.{spoiled} is not finite in {precision}. Nothing was written.")
-            part.save_pretrained(staging / role)
-            del part
-        base.scheduler(**model.scheduling()).save_pretrained(staging / "scheduler")
-        base.copy_to(staging, leaving_out=(*changed, *own_vae, "scheduler"))
-        if destination.exists():
-            destination.rmdir()
-        staging.rename(destination)
+        with writing_folder(destination) as staging:
+            for role in changed + own_vae:
+                part = base.load(role, EXPORT_DTYPES["fp32" if role == "vae" else precision])
+                if adapter:
+                    merge_adapter(adapter, role, part, strength)
+                elif role in changed:
+                    saved.copy_into(part)
+                if spoiled := first_nonfinite_tensor(part.state_dict()):
+                    raise NumericalError(f"{role}.{spoiled} is not finite in {precision}. Nothing was written.")
+                part.save_pretrained(staging / role)
+                del part
+            base.scheduler(**model.scheduling()).save_pretrained(staging / "scheduler")
+            base.copy_to(staging, leaving_out=(*changed, *own_vae, "scheduler"))
     except (OSError, SafetensorError) as error:
         raise InputError(f"{destination} cannot be written: {error}.") from error
-    finally:
-        remove_tree(staging)

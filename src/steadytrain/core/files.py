@@ -33,6 +33,27 @@ def write_atomically(path: Path, data: bytes, durable: bool = True) -> None:
         temporary.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def writing_folder(destination: Path, staging: Path | None = None) -> Iterator[Path]:
+    """Give an empty folder to fill, which takes the name `destination` only when it is whole and on the disk.
+
+    A caller that holds a lock names the `staging` folder, so that what a killed process left there is cleared.
+    """
+    staging = staging or destination.with_name(f".{uuid.uuid4().hex}.partial")
+    remove_tree(staging)
+    try:
+        staging.mkdir(parents=True)
+        yield staging
+        for written in [*staging.rglob("*"), staging]:
+            flush_to_disk(written)
+        if destination.is_dir():
+            destination.rmdir()  # which refuses a folder that holds anything
+        staging.rename(destination)
+        flush_to_disk(destination.parent)
+    finally:
+        remove_tree(staging)
+
+
 def flush_to_disk(path: Path) -> None:
     """Wait until a file's content, or a folder's list of names, is really stored."""
     if path.is_dir() and os.name == "nt":  # Windows cannot open folders, and journals their changes anyway

@@ -10,7 +10,7 @@ from huggingface_hub import CommitOperationAdd, HfApi, ModelCardData
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from steadytrain.core.console import say, warn
-from steadytrain.core.downloads import HUB_PATIENCE, hub_timeout, with_retries
+from steadytrain.core.downloads import HUB_TIMEOUT
 from steadytrain.core.errors import InputError, without_token
 from steadytrain.core.files import write_atomically
 from steadytrain.core.options.shared import RunOptions
@@ -34,8 +34,8 @@ def upload_result(options: RunOptions, files: Iterable[str], card: str) -> None:
     folder = Path(options.output_dir)
     try:
         write_atomically(folder / "README.md", card.encode(errors="replace"))
-        with_retries(lambda: _require_an_answer(options), HUB_PATIENCE)
-        repository = with_retries(lambda: _create_repository(options), HUB_PATIENCE)
+        _require_an_answer(options)
+        repository = _create_repository(options)
         additions = [CommitOperationAdd(name, folder / name) for name in (*files, "README.md")]
         HfApi(token=options.hub_token).create_commit(repository, additions, commit_message="Add the trained weights")
     except Exception as error:
@@ -68,7 +68,7 @@ def _repository_name(options: RunOptions) -> str:
 def _require_an_answer(options: RunOptions) -> None:
     """Creating a repository has no time limit, and this question has. Any answer will do."""
     with contextlib.suppress(HfHubHTTPError):
-        HfApi(token=options.hub_token).model_info(_repository_name(options), timeout=hub_timeout())
+        HfApi(token=options.hub_token).model_info(_repository_name(options), timeout=HUB_TIMEOUT)
 
 
 def _create_repository(options: RunOptions) -> str:

@@ -25,8 +25,8 @@ VOCABULARY_FILES = [
     "vocab.json",
     "vocab.txt",
 ]
-# Without one of these a model would load otherwise than it was saved, or not at all.
-ESSENTIAL_SMALL_FILES = ("*config.json", "*token*.json", "*merges.txt", *(f"*{name}" for name in VOCABULARY_FILES))
+# Without one of these a tokenizer would load otherwise than it was saved, and say nothing.
+TOKENIZER_FILES = ("*token*.json", "merges.txt", "chat_template.jinja", *VOCABULARY_FILES)
 
 
 def hide_loading_bars() -> None:
@@ -65,7 +65,7 @@ def require_vocabulary(folder: Path) -> None:
 
 @dataclass(frozen=True)
 class ModelSource:
-    """Small files are fetched apart from the weights, so that input can be checked early."""
+    """Small files are fetched before the weights, so that input can be checked early."""
 
     name: str
     revision: str | None = None
@@ -76,17 +76,18 @@ class ModelSource:
         """Return the model's folder, with those of its files in it that match the patterns.
 
         Offline, a cache that another tool filled lacks the files that it had no use for. `needs_all` refuses that;
-        otherwise only configs and tokenizers are insisted on.
+        otherwise only tokenizers are insisted on.
         """
         if isinstance(place := locate_model(self.name, "The model"), Path):
             if not place.is_dir():
                 raise InputError(f"{self.name} is not a folder. Name a model's folder, or a repository on the Hub.")
             return place
-        return self._snapshot.fetch([*patterns, *TOP_LEVEL_CONFIGS], patterns if needs_all else ESSENTIAL_SMALL_FILES)
+        of_tokenizers = {Path(pattern).with_name(name).as_posix() for pattern in patterns for name in TOKENIZER_FILES}
+        return self._snapshot.fetch([*patterns, *TOP_LEVEL_CONFIGS], patterns if needs_all else list(of_tokenizers))
 
     def lacks(self, what: str, remedy: str) -> InputError:
         """Word the error for an absent file, which may be absent only from the cache."""
-        if "_snapshot" in vars(self) and not self._snapshot.is_listed:
+        if "_snapshot" in vars(self) and self._snapshot.outage:
             return InputError(f"The cached copy of {self.name} has no {what}. Run again when the Hub can be reached.")
         return InputError(f"{self.name} has no {what}. {remedy}")
 

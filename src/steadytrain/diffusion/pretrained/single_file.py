@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from steadytrain.core.console import first_few, say
 from steadytrain.core.data.cache import cache_key, files_identity
 from steadytrain.core.errors import InputError
-from steadytrain.core.files import file_lock, flush_to_disk, remove_tree
+from steadytrain.core.files import file_lock, remove_tree, writing_folder
 from steadytrain.diffusion.pretrained.components import SMALL_FILE_PATTERNS, ModelFiles
 
 
@@ -76,24 +76,17 @@ def convert_single_file(
     if (folder / "model_index.json").is_file():
         return folder
 
-    partial = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         # The system frees the lock of a killed run, and the next run clears what that one left.
         with file_lock(folder.with_suffix(".lock")):
             if not (folder / "model_index.json").is_file():
                 say(f"Unpacking {path.name} into {folder}. Later runs will find it there.")
-                remove_tree(partial)
                 remove_tree(folder)
-                try:
+                with writing_folder(folder, folder.with_suffix(".partial")) as partial:
                     pipeline = _pipeline_from_single_file(path, layout, pipeline_class, config, token)
                     pipeline.scheduler.register_to_config(**schedule)
                     pipeline.save_pretrained(partial)
-                    for written in [*partial.rglob("*"), partial]:
-                        flush_to_disk(written)
-                    partial.rename(folder)
-                finally:
-                    remove_tree(partial)
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"{path.name} cannot be unpacked into {folder}: {error}. Free some space or set --cache_dir."
