@@ -1,8 +1,11 @@
 import gc
+import inspect
+import math
 import os
 import shutil
 import socket
 import sys
+from pathlib import Path
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "false"
@@ -48,6 +51,12 @@ def isolated_run(monkeypatch, tmp_path_factory):
     """Give each test its own cache and a new Accelerator, on the CPU unless it asks for `device`."""
     from accelerate.state import AcceleratorState, GradientState
 
+    from steadytrain.core.data import source_key
+
+    # For the cache's keys, the tests are a library and each script in this process is a program that has just begun.
+    monkeypatch.setattr(source_key, "INSTALL_FOLDERS", {*source_key.INSTALL_FOLDERS, "tests"})
+    monkeypatch.setattr(source_key, "_scripts", lambda options: [Path(inspect.getfile(type(options)))])
+    monkeypatch.setattr(source_key, "_start_time", lambda: math.inf)
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path_factory.mktemp("assets")))
     yield

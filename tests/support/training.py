@@ -65,8 +65,11 @@ def run_file(path, arguments):
     """Train in this process with a script that is no part of the package."""
     spec = importlib.util.spec_from_file_location(f"script_{path.stem}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    run_main(module, arguments)
+    try:
+        spec.loader.exec_module(module)
+        run_main(module, arguments)
+    finally:
+        del sys.modules[spec.name]  # or it would be part of the next script's cache key
 
 
 def run_main(module, arguments):

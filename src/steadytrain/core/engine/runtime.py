@@ -1,5 +1,6 @@
 """Where and how models compute. It knows nothing of steps, checkpoints or output folders."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, TypeVar
@@ -26,6 +27,7 @@ class Runtime:
     family: str | None = None  # of the base model, for the run's records
     prediction_type: str | None = None  # likewise, for the run's summary
     weight_files: dict[str, list[Path]] = field(default_factory=dict)  # of the base model, by role
+    encoders_keyed: Counter[str] = field(default_factory=Counter)  # how many have a key in the cache, by role
     deterministic: bool = False  # whether rounding must not depend on what else is in a batch or in the cache
     cpu_kernels: bool = True  # whether layers on a CPU may use our kernels rather than torch's
     fsdp: FsdpConfig | None = None

@@ -4,7 +4,6 @@ import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,6 @@ from PIL import Image, ImageColor
 
 from steadytrain.core.console import warn
 from steadytrain.core.data.cache import TensorCache, cache_key, cache_root
-from steadytrain.core.data.code_identity import code_identity
 from steadytrain.core.data.fingerprints import ROW_ORDER
 from steadytrain.core.data.sampler import Samples
 from steadytrain.core.errors import InputError
@@ -31,11 +29,6 @@ from steadytrain.diffusion.options import ImageOptions
 MOST_BAD_IMAGES_IN_A_ROW = 100
 LEAST_EVALUATION_SAMPLES = 32
 LEAST_SHRINKING_STORED = 2  # by area; a smaller file decodes about as fast as its resized copy is read
-# What reading a row touches, and is either part of the cache key anyway or has no bearing on its pixels.
-BESIDE_THE_PIXELS = (
-    *("_caption", "_columns", "_latents_recur", "_view", "_visits", "lookup", "reading_identity"),
-    *("_prepare_pillow", "global_random_state", "name", "_mask"),
-)
 
 
 @dataclass(frozen=True)
@@ -43,7 +36,7 @@ class LatentLookup:
     """Where loader workers find latents, so that a cached image is not even decoded."""
 
     cache: TensorCache
-    encoder_identity: str
+    key: str  # of the program, the VAE and the options by which images are read
     epochs: float
     # Whether random crops reach the VAE one at a time. In a batch, a hit would change the others' rounding.
     crops_come_alone: bool = True
@@ -149,11 +142,6 @@ class TrainingImages(Samples[ImageBatch]):
         images = self._sets()[row * len(self._sets()) // len(draws)]
         return self._usable_row(images, draws[row], as_pixels=True).content
 
-    @cached_property
-    def reading_identity(self) -> str:
-        """Key the way from a file and a view to pixels, with any settings that an edit makes it read."""
-        return code_identity(self, View, calling=["_row"], ignoring=BESIDE_THE_PIXELS)
-
     def captions_of(self, draws: Sequence[Draw]) -> list[str]:
         """Foresee the captions that these draws will bring."""
         return [
@@ -231,7 +219,7 @@ class TrainingImages(Samples[ImageBatch]):
         columns, key = self._columns(images, index, view), None
         mask = self._mask(images, index, PairedImage(name, data), view) if self.options.masked_loss else None
         if self.lookup and self._latents_recur(self.lookup, images, choices):
-            key = cache_key(self.lookup.encoder_identity, self.reading_identity, data, tuple(view))
+            key = cache_key(self.lookup.key, data, tuple(view))
             if not as_pixels and (found := self.lookup.cache.get(key)):
                 return _ImageRow(draw, name, caption, view, key, True, found[0], int(found[1]), columns, mask)
         before = key and global_random_state()
@@ -259,7 +247,7 @@ class TrainingImages(Samples[ImageBatch]):
         self, images: ImageSet, data: bytes, name: str, view: View, recurs: bool, layer: str = "picture"
     ) -> torch.Tensor:
         if recurs and self.lookup and self._visits(self.lookup, images) > 1:
-            image = self._shrunk(self.lookup.cache, data, name, view, layer)
+            image = self._shrunk(self.lookup, data, name, view, layer)
         else:
             image = self._layer(data, name, layer)
         seen = view.render(image, self.options.image_interpolation_mode)
@@ -271,11 +259,11 @@ class TrainingImages(Samples[ImageBatch]):
     def _latents_recur(self, lookup: LatentLookup, images: ImageSet, choices: int) -> bool:
         return choices <= 2 or (lookup.crops_come_alone and choices <= self._visits(lookup, images))
 
-    def _shrunk(self, cache: TensorCache, data: bytes, name: str, view: View, layer: str) -> Image.Image:
+    def _shrunk(self, lookup: LatentLookup, data: bytes, name: str, view: View, layer: str) -> Image.Image:
         """Decode and resize a large photo only once. For any other image, return the original."""
         if not view.is_resized_whole or math.prod(view.original) < LEAST_SHRINKING_STORED * math.prod(view.cover):
             return self._layer(data, name, layer)
-        key = cache_key("resized", self.reading_identity, data, view.cover, layer)
+        cache, key = lookup.cache, cache_key("resized", lookup.key, data, view.cover, layer)
         if found := cache.get(key):
             return Image.fromarray(found[0].numpy())
         before = global_random_state()

@@ -1,33 +1,23 @@
 """The part of a cache key that says how an encoder computes."""
 
-from collections.abc import Collection
+from collections.abc import Iterable, Sequence
 
-from steadytrain.core.data.cache import TensorCache, cache_key
-from steadytrain.core.data.code_identity import code_identity
+from steadytrain.core.data.cache import cache_key
+from steadytrain.core.data.source_key import source_key
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 
-# What an encoder's code touches, and has no bearing on its result beyond what the model's files tell.
-BESIDE_THE_ENCODING = (
-    *("cache_dir", "hub_token", "pretrained_model_name_or_path", "revision", "variant", "options"),
-    *(
-        "_identity",
-        "_is_random",
-        "_is_trained",
-        "_rows_without_vae",
-        "_rows_an_epoch",
-        "_cache",
-        "space",
-        "_tokenizer",
-        "tokenizer",
-        "_read",
-    ),
-    *("global_random_state", "say", "warn"),
-)
+# The options that our code reads on its way from a text or an image file to an encoder's output.
+TEXT_OPTIONS = ("clip_skip", "max_token_length", "max_sequence_length", "text_encoder_out_layers")
+IMAGE_OPTIONS = ("image_interpolation_mode", "background_color", "masked_loss")
 
 
-def encoder_identity(encoder: object, pipeline: PretrainedPipeline, runtime: Runtime, calling: Collection[str]) -> str:
-    """Key the encoder's code as it stands, edited or subclassed, with the options and attributes that it names."""
-    stateless = (Runtime, PretrainedPipeline, TensorCache)
-    code = code_identity(encoder, pipeline.options, calling=calling, ignoring=BESIDE_THE_ENCODING, stateless=stateless)
-    return cache_key(code, runtime.dtype, runtime.device.type, runtime.deterministic, runtime.cpu_kernels)
+def encoder_key(runtime: Runtime, pipeline: PretrainedPipeline, roles: Sequence[str], options: Iterable[str]) -> str:
+    """`roles` are those of the model and its tokenizer. Call this once for each encoder."""
+    runtime.encoders_keyed[roles[0]] += 1  # a script may read one model in two ways
+    return cache_key(
+        source_key(pipeline.options),
+        [getattr(pipeline.options, name, None) for name in options],
+        (roles, runtime.encoders_keyed[roles[0]], pipeline.identity(*roles)),
+        (runtime.dtype, runtime.device.type, runtime.deterministic, runtime.cpu_kernels),
+    )

@@ -22,7 +22,7 @@ from steadytrain.core.stages import stage
 from steadytrain.diffusion.data.batch import ImageBatch, pixel_checksum
 from steadytrain.diffusion.data.dataset import LatentLookup, TrainingImages
 from steadytrain.diffusion.data.splits import ImageData
-from steadytrain.diffusion.encoders.identity import encoder_identity
+from steadytrain.diffusion.encoders.identity import IMAGE_OPTIONS, encoder_key
 from steadytrain.diffusion.encoders.vae import decode_safely, encode_safely, has_tiled_for_memory, weights_cast_to
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 from steadytrain.diffusion.pretrained.placement import LazyModel
@@ -63,8 +63,7 @@ class CachedVAE:
 
     @cached_property
     def _identity(self) -> str:
-        code = encoder_identity(self, self._pipeline, self._runtime, calling=["_moments"])
-        return cache_key("moments", code, self._pipeline.identity("vae"))
+        return encoder_key(self._runtime, self._pipeline, ["vae"], IMAGE_OPTIONS)
 
     @cached_property
     def _differentiable_vae(self) -> Any:
@@ -99,7 +98,8 @@ class CachedVAE:
         self._rows_an_epoch = len(training) * (2 if training.class_images else 1) / ranks.count
         alone = self._runtime.deterministic or (training.options.train_batch_size == 1 and not training.class_images)
         for samples in filter(None, data):
-            samples.lookup = LatentLookup(self._cache, self._identity, epochs, alone)
+            key = cache_key(self._identity, type(samples).__name__)  # a script may change how only one split is read
+            samples.lookup = LatentLookup(self._cache, key, epochs, alone)
         if len(training.images) + len(training.class_images or ()) <= MOST_IMAGES_AHEAD:
             count = len(training) * (EPOCHS_TO_MEET_BOTH_FLIPS if training.options.random_flip else 1)
             count = min(count, MOST_IMAGES_AHEAD * EPOCHS_TO_MEET_BOTH_FLIPS)  # --repeats only brings the same again
@@ -125,7 +125,7 @@ class CachedVAE:
         self._rows_without_vae += 0 if batch.fixed_levels else len(batch.draws)
         batch = _as_it_stands(batch)
         cached = iter(() if batch.moments is None else to_device(batch.moments, self._runtime.device))
-        # An evaluation may store what training then finds, and must not change its rounding.
+        # An evaluation's rounding must not depend on which of its images are cached.
         fresh = iter(self._encode_pixels(batch, alone=self._runtime.deterministic or bool(batch.fixed_levels)))
         if self._rows_without_vae > self._rows_an_epoch:
             self._vae.release()

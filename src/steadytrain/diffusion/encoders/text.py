@@ -9,7 +9,6 @@ import torch
 
 from steadytrain.core.console import say, with_progress
 from steadytrain.core.data.cache import cache_key
-from steadytrain.core.data.code_identity import code_identity
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.models.precision import autocast_to
 from steadytrain.core.models.transfer import to_device
@@ -17,7 +16,7 @@ from steadytrain.core.models.transforms import recompute_activations
 from steadytrain.core.randomness import global_random_state, preserved_randomness
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.encoders.blockwise import EncoderByBlocks
-from steadytrain.diffusion.encoders.identity import encoder_identity
+from steadytrain.diffusion.encoders.identity import TEXT_OPTIONS, encoder_key
 from steadytrain.diffusion.encoders.tokens import add_learned_token
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 from steadytrain.diffusion.pretrained.placement import LazyModel
@@ -79,9 +78,7 @@ class CachedTextEncoder:
 
     @cached_property
     def _identity(self) -> str:
-        code = encoder_identity(self, self._pipeline, self._runtime, calling=["_encode", "_encode_each", "_trimmed"])
-        reader = code_identity(self._read, stateless=(Runtime,))
-        return cache_key(code, reader, self._pipeline.identity(*self._files))
+        return encoder_key(self._runtime, self._pipeline, self._files, TEXT_OPTIONS)
 
     def add_token(self, token: str, like: str) -> torch.nn.Parameter:
         """Teach the tokenizer a new word, and return its embedding, for `weights.add`."""

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from steadytrain.core.console import first_few, warn
 from steadytrain.core.data.cache import TensorCache, cache_key, cache_root
+from steadytrain.core.data.source_key import source_key
 from steadytrain.core.errors import NumericalError
 from steadytrain.core.stages import stage
 from steadytrain.parler.data.audio import Recording, read_channels
@@ -27,6 +28,11 @@ BATCHES_SORTED_TOGETHER = 4
 UNREADABLE_CLIP = "unreadable"
 NAMES_KEPT_PER_REASON = 20
 LOWEST_USUAL_RATE = 16_000
+
+
+def program_key(options: ParlerOptions) -> str:
+    """Data that `--preprocessing_only` prepared must serve the run that then trains."""
+    return source_key(options, ignoring=("preprocessing_only", "do_train", "do_eval", "freeze_text_encoder"))
 
 
 @dataclass
@@ -60,12 +66,13 @@ class PendingClip:
 
 
 class ClipEncoder:
-    """Codes are cached under a hash of the sound and of the codec, so they never meet another clip's text."""
+    """Codes are cached under a hash of the sound, the codec and the program, so they never meet another text."""
 
     def __init__(self, options: ParlerOptions, assets: ParlerAssets, device: torch.device) -> None:
         self.options, self.assets, self.device = options, assets, device
         self.dropped, self.doubtful = ClipTally(), ClipTally()
         self.undescribed = 0
+        self._key = cache_key(program_key(options), assets.codec.fingerprint)
         if options.temporary_save_to_disk:
             self.cache = TensorCache(Path(options.temporary_save_to_disk).expanduser() / "codes", math.inf)
         else:
@@ -132,7 +139,7 @@ class ClipEncoder:
         if recording.seconds <= shortest or samples < 2:
             return "under --min_duration_in_seconds", f"{recording.seconds:.2f} s"
 
-        pending = PendingClip(row | {"target_length": samples}, cache_key(recording.digest(), codec.fingerprint))
+        pending = PendingClip(row | {"target_length": samples}, cache_key(recording.digest(), self._key))
         if recording.rate < min(LOWEST_USUAL_RATE, codec.sampling_rate):
             pending.doubts.append((f"recorded at under {LOWEST_USUAL_RATE:,} Hz, and so muffled", ""))
         for reason, detail, is_certain in clip_faults(channels, recording, clip.prompt):

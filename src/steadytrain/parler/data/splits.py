@@ -15,7 +15,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
 from steadytrain.core.randomness import derive_seed
 from steadytrain.parler.data.clips import ClipSource, count_of_clips
-from steadytrain.parler.data.encode import UNREADABLE_CLIP, ClipEncoder, ClipTally
+from steadytrain.parler.data.encode import UNREADABLE_CLIP, ClipEncoder, ClipTally, program_key
 from steadytrain.parler.data.prepared import (
     PREPARED_FORMAT_VERSION,
     PreparedClips,
@@ -99,7 +99,7 @@ class SpeechSplit:
         return not damage
 
     def path_for(self, assets: ParlerAssets) -> Path:
-        """Name the file after all that went into it: first the settings, then the state of the data's files."""
+        """Name the file after all that went into it: first the settings, then the state of the data and the code."""
         options, decoder = self.options, assets.config.decoder
         recipe = cache_key(
             PREPARED_FORMAT_VERSION,
@@ -110,7 +110,8 @@ class SpeechSplit:
             *(content for tokenizer in assets.tokenizers.both() for content in tokenizer.files.values()),
             *(() if options.keep_bad_clips else ["checked"]),  # so that a run of release 0.1 finds its own table
         )
-        return self.folder / f"{self.split}-{recipe[:16]}-{cache_key([s.stamp for s in self.sources])[:16]}.arrow"
+        state = cache_key([source.stamp for source in self.sources], program_key(options))
+        return self.folder / f"{self.split}-{recipe[:16]}-{state[:16]}.arrow"
 
     def chosen_rows(self) -> numpy.ndarray:
         """(source, row) pairs, before any filter."""
@@ -191,7 +192,7 @@ class SpeechSplit:
         }
 
     def remove_outdated(self, path: Path) -> None:
-        """Delete what the same settings made of earlier states of the data, and what killed runs left long ago."""
+        """Delete what the same settings made of earlier states of data and code, and what killed runs left long ago."""
         for part in self.folder.glob(".*.partial"):
             with contextlib.suppress(FileNotFoundError):
                 if time.time() - part.stat().st_mtime > ABANDONED_AFTER_SECONDS:
