@@ -2,19 +2,20 @@
 
 import difflib
 import io
-import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from tqdm.auto import tqdm
 
+from steadytrain.core.launcher import process_rank
+
 Shown = TypeVar("Shown")
 
 
 def is_first_rank() -> bool:
     """Read the launcher's environment, which works before the Accelerator exists and in loader workers."""
-    return os.environ.get("RANK", "0") == "0"
+    return process_rank() == 0
 
 
 def escape_unprintable() -> None:
@@ -33,7 +34,7 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     """Print a warning from whichever rank met the problem."""
-    rank = "" if is_first_rank() else f" (rank {os.environ['RANK']})"
+    rank = "" if is_first_rank() else f" (rank {process_rank()})"
     tqdm.write(f"warning{rank}: {message}", file=sys.stderr)
 
 

@@ -11,15 +11,13 @@ from accelerate.utils import DynamoBackend, patch_environment
 from steadytrain.core.console import say
 from steadytrain.core.engine.fsdp_config import FSDP_SWITCH, FsdpConfig, read_fsdp_config
 from steadytrain.core.errors import InputError
+from steadytrain.core.launcher import launcher_precision, launcher_uses, process_count
 from steadytrain.core.models.cpu_kernels import cpu_computes_in
 from steadytrain.core.models.precision import COMPUTE_DTYPES
 from steadytrain.core.models.transforms import CompileSettings
 from steadytrain.core.options.shared import RunOptions
 
-UNSUPPORTED_PARALLELISM = {
-    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
-    "ACCELERATE_USE_PARALLELISM_CONFIG": "Tensor or context parallelism",
-}
+UNSUPPORTED_PARALLELISM = {"MEGATRON_LM": "Megatron-LM", "PARALLELISM_CONFIG": "Tensor or context parallelism"}
 
 
 @contextlib.contextmanager
@@ -28,10 +26,10 @@ def take_over_fsdp() -> Iterator[FsdpConfig | None]:
 
     accelerate's plugin would turn into DDP on a CPU, and transformers would load empty text encoders on other ranks.
     """
-    if not _launcher_says(FSDP_SWITCH):
+    if not launcher_uses("FSDP"):
         yield None
         return
-    config, is_alone = read_fsdp_config(), os.environ.get("WORLD_SIZE", "1") == "1"
+    config, is_alone = read_fsdp_config(), process_count() == 1
     if is_alone:
         say("FSDP2 and its fsdp_config have no effect on one process.")
     with patch_environment(**{FSDP_SWITCH: "false"}):
@@ -40,13 +38,13 @@ def take_over_fsdp() -> Iterator[FsdpConfig | None]:
 
 def create_accelerator(options: RunOptions) -> Accelerator:
     """Join the job that the launcher described in the environment."""
-    for variable, name in UNSUPPORTED_PARALLELISM.items():
-        if _launcher_says(variable):
+    for feature, name in UNSUPPORTED_PARALLELISM.items():
+        if launcher_uses(feature):
             raise InputError(f"{name} is not supported. Launch with plain data parallelism, FSDP2 or ZeRO-2.")
 
-    processes = int(os.environ.get("WORLD_SIZE", "1"))
-    on_cpu = options.forces_cpu or _launcher_says("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
-    deepspeed = _launcher_says("ACCELERATE_USE_DEEPSPEED")
+    processes = process_count()
+    on_cpu = options.forces_cpu or launcher_uses("CPU") or not torch.accelerator.is_available()
+    deepspeed = launcher_uses("DEEPSPEED")
     # Buffers are constant here, and evaluation must be free to run on some ranks only.
     handlers = [DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)]
     if on_cpu and (processes > 1 or deepspeed):
@@ -109,7 +107,7 @@ def describe_precision(accelerator: Accelerator, options: RunOptions) -> str:
     precision = accelerator.mixed_precision
     if options.mixed_precision == precision:
         source = f"from {options.flag('mixed_precision')}"
-    elif os.environ.get("ACCELERATE_MIXED_PRECISION") == precision:
+    elif launcher_precision() == precision:
         source = "from accelerate launch or its config file"
     else:
         source = "the default" if precision == "no" else "from the DeepSpeed config"
@@ -118,7 +116,3 @@ def describe_precision(accelerator: Accelerator, options: RunOptions) -> str:
     is_emulated = accelerator.device.type == "cpu" and not cpu_computes_in(precision)
     slow = f"; this CPU has no {precision} arithmetic, so float32 would be far faster" if is_emulated else ""
     return f"{precision} ({source}), trained weights in float32{slow}"
-
-
-def _launcher_says(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("true", "1")

@@ -1,11 +1,11 @@
 """The options of the optimizer and of the learning rate's schedule."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
 from steadytrain.core.console import warn
 from steadytrain.core.errors import InputError, import_extra
+from steadytrain.core.launcher import launcher_uses
 from steadytrain.core.options.fields import BaseOptions, option
 
 SCHEDULE_NAMES = (
@@ -54,7 +54,7 @@ class OptimizerOptions(BaseOptions):
             raise InputError(f"--optimizer must be Adafactor, AdamW or Prodigy, not {self.optimizer!r}.{hint}")
         reason = f"with {self.optimizer}"
         if kind != "adamw":
-            if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+            if launcher_uses("DEEPSPEED"):
                 raise InputError(f"--optimizer: Only AdamW works under DeepSpeed, not {self.optimizer}.")
             self.note_unused(reason, "use_8bit_adam")
             self.use_8bit_adam = False
@@ -71,7 +71,7 @@ class OptimizerOptions(BaseOptions):
 
     def _check_schedule(self) -> None:
         reason = f"with {self.flag('lr_scheduler')} {self.lr_scheduler}"
-        if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() != "true":  # its config may name another schedule
+        if not launcher_uses("DEEPSPEED"):  # its config may name another schedule
             self.note_unused_warmup()
         if self.lr_scheduler != "cosine_with_restarts":
             self.note_unused(reason, "lr_num_cycles")
