@@ -10,15 +10,13 @@ from pathlib import Path
 
 import datasets
 import pytest
-from safetensors.torch import load_file, save_file
 
 from steadytrain.core import files
 from steadytrain.core.errors import InputError
 from steadytrain.core.tracking.metrics import MetricsLog
 from steadytrain.diffusion.data import splits
 from tests.support.image_models import write_pictures
-from tests.support.speech import tiny_parler, write_clips
-from tests.support.training import ADAPTER, as_flags, assert_identical, checkpoint_names, metrics, train_in_process
+from tests.support.training import assert_identical, checkpoint_names, metrics
 from tests.support.watching import watch_passes
 
 LATEST = {"resume_from_checkpoint": "latest"}
@@ -39,7 +37,7 @@ def shown(passes):
 
 def as_written_by_0_1(folder):
     manifest = json.loads((folder / "steadytrain.json").read_text())
-    for key in ("eval_split", "family", "data_fingerprint", "model_fingerprint"):
+    for key in ("eval_split", "family", "data_fingerprint", "data_rows", "model_fingerprint"):
         del manifest["options"][key]
     manifest["files"].pop("seen_samples.u64", None)
     (folder / "steadytrain.json").write_text(json.dumps(manifest))
@@ -99,17 +97,6 @@ def test_a_finished_run_without_its_state_starts_again_with_its_seed(train):
     assert_identical(train(seed=None, max_train_steps=3, **LATEST), train(name="whole", seed=seed, max_train_steps=3))
 
 
-@pytest.mark.parametrize("wanted", ["latest", "checkpoint-2"])
-def test_a_command_that_trains_nothing_leaves_the_records_true(train, tmp_path, wanted):
-    output = train(checkpointing_steps=2)
-    before = {name: (output / name).read_bytes() for name in ("options.json", ADAPTER)}
-
-    train(learning_rate=0.5, train_data_dir=write_pictures(tmp_path / "other", 3), resume_from_checkpoint=wanted)
-
-    assert {name: (output / name).read_bytes() for name in before} == before
-    assert json.loads((output / "steadytrain.json").read_text())["options"]["learning_rate"] == 1e-3
-
-
 @pytest.fixture
 def sides(train, monkeypatch):
     """Do a run, and return the captions of the held-out rows and of the others."""
@@ -151,55 +138,6 @@ def test_a_run_of_0_1_keeps_its_split_through_every_resume(sides, tmp_path):
     assert released[0] == [f"picture number {number}" for number in HELD_BY_0_1]
     assert sides(max_train_steps=2, **LATEST, **run) == sides(max_train_steps=3, **LATEST, **run) == released
     assert sides(name="new", **run | {"dry_run": True}) != released
-
-
-def replace_weights(path):
-    tensors = load_file(path)
-    tensors[min(tensors)] = tensors[min(tensors)] + 0.01
-    save_file(tensors, path.with_suffix(".new"))
-    path.with_suffix(".new").replace(path)
-
-
-def swap(first, second):
-    texts = first.read_text(), second.read_text()
-    second.write_text(texts[0])
-    first.write_text(texts[1])
-
-
-CHANGES = {
-    "the file names": lambda data, model: [path.rename(data / f"a{path.name}") for path in data.glob("picture-3.*")],
-    "the captions": lambda data, model: (data / "picture-1.txt").write_text("another"),
-    "the images": lambda data, model: shutil.copy(data / "picture-0.png", data / "picture-1.png"),
-    "the order or pairing of its rows": lambda data, model: swap(data / "picture-0.txt", data / "picture-1.txt"),
-    "the weights of its unet": lambda data, model: replace_weights(*model.glob("unet/*.safetensors")),
-    "the weights of its vae": lambda data, model: replace_weights(*model.glob("vae/*.safetensors")),
-    None: lambda data, model: [path.touch() for folder in (data, model) for path in folder.rglob("*.*")],
-}
-
-
-@pytest.mark.parametrize("part", CHANGES)
-def test_a_resume_says_what_has_changed(train, models, tmp_path, capsys, part):
-    data, model = with_caption_files(tmp_path / "data", 4), shutil.copytree(models["lora"], tmp_path / "model")
-    train(train_data_dir=data, pretrained_model_name_or_path=model, max_train_steps=1)
-    CHANGES[part](data, model)
-
-    train(train_data_dir=data, pretrained_model_name_or_path=model, **LATEST)
-
-    lines = [line.partition("since step 1: ")[2] for line in capsys.readouterr().out.splitlines() if "changed" in line]
-    assert lines == ([f"{part}."] if part else [])
-
-
-def test_the_speech_trainer_says_so_too(tmp_path, capsys):
-    clips = write_clips(tmp_path / "clips")
-    run = {"model_name_or_path": tiny_parler(tmp_path / "model"), "train_dataset_name": clips, "report_to": "none"}
-    run |= {"output_dir": tmp_path / "out", "per_device_train_batch_size": 2}
-    train_in_process("parler", as_flags(run | {"max_steps": 1}))
-    first, second = sorted(clips.glob("*.wav"))[:2]
-    shutil.copy(first, second)
-
-    train_in_process("parler", as_flags(run | {"max_steps": 2}))
-
-    assert "The data has changed since step 1: the sound." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("torn", [b'{"step": 2, "lo', b'{"step": 2, "lo\n', b"\0\0\xff\n"])

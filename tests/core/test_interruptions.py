@@ -146,7 +146,7 @@ def test_a_full_disk_leaves_the_only_checkpoint_whole(train, tmp_path, monkeypat
 
     monkeypatch.setattr(OutputFolder, "add_checkpoint", run_out_of_space)
     with pytest.raises(InputError, match=r"(?s)Could not write checkpoint-2.*disk space"):
-        train(checkpointing_steps=1, checkpoints_total_limit=1)
+        train(max_train_steps=3, checkpointing_steps=1, checkpoints_total_limit=1)
 
     assert checkpoint_names(tmp_path / "out") == {"checkpoint-1"}
     assert open_checkpoint(tmp_path / "out" / "checkpoint-1").step == 1

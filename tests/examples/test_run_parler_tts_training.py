@@ -203,7 +203,8 @@ def test_an_adapter_resumes_only_on_the_model_that_it_was_trained_on(use_dora, t
     flags = {"use_lora": True, "use_dora": use_dora, "learning_rate": 5e-5, "save_steps": 1}
     train(max_steps=1, **flags)
     with pytest.raises(InputError, match="already merged"):
-        train(max_steps=2, model_name_or_path=tmp_path / "out/checkpoint-1", **flags)
+        checkpoint = tmp_path / "out/checkpoint-1"
+        train(max_steps=2, model_name_or_path=checkpoint, resume_from_checkpoint=checkpoint, **flags)
 
     merged = ParlerWeights.merged  # as a machine that rounds otherwise would compute it
     monkeypatch.setattr(ParlerWeights, "merged", lambda *given: {k: v * (1 + 1e-6) for k, v in merged(*given).items()})

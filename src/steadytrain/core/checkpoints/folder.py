@@ -57,6 +57,7 @@ class OutputFolder:
                 held.enter_context(file_lock(self.path / ".lock", timeout=2))
                 remove_tree(self._staging)
                 remove_tree(self._discard)
+                self._remove_partial_files()
                 self._try_saving()
             except TimeoutError:
                 raise InputError(
@@ -215,6 +216,12 @@ class OutputFolder:
             (place / name).parent.mkdir(parents=True, exist_ok=True)
             (self._staging / name).replace(place / name)
         flush_to_disk(place)
+
+    def _remove_partial_files(self) -> None:
+        """Remove what a kill left of `write_atomically`. Other folders in here may belong to a live run."""
+        for place in ("", "samples/**/", "kohya/"):
+            for path in self.path.glob(f"{place}.{'[0-9a-f]' * 32}.partial"):
+                path.unlink()
 
     def _try_saving(self) -> None:
         """Do now what a checkpoint will: some mounted drives cannot rename a folder, or replace a file."""

@@ -26,18 +26,21 @@ class Checkpointer:
         self.saved_step = self.resumed.step if self.resumed else 0
         self.result: Manifest | None = manifest if self.resumed and not self.resumed.has_optimizer else None
         self.after_saving: Callable[[Path, int], None] | None = None  # gets each checkpoint and its step
-        self._may_prune = False
+        self.is_carried_over = self._may_prune = False
 
     @stage("saving a checkpoint")
-    def save(self, state: TrainingState) -> None:
-        """Write a checkpoint of the present step, unless there is one."""
+    def save(self, state: TrainingState, as_checkpoint: bool = True) -> None:
+        """Write the state of the present step, as a checkpoint or as the run's last state, unless it is saved."""
         if state.progress.step == self.saved_step:
             return
-        write = state.checkpoint_writer()
+        write, add = (
+            state.checkpoint_writer(),
+            self._folder.add_checkpoint if as_checkpoint else self._folder.add_last_state,
+        )
         with state.engine.full_precision():
-            path = self._ranks.on_main(lambda: self._folder.add_checkpoint(write, self._manifest(state)))
+            path = self._ranks.on_main(lambda: add(write, self._manifest(state)))
         self.saved_step, self._may_prune = state.progress.step, True
-        if follow := self.after_saving:
+        if as_checkpoint and (follow := self.after_saving):
             self._ranks.on_main(lambda: follow(path, self.saved_step))
 
     def prune(self) -> None:
@@ -63,21 +66,22 @@ class Checkpointer:
         if result := self.result:
             self.result = self._ranks.on_main(lambda: self._folder.make_best_the_result(result))
 
-    @stage("saving the last state")
-    def save_last_state(self, state: TrainingState) -> None:
+    def save_last_state(self, state: TrainingState, as_checkpoint: bool) -> None:
         """Let a finished run be extended. The result is safe by now, so a failure here is worth only a warning."""
-        if state.progress.step == self.saved_step:
-            return
-        write = state.checkpoint_writer()
         try:
-            with state.engine.full_precision():
-                self._ranks.on_main(lambda: self._folder.add_last_state(write, self._manifest(state)))
+            self.save(state, as_checkpoint or state.progress.step % self._options.checkpointing_steps == 0)
         except InputError as error:
+            if self.saved_step == state.progress.step:  # it is `after_saving` that has failed
+                raise
             if self._ranks.is_main:
                 cause = str(error).splitlines()[0]
                 warn(f"The result is saved, but a longer run cannot continue from its last step. {cause}")
-        else:
-            self.saved_step, self._may_prune = state.progress.step, True
+
+    def carry_over(self) -> None:
+        """Note that the run goes on with another base or other data, and so must not prune the first run's states."""
+        self.is_carried_over = True
+        step = self.saved_step if self.continues_this_folder else -1
+        self.protected += [path.name for number, path in self._ranks.on_main(self._folder.states) if number <= step]
 
     def _manifest(self, state: TrainingState) -> Manifest:
         return state.progress.manifest(list(state.parameters), self.protected)

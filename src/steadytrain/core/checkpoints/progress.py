@@ -1,7 +1,7 @@
 """How far a run has come, and what has changed around it since it stopped."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,10 @@ import numpy as np
 from steadytrain.core.checkpoints.evaluations import Evaluations
 from steadytrain.core.checkpoints.format import SEEN_FILE, Checkpoint, Manifest
 from steadytrain.core.console import say
-from steadytrain.core.data.fingerprints import changed_parts, hash_names, seen_first
+from steadytrain.core.data.fingerprints import hash_names, seen_first
 from steadytrain.core.data.sampler import Position, StepPlan
 from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.randomness import Draw
-
-# Their changes are plain to see, or are announced in other words.
-UNANNOUNCED_OPTIONS = ("resume_from_checkpoint", "output_dir", "dataloader_num_workers")
 
 
 class Progress:
@@ -108,12 +105,3 @@ def reaches_the_end(manifest: Manifest, options: RunOptions) -> bool:
     if options.max_train_steps is None:
         return manifest.epoch + manifest.offset / manifest.samples >= options.num_train_epochs
     return manifest.step >= options.max_train_steps
-
-
-def announce_changes(manifest: Manifest, options: RunOptions, records: Mapping[str, Any]) -> None:
-    for flag, value in options.public_values().items():
-        if flag not in UNANNOUNCED_OPTIONS and manifest.options.get(flag, value) != value:
-            say(f"  --{flag} was {manifest.options[flag]!r} and is now {value!r}.")
-    for key, subject in (("data_fingerprint", "The data"), ("model_fingerprint", "The base model")):
-        if parts := changed_parts(manifest.options.get(key, {}), records.get(key, {})):
-            say(f"  {subject} has changed since step {manifest.step}: {', '.join(parts)}.")

@@ -11,6 +11,7 @@ import xxhash
 from steadytrain.core.files import sampled_checksum
 
 MOST_ROWS_FINGERPRINTED = 20_000
+MOST_ROWS_REMEMBERED = 1000
 ROW_ORDER = "the order or pairing of its rows"
 
 
@@ -24,6 +25,21 @@ def fingerprint_rows(count: int, columns: Mapping[str, Callable[[int], object]])
     cells = {title: _hash_texts(repr(read(row)) for row in rows) for title, read in columns.items()}
     digests = {title: xxhash.xxh3_64_hexdigest(np.sort(hashes).tobytes()) for title, hashes in cells.items()}
     return digests | {ROW_ORDER: xxhash.xxh3_64_hexdigest(b"".join(hashes.tobytes() for hashes in cells.values()))}
+
+
+def digest_rows(count: int, name: Callable[[int], str], content: Callable[[int], object]) -> str:
+    """Digest each row's content. Of many rows, the names pick some, so that a set that grows keeps picking those."""
+    rows = np.argsort(_hash_texts(map(name, range(count))), kind="stable")[:MOST_ROWS_REMEMBERED]
+    return np.sort(_hash_texts(repr(content(row)) for row in rows.tolist()).astype("<u4")).tobytes().hex()
+
+
+def share_their_rows(before: str, now: str) -> bool:
+    """Tell from `digest_rows` whether the larger of two sets holds at least half of the smaller."""
+    picks = [np.frombuffer(bytes.fromhex(text), "<u4") for text in (before, now)]
+    shared = len(np.intersect1d(*picks))
+    if max(map(len, picks)) == MOST_ROWS_REMEMBERED:  # picks from sets of very different sizes meet in few rows
+        return shared > 0
+    return 2 * shared >= min(len(np.unique(rows)) for rows in picks)
 
 
 def fingerprint_weights(files_by_role: Mapping[str, Iterable[Path]]) -> dict[str, str]:

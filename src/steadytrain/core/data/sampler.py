@@ -14,7 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from steadytrain.core.data.fingerprints import fingerprint_rows
+from steadytrain.core.data.fingerprints import digest_rows, fingerprint_rows
 from steadytrain.core.errors import InputError
 from steadytrain.core.randomness import Draw, derive_seed, seed_globally
 
@@ -40,6 +40,10 @@ class Samples(ABC, Generic[BatchType]):
     def fingerprint(self) -> dict[str, str]:
         """Digest each part of the data, so that a resumed run can say which has changed."""
         return fingerprint_rows(len(self), {"the names": self.name})
+
+    def row_digests(self) -> str:
+        """Digest what each sample holds, so that a resumed run can tell a set that grew from another set."""
+        return digest_rows(len(self), self.name, self.name)
 
     def arrange(self, order: np.ndarray, step_size: int, rng: np.random.Generator) -> np.ndarray:
         """Reorder a shuffled epoch, to bring samples of like shape into the same step."""

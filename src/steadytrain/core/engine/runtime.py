@@ -1,6 +1,7 @@
 """Where and how models compute. It knows nothing of steps, checkpoints or output folders."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, TypeVar
@@ -28,6 +29,8 @@ class Runtime:
     prediction_type: str | None = None  # likewise, for the run's summary
     weight_files: dict[str, list[Path]] = field(default_factory=dict)  # of the base model, by role
     encoders_keyed: Counter[str] = field(default_factory=Counter)  # how many have a key in the cache, by role
+    # Of the base model, by role. They are found on demand, as that may download them.
+    weight_files: dict[str, Callable[[], list[Path]]] = field(default_factory=dict)
     deterministic: bool = False  # whether rounding must not depend on what else is in a batch or in the cache
     cpu_kernels: bool = True  # whether layers on a CPU may use our kernels rather than torch's
     fsdp: FsdpConfig | None = None

@@ -24,18 +24,25 @@ class BestStep:
         self._progress, self._options = state.progress, state.progress.options
         self._has_seen_data = False
         self._logged_at_stop: set[str] = set()
-        # A checkpoint is written before its step is evaluated, and those of release 0.1 record no evaluation.
+        # A checkpoint is written before its step is evaluated, and the oldest ones record no evaluation.
         logged, self._kept = ranks.on_main(lambda: (self._logged_losses(), folder.best()))
         for step, loss in logged.items():
             if step not in self._progress.evaluations.losses:
                 self._progress.evaluations.add(step, loss)
+        # A finished run's files stay as they are. Only a last evaluation that it never got to may still count.
+        self._began_finished = checkpoints.continues_this_folder and not self._progress.steps_left
+        self._is_closed = self._began_finished and self._progress.step in self._progress.evaluations.losses
 
     def measures_on(self, samples: Samples[object]) -> None:
         """Start the comparison anew if a resumed run's held-out data is not what it was."""
         if self._has_seen_data:
             return
         self._has_seen_data, data = True, self._ranks.on_main(samples.fingerprint)
-        if parts := changed_parts(self._progress.evaluations.data, data):
+        parts = changed_parts(self._progress.evaluations.data, data)
+        self._is_closed |= self._began_finished and bool(parts)
+        if self._is_closed:
+            return
+        if parts:
             say(f"The held-out data has changed ({first_few(parts)}), so the best step is sought from here on.")
             self._progress.evaluations = Evaluations(first_step=self._progress.step)
             if self._kept:
@@ -48,7 +55,7 @@ class BestStep:
         return {name: value for name, value in values.items() if name not in self._logged_at_stop}
 
     def evaluated(self, values: Mapping[str, float]) -> None:
-        if "eval_loss" not in values:
+        if "eval_loss" not in values or self._is_closed:
             return
         progress, options, loss = self._progress, self._options, values["eval_loss"]
         if options.watches_eval_loss:

@@ -11,13 +11,13 @@ import torch
 from accelerate import Accelerator
 from torch.utils.data import Dataset
 
+from steadytrain.core.checkpoints.evaluations import Evaluations
 from steadytrain.core.checkpoints.folder import OutputFolder
 from steadytrain.core.checkpoints.format import Checkpoint
 from steadytrain.core.checkpoints.manager import Checkpointer
-from steadytrain.core.checkpoints.progress import Progress, announce_changes
+from steadytrain.core.checkpoints.progress import Progress
 from steadytrain.core.checkpoints.state import TrainingState
 from steadytrain.core.console import first_few, say, warn
-from steadytrain.core.data.fingerprints import fingerprint_weights
 from steadytrain.core.data.sampler import Samples, StepPlan, as_samples, deal_to_rank, read_batch, split_step
 from steadytrain.core.engine.accelerator import (
     create_accelerator,
@@ -38,6 +38,7 @@ from steadytrain.core.loop.edits import EditWatch
 from steadytrain.core.loop.loader import load_steps
 from steadytrain.core.loop.losses import LossFunction, loss_sums, mean_losses, named_losses
 from steadytrain.core.loop.resolve import resolve_options
+from steadytrain.core.loop.same_run import describe_inputs, require_same_start, review_changes
 from steadytrain.core.loop.step import DivergenceWatch, RankReport, Step
 from steadytrain.core.loop.stopping import Paced, StopSignals, TimeLimit
 from steadytrain.core.models.cpu_kernels import use_cpu_kernels
@@ -113,6 +114,8 @@ class Run:
             self.ranks.on_main(lambda: cleanup.enter_context(self._folder.locked()))
             self.checkpoints = Checkpointer(options, self.ranks, self._folder)
             self.resumed = self.checkpoints.resumed
+            if self.resumed:
+                require_same_start(options, self.resumed)
             resolve_options(options, self.accelerator, self.runtime, self.resumed, self.checkpoints.earlier)
             cleanup.enter_context(options.read_only())
             self.seed = options.seed or 0
@@ -132,6 +135,8 @@ class Run:
                     self._save_for_later()  # which takes all ranks
                 except Exception as failure:  # the first error is the one to report
                     warn(f"The steps after {self.checkpoints.saved_step} could not be saved. {failure}")
+            elif not error and self._has_unsaved_steps and self.step % self.options.checkpointing_steps == 0:
+                self.checkpoints.save(self.state)  # the last step's, in a script that saves no result
             if self.checkpoints.result and not isinstance(error, NumericalError):
                 self.checkpoints.prune()
         if "_best" in vars(self):
@@ -168,6 +173,11 @@ class Run:
         if self.resumed:
             say(f"Resuming from {self.resumed.path}, at step {self.resumed.step}.")
         self.progress = Progress(options, StepPlan(samples, self.seed, step_size), self.resumed)
+        if resumed := self.resumed:
+            self.progress.records |= self.ranks.on_main(lambda: describe_inputs(self.progress, self.runtime, resumed))
+            if self.ranks.on_main(lambda: review_changes(self.progress, resumed, self.progress.records)):
+                self.checkpoints.carry_over()
+                self.progress.evaluations = Evaluations(first_step=self.step)
         print_table(
             {
                 "Device": describe_devices(self.accelerator, self.runtime.fsdp is not None),
@@ -212,9 +222,8 @@ class Run:
         self.state, self._divergence = state, DivergenceWatch(state, self.ranks, self.checkpoints)
 
         print_table({"Trainable": f"{state.size:,} parameters in {first_few(list(weights.models))}"})
-        self.progress.records |= self.ranks.on_main(self._records)
-        if self.resumed and self.resumed.manifest:
-            announce_changes(self.resumed.manifest, self.options, self.progress.records)
+        if not self.resumed:  # not in `plan`, as a dry run needs no weights
+            self.progress.records |= self.ranks.on_main(lambda: describe_inputs(self.progress, self.runtime, None))
         if self.resumed and self.finished:
             say(f"The run has already reached step {self.step}; there is nothing left to train.")
         self.ranks.on_main(self._claim_folder)
@@ -315,7 +324,7 @@ class Run:
         self._reporter.step_done(
             self.step, row, {name: value for report in reports for name, value in report.details.items()}
         )
-        if self.step % self.options.checkpointing_steps == 0:
+        if self.step % self.options.checkpointing_steps == 0 and not self.finished:  # then the result comes first
             self.checkpoints.save(state)
         self._is_whole = True
         if not self.finished and (signal_number := next(filter(None, (report.signal for report in reports)), None)):
@@ -400,9 +409,7 @@ class Run:
         skipped = self.progress.skipped_steps
         overflows = f" {skipped} steps were skipped while the fp16 loss scale adapted." if skipped else ""
         say(f"Saved the result of step {self.step} in {self._folder.path}.{overflows}")
-        if with_checkpoint:
-            self.checkpoints.save(self.state)
-        self.checkpoints.save_last_state(self.state)
+        self.checkpoints.save_last_state(self.state, with_checkpoint)
 
     def publish(self, card: Callable[[], str], extra_files: Sequence[str] = ()) -> None:
         """With `--push_to_hub`, upload a finished run's result, its card and any further files of the output folder."""
@@ -416,7 +423,7 @@ class Run:
             self.step if ours else -1, self.progress.total_steps, self._reporter.metrics.path
         )
         if self.progress.steps_left or not ours:
-            self._folder.rewind_best(self.resumed, self.options.keep_best)
+            self._folder.rewind_best(None if self.checkpoints.is_carried_over else self.resumed, self.options.keep_best)
         self._reporter.start(self.progress, keep_history=ours)
 
     @property
@@ -427,7 +434,11 @@ class Run:
         self.out_of_time = True
         say(f"The time of {self.options.flag('max_train_minutes')} is nearly up.")
         if self._has_unsaved_steps:
-            self._save_for_later()
+            try:
+                self._save_for_later()
+            except InputError:  # a disk without room for the checkpoint may have it for the result
+                self.checkpoints.save_result(self.state)
+                raise
             self.save_result()
         elif self.checkpoints.result:
             left = "The last validation and the upload are" if self.options.push_to_hub else "The last validation is"
@@ -442,10 +453,3 @@ class Run:
             is_here = (self._folder.path / f"checkpoint-{self.step}").is_dir()
             where = "latest" if is_here or not self.resumed else self.resumed.path
             say(f"Step {self.step} is saved. To continue, use --resume_from_checkpoint {where}")
-
-    def _records(self) -> dict[str, Any]:
-        return {
-            "family": self.runtime.family,
-            "data_fingerprint": self.progress.plan.samples.fingerprint(),
-            "model_fingerprint": fingerprint_weights(self.runtime.weight_files),
-        }

@@ -105,6 +105,9 @@ class TrainingImages(Samples[ImageBatch]):
             digests["the class images"] = self.class_images.fingerprint()[ROW_ORDER]
         return digests
 
+    def row_digests(self) -> str:
+        return self.images.row_digests()  # not the class images', which runs on different subjects share
+
     def shape(self, index: int) -> Size:
         return self.sizes[self._buckets[self._index(self.images, index)]]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy
 
-from steadytrain.core.data.fingerprints import fingerprint_rows
+from steadytrain.core.data.fingerprints import digest_rows, fingerprint_rows
 from steadytrain.core.files import sampled_checksum
 from steadytrain.core.text import CodePage
 from steadytrain.diffusion.data.columns import ExtraColumns, PairedImage, require_same_shape
@@ -100,6 +100,12 @@ class ImageSet(ABC):
         if masked:
             columns["the masks"] = lambda index: index % stride == 0 and self._mask_key(index)
         return fingerprint_rows(len(self), {title: unless_bad(read) for title, read in columns.items()})
+
+    def row_digests(self) -> str:
+        def content(index: int) -> object:
+            return self.identity(index), self.captions(index), self._columns_key(index)
+
+        return digest_rows(len(self), self.name, unless_bad(content))
 
     def _mask_key(self, index: int) -> str | None:
         return sampled_checksum(io.BytesIO(mask.data)) if (mask := self.mask_file(index)) else None

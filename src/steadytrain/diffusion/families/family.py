@@ -76,6 +76,9 @@ class Family(ABC):
         self.scheduler = self.noise_scheduler()
         self.adapted_encoders: tuple[str, ...] = ()
         self.sample_arguments = stock_arguments(self, SampleSettings.of_validation(options), "--validation_")
+        roles = [role for role in self.pipeline.classes if role.startswith("text_encoder")]
+        for role in filter(self.pipeline.has, (self.denoiser_role, "vae", *roles)):
+            runtime.weight_files[role] = partial(self.pipeline.weight_files, role)
         runtime.family = self.name
         runtime.prediction_type = self.scheduler.config.get("prediction_type", "flow")
 

@@ -21,7 +21,6 @@ class LazyModel:
     ) -> None:
         self._wrapper = wrapper
         self._runtime, self._pipeline, self._role, self._dtype = runtime, pipeline, role, dtype
-        runtime.weight_files[role] = pipeline.weight_files(role)
 
     def get(self) -> Any:
         loaded = self._runtime.loaded
@@ -53,7 +52,6 @@ def load_frozen(
     runtime: Runtime, pipeline: PretrainedPipeline, role: str, quantize: str | Quantization | None = None
 ) -> Any:
     """Return a component in the run's precision and on its device."""
-    runtime.weight_files[role] = pipeline.weight_files(role)
     model = load_quantized(pipeline, role, runtime.dtype, quantize, runtime.device)
     skip_divisions_by_one(model)
     runtime.place(model)
@@ -64,8 +62,6 @@ def load_frozen(
 
 def load_trainable(runtime: Runtime, pipeline: PretrainedPipeline, role: str, revision: str | None = None) -> Any:
     """Return a component in float32 and on the run's device, with every weight trainable."""
-    if revision is None:
-        runtime.weight_files[role] = pipeline.weight_files(role)
     model = pipeline.load(role, torch.float32, revision)
     skip_divisions_by_one(model)
     model._loaded_frozen = False

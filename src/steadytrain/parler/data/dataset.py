@@ -9,7 +9,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from steadytrain.core.data.fingerprints import fingerprint_rows
+from steadytrain.core.data.fingerprints import digest_rows, fingerprint_rows
 from steadytrain.core.data.sampler import Samples
 from steadytrain.core.randomness import Draw
 from steadytrain.parler.data.clips import count_of_clips, length_of_speech
@@ -65,6 +65,13 @@ class SpeechSamples(Samples[SpeechBatch]):
             "the sound": lambda index: xxhash.xxh3_64_intdigest(self.clips.labels(index).numpy().tobytes()),
         }
         return fingerprint_rows(len(self), columns)
+
+    def row_digests(self) -> str:
+        def content(index: int) -> object:
+            """Go by the length and not by the codes, of which another device may round a few differently."""
+            return self.clips.tokens("prompt_input_ids", index), int(self.label_steps[index])
+
+        return digest_rows(len(self), self.name, content)
 
     def weight(self, index: int) -> float:
         """Each codebook predicts the clip's frames and one end token."""

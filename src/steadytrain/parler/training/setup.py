@@ -30,6 +30,7 @@ def open_speech_data(run: Run, options: ParlerOptions) -> tuple[ParlerAssets, di
     All the data is opened before any of it is encoded, so that a wrong name or column costs no waiting.
     """
     refuse_to_replace_model(run, options)
+    run.runtime.weight_files["model"] = options.model_files.weight_files
     wanted = {
         "train": options.do_train
         or options.eval_fraction

@@ -1,0 +1,116 @@
+"""A resume is of the same run: on its base model, with its data, and from the adapter that it began with."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from steadytrain.core.checkpoints.format import Checkpoint
+from steadytrain.core.checkpoints.progress import Progress
+from steadytrain.core.console import first_few, say
+from steadytrain.core.data.fingerprints import changed_parts, fingerprint_weights, share_their_rows
+from steadytrain.core.engine.runtime import Runtime
+from steadytrain.core.errors import InputError
+from steadytrain.core.files import file_checksum, real_path
+from steadytrain.core.lora.format import read_adapter
+from steadytrain.core.options.shared import AdapterOptions, RunOptions
+
+# Their changes are plain to see, or are announced in other words.
+UNANNOUNCED_OPTIONS = ("resume_from_checkpoint", "output_dir", "dataloader_num_workers")
+# These stand in for the fingerprints that older checkpoints lack.
+BASE_FLAGS = ("pretrained_model_name_or_path", "model_name_or_path")
+DATA_FLAGS = ("train_data_dir", "instance_data_dir", "dataset_name", "train_dataset_name", "dataset_config_name")
+NEW_RUN = "For a new run, use another --output_dir."
+
+
+def describe_inputs(progress: Progress, runtime: Runtime, resumed: Checkpoint | None) -> dict[str, Any]:
+    """Return the records by which a later run can tell whether it has the same inputs."""
+    options, samples = progress.options, progress.plan.samples
+    records = {
+        "family": runtime.family,
+        "data_fingerprint": samples.fingerprint(),
+        "data_rows": samples.row_digests(),
+        "model_fingerprint": fingerprint_weights({role: find() for role, find in runtime.weight_files.items()}),
+    }
+    if resumed:
+        records["init_lora_checksum"] = resumed.manifest and resumed.manifest.options.get("init_lora_checksum")
+    elif isinstance(options, AdapterOptions) and options.init_lora:
+        records["init_lora_checksum"] = _adapter_checksum(options.init_lora)
+    return records
+
+
+def require_same_start(options: RunOptions, resumed: Checkpoint) -> None:
+    """A checkpoint's weights take the place of `--init_lora`, so the flag may only repeat what the run began from."""
+    if not isinstance(options, AdapterOptions) or not options.init_lora:
+        return
+    before = resumed.manifest.options if resumed.manifest else {}
+    began, checksum = before.get("init_lora"), before.get("init_lora_checksum")
+    path = real_path(Path(options.init_lora).expanduser())
+    is_same_path = began == options.init_lora or (began and real_path(Path(began).expanduser()) == path)
+    # The run does not need the file any more, and may itself have replaced one that lies in its folder.
+    if is_same_path and not (checksum and path.exists() and not path.is_relative_to(real_path(resumed.path).parent)):
+        return
+    if not (checksum and path.exists() and checksum == _adapter_checksum(options.init_lora)):
+        origin = "another file at that place" if is_same_path else began or "no adapter"
+        raise InputError(
+            f"--init_lora {options.init_lora} is not what the run in {resumed.path} began from, which was {origin}. "
+            f"To continue that run, leave out --init_lora. {NEW_RUN}"
+        )
+
+
+def review_changes(progress: Progress, resumed: Checkpoint, records: Mapping[str, Any]) -> bool:
+    """List what has changed, or stop. Tell whether the checkpoint is being carried to another base or data set."""
+    if resumed.manifest is None:
+        return False
+    options, before = progress.options, resumed.manifest.options
+    now = options.public_values() | records
+    flags = [flag for flag in options.public_values() if before.get(flag, now[flag]) != now[flag]]
+    base, data = (changed_parts(before.get(key, {}), now[key]) for key in ("model_fingerprint", "data_fingerprint"))
+    if not before.get("model_fingerprint"):
+        base = _renamed(BASE_FLAGS, before, now)
+    if not before.get("data_fingerprint"):
+        data = _renamed(DATA_FLAGS, before, now)
+
+    if not progress.steps_left and options.max_train_steps != 0:
+        causes = ["the base model"] * bool(base) + [f"the data ({', '.join(data)})"] * bool(data)
+        if causes:
+            raise InputError(
+                f"The run in {resumed.path} is finished, so this command would train nothing and leave its result as "
+                f"it is, although it changes {first_few(causes)}. {NEW_RUN} To train that run on, raise "
+                f"{options.flag('max_train_steps')}."
+            )
+    has_other_data = bool(data) and not _share_their_data(before, now, len(progress.plan.samples), resumed)
+    if (base or has_other_data) and options.resume_from_checkpoint == "latest":
+        other = f"another base model ({', '.join(base)})" if base else f"other data ({', '.join(data)})"
+        raise InputError(
+            f"{resumed.path} was trained with {other}, so this command is not the same run. {NEW_RUN} To carry that "
+            f"run's weights over, name the checkpoint: --resume_from_checkpoint {resumed.path}"
+        )
+
+    for flag in flags:
+        if flag not in UNANNOUNCED_OPTIONS:
+            say(f"  --{flag} was {before[flag]!r} and is now {now[flag]!r}.")
+    for subject, parts in (("The data", data), ("The base model", base)):
+        if parts:
+            say(f"  {subject} has changed since step {resumed.step}: {', '.join(parts)}.")
+    return bool(base or has_other_data)
+
+
+def _share_their_data(before: Mapping[str, Any], now: Mapping[str, Any], count: int, resumed: Checkpoint) -> bool:
+    """Tell data that grew, shrank or was mended from data that is not the run's."""
+    if "data_rows" in before:
+        return share_their_rows(before["data_rows"], now["data_rows"])
+    # Without the rows: data in the same place has been edited, unless all has changed but the number of samples.
+    digests = before.get("data_fingerprint", {})
+    is_replaced = resumed.manifest and resumed.manifest.samples == count and digests
+    is_replaced = is_replaced and not digests.items() & now["data_fingerprint"].items()
+    return not is_replaced and all(before.get(flag) == now.get(flag) for flag in DATA_FLAGS)
+
+
+def _renamed(flags: tuple[str, ...], before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Compare the last parts of paths, so that a folder may move."""
+    names = ((flag, *(Path(values.get(flag) or "").name for values in (before, now))) for flag in flags)
+    return [f"--{flag} was {before.get(flag)}" for flag, old, new in names if old != new]
+
+
+def _adapter_checksum(path: str) -> str:
+    return file_checksum(read_adapter(Path(path).expanduser()).path)
