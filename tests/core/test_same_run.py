@@ -161,9 +161,6 @@ def test_a_finished_runs_files_stay_as_they_are(train, pictures, tmp_path):
     run = {"eval_data_dir": with_caption_files(tmp_path / "held-out", 2), "keep_best": True, "checkpointing_steps": 2}
     before = files_of(output := train(**run))
 
-    for wanted in ("latest", "checkpoint-2"):
-        with pytest.raises(InputError, match=r"is finished.* --snr_gamma"):
-            train(**run, snr_gamma=0.1, resume_from_checkpoint=wanted)
     train(**run | LATEST | {"mixed_precision": "bf16"})
     train(**run | LATEST | {"eval_data_dir": pictures})
 

@@ -5,13 +5,13 @@ arrays, and reading their values is counted as a wait for the device. It says no
 """
 
 import contextlib
+import inspect
 import traceback
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from steadytrain.core.engine import accelerator as devices
 
@@ -21,7 +21,11 @@ READS_VALUES = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__
 
 
 def tensors_in(value):
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and not leaf.is_meta]
+    """This runs twice for every operator, where torch's `tree_leaves` is too slow."""
+    if isinstance(value, Tensor):
+        return [] if value.is_meta else [value]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return [tensor for item in items for tensor in tensors_in(item)]
 
 
 def is_on_gpu(tensor):
@@ -94,8 +98,8 @@ class PretendGpu(TorchFunctionMode):
         return moved
 
     def wait(self):
-        frame = next(frame for frame in reversed(traceback.extract_stack()) if frame.filename != __file__)
-        self.waits.append(f"{frame.filename}: {frame.line}")
+        places = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe()))
+        self.waits.append(next(f"{file}:{line}" for file, line in places if file != __file__))
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ class MetricsLog:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._already_there: set[tuple[Any, ...]] = set()
+        self._already_there: set[tuple[int, str]] = set()  # what is logged for the step that the run resumes from
         self._warned = self._may_be_torn = False
 
     def rewind(self, step: int, cut: bool) -> None:
@@ -29,7 +29,7 @@ class MetricsLog:
         kept = []
         for row in read_metrics(self.path):
             if row["step"] == step:
-                self._already_there.add((step, *row))
+                self._already_there |= {(step, key) for key in row if key != "step"}
             if row["step"] <= step or not cut:
                 kept.append(json.dumps(row) + "\n")
         if (text := "".join(kept).encode()) != self.path.read_bytes():
@@ -38,7 +38,7 @@ class MetricsLog:
     def append(self, step: int, values: Mapping[str, Any]) -> None:
         # JSON has no NaN, and strict readers refuse the usual stand-in.
         row = {"step": step} | {key: value if math.isfinite(value) else None for key, value in values.items()}
-        if (step, *row) in self._already_there:
+        if any((step, key) in self._already_there for key in values):
             return
         try:
             with self.path.open("a", encoding="utf-8") as file:
