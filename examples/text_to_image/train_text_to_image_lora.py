@@ -4,7 +4,7 @@
         --pretrained_model_name_or_path stable-diffusion-v1-5/stable-diffusion-v1-5 \\
         --train_data_dir photos --train_batch_size 1 --max_train_steps 1000 --output_dir my-lora
 
-`python -m steadytrain demo` runs this script on a laptop, with nothing to download.
+`steadytrain demo` runs this script on a laptop, with nothing to download.
 """
 
 from dataclasses import dataclass

@@ -12,13 +12,21 @@ def copy(script, folder):
     return {path.name for path in (folder / "steadytrain").iterdir()}
 
 
+def required(folder):
+    names = [line.partition(">")[0] for line in (folder / "steadytrain/requirements.txt").read_text().splitlines()]
+    assert len(names) == len(set(names))
+    return set(names)
+
+
 def test_a_copy_has_only_what_its_script_needs(tmp_path):
     images, speech = copy("train_controlnet", tmp_path / "a"), copy("run_parler_tts_training.py", tmp_path / "b")
 
     assert images ^ speech == {"diffusion", "parler"}
     assert not images & {"commands", "check", "examples", "__pycache__"}
     assert (tmp_path / "a/train_controlnet.py").read_bytes() == script_path("controlnet").read_bytes()
-    assert "diffusers" in (tmp_path / "a/steadytrain/requirements.txt").read_text()
+    assert {"diffusers", "pillow", "tensorboard", "sentencepiece"} < required(tmp_path / "a")
+    assert not required(tmp_path / "a") & {"jinja2", "jiwer", "matplotlib", "sentencex", "soundfile", "soxr"}
+    assert "soundfile" in required(tmp_path / "b")
 
 
 def test_no_edit_is_ever_replaced(tmp_path, capsys):
@@ -28,6 +36,7 @@ def test_no_edit_is_ever_replaced(tmp_path, capsys):
         path.write_text("mine")
 
     assert "parler" in copy("run_parler_tts_training", tmp_path)
+    assert {"pillow", "soundfile"} < required(tmp_path)
     with pytest.raises(SystemExit, match="2"):
         copy("train_controlnet", tmp_path)
 

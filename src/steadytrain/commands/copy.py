@@ -3,8 +3,11 @@
 import ast
 import importlib.metadata
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from steadytrain import __version__
 from steadytrain.core.errors import InputError
@@ -17,7 +20,6 @@ def copy_script(script: str, folder: Path) -> None:
     source = _find_script(script)
     modules = {Path("steadytrain", path.relative_to(PACKAGE_FOLDER)): path for path in _modules_behind(source)}
     wanted = {name: path.read_bytes() for name, path in ({Path(source.name): source} | modules).items()}
-    wanted |= _notices()
     try:
         present = {name: (folder / name).read_bytes() for name in wanted if (folder / name).exists()}
         edited = sorted(name for name, content in present.items() if content != wanted[name])
@@ -28,6 +30,7 @@ def copy_script(script: str, folder: Path) -> None:
         for name in wanted.keys() - present.keys():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(wanted[name])
+        _write_notices(folder / "steadytrain", [source, *modules.values()])
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
     print(
@@ -60,7 +63,7 @@ def _modules_behind(script: Path) -> set[Path]:
 
 
 def _imported_by(path: Path) -> Iterator[str]:
-    """Name our modules, without the package's name. What is imported from a folder may be a module too."""
+    """Give dotted names. What is imported from a folder may be a module too."""
     try:
         tree = ast.parse(path.read_bytes(), str(path))
     except (SyntaxError, ValueError) as error:
@@ -68,24 +71,43 @@ def _imported_by(path: Path) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names = ((start + alias.name).partition(".") for alias in node.names)
-            yield from (inner for package, _, inner in names if package == "steadytrain")
+            yield from (start + alias.name for alias in node.names)
 
 
 def _files_of(name: str) -> Iterator[Path]:
-    """List the modules on the way to a dotted name."""
-    parts = name.split(".")
-    for depth in range(len(parts) + 1):
+    """List our modules on the way to a dotted name."""
+    package, *parts = name.split(".")
+    for depth in range(len(parts) + 1) if package == "steadytrain" else ():
         place = PACKAGE_FOLDER.joinpath(*parts[:depth])
         yield from filter(Path.is_file, (place / "__init__.py", place.with_name(f"{place.name}.py")))
 
 
-def _notices() -> dict[Path, bytes]:
-    """The licence and the libraries that the copy needs, from the installed package's records."""
+def _requirements(package: importlib.metadata.Distribution, copied: Collection[Path]) -> list[str]:
+    """Leave out the libraries that only the rest of the package imports.
+
+    One that none of our modules names, such as TensorBoard, is there because another library imports it for us.
+    """
+    providers = importlib.metadata.packages_distributions()
+
+    def libraries(paths: Iterable[Path]) -> set[str]:
+        modules = {name.partition(".")[0] for path in paths for name in _imported_by(path)}
+        return {canonicalize_name(library) for module in modules for library in providers.get(module, ())}
+
+    unused = libraries(PACKAGE_FOLDER.rglob("*.py")) - libraries(copied)
+    required = (Requirement(line) for line in package.requires or () if "extra ==" not in line)
+    return [str(item) for item in required if canonicalize_name(item.name) not in unused]
+
+
+def _write_notices(folder: Path, copied: Collection[Path]) -> None:
+    """Add the licence, and the libraries that an earlier copy in this folder did not need."""
     try:
         package = importlib.metadata.distribution("steadytrain")
     except importlib.metadata.PackageNotFoundError:  # this is a copy itself
-        return {}
-    needs = "".join(f"{line}\n" for line in package.requires or () if "extra ==" not in line)
-    texts = {"requirements.txt": needs, "LICENSE": package.read_text("licenses/LICENSE")}
-    return {Path("steadytrain", name): text.encode() for name, text in texts.items() if text}
+        return
+    if not (folder / "LICENSE").exists():
+        (folder / "LICENSE").write_text(package.read_text("licenses/LICENSE") or "", encoding="utf-8")
+    with (folder / "requirements.txt").open("a+", encoding="utf-8") as file:
+        file.seek(0)
+        listed = file.read()
+        missing = [f"{line}\n" for line in _requirements(package, copied) if line not in listed]
+        file.write("\n" * (bool(listed) and not listed.endswith("\n")) + "".join(missing))

@@ -27,7 +27,6 @@ class Runtime:
     loaded: dict[str, torch.nn.Module] = field(default_factory=dict)
     family: str | None = None  # of the base model, for the run's records
     prediction_type: str | None = None  # likewise, for the run's summary
-    weight_files: dict[str, list[Path]] = field(default_factory=dict)  # of the base model, by role
     encoders_keyed: Counter[str] = field(default_factory=Counter)  # how many have a key in the cache, by role
     # Of the base model, by role. They are found on demand, as that may download them.
     weight_files: dict[str, Callable[[], list[Path]]] = field(default_factory=dict)
