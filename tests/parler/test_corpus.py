@@ -15,7 +15,6 @@ import torch
 from steadytrain.core.data.sampler import StepPlan
 from steadytrain.core.errors import InputError, NumericalError
 from steadytrain.core.randomness import Draw
-from steadytrain.parler.data.audio import read_recording
 from steadytrain.parler.modeling.codec import AudioCodec
 from steadytrain.parler.modeling.delay_pattern import LABEL_PADDING, undelay_codes
 from steadytrain.parler.training.setup import read_assets
@@ -23,6 +22,7 @@ from tests.support.speech import (
     GOLDEN,
     chirp,
     letter_tokenizer,
+    read_recording,
     spoil_tensor,
     spoken,
     texts,

@@ -4,8 +4,8 @@ import pyarrow
 import pytest
 
 from steadytrain.core.errors import InputError
+from steadytrain.parler.data.checksum import damage_in_table
 from steadytrain.parler.data.prepared import PreparedClips
-from steadytrain.parler.data.seal import damage_in_table
 from tests.support.speech import GOLDEN, texts, write_clips
 
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 from transformers import ClapConfig, ClapFeatureExtractor, ClapModel, ClapProcessor, RobertaTokenizer
 
-from steadytrain.parler.data.audio import Recording, read_recording
+from steadytrain.parler.data.audio import Recording
 from steadytrain.parler.modeling.tensors import PretrainedFiles
 from steadytrain.parler.training.metrics import SpeechMetrics, SpokenSample, summarize_speech_scores, word_error_rate
-from tests.support.speech import chirp
+from tests.support.speech import chirp, read_recording
 
 CPU = torch.device("cpu")
 

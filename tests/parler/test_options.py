@@ -4,7 +4,7 @@ import pytest
 from steadytrain.examples.text_to_speech.run_parler_tts_training import Options
 
 from steadytrain.core.errors import InputError
-from steadytrain.core.options.fields import option_types
+from steadytrain.core.options.fields import Ignored, option_types
 from steadytrain.core.options.parser import parse_options
 from tests.support.speech import GOLDEN
 
@@ -21,7 +21,8 @@ def parse(tmp_path):
 def test_every_flag_of_parler_tts_is_known_and_those_that_it_reads_are_options():
     groups = [set(FIELDS), set(Options.IGNORED_FLAGS), set(Options.REFUSED_FLAGS)]
     assert [flag for flag in UPSTREAM_FLAGS if sum(flag in group for group in groups) != 1] == []
-    assert [flag for flag, facts in UPSTREAM_FLAGS.items() if facts["read"] and flag not in FIELDS] == ["local_rank"]
+    without_field = [flag for flag, facts in UPSTREAM_FLAGS.items() if facts["read"] and flag not in FIELDS]
+    assert all(isinstance(Options.IGNORED_FLAGS[flag], Ignored) for flag in without_field)
 
 
 def test_defaults_are_those_of_parler_tts():
@@ -52,6 +53,14 @@ def test_the_resolved_options_can_be_read_back(parse, tmp_path):
     options = parse("--dtype=float16", "--codebook_weights", "2", "1", "--use_lora")
     (tmp_path / "options.json").write_text(json.dumps(options.public_values()))
     assert parse_options(Options, [str(tmp_path / "options.json")]) == options
+
+
+def test_the_options_that_a_release_stored_still_open(tmp_path, capsys):
+    stored = json.loads((GOLDEN / "format-1/whole/checkpoint-2/steadytrain.json").read_text())["options"]
+    assert "bandwidth" in stored
+    (tmp_path / "options.json").write_text(json.dumps(stored))
+    assert parse_options(Options, [str(tmp_path / "options.json")]).learning_rate == stored["learning_rate"]
+    assert "bandwidth" not in capsys.readouterr().out
 
 
 def test_a_flag_overrides_the_precision_in_the_resolved_options(parse, tmp_path):

@@ -12,9 +12,8 @@ from steadytrain.__main__ import main
 from steadytrain.core.checkpoints.format import open_checkpoint
 from steadytrain.core.errors import InputError
 from steadytrain.parler import ParlerTTS
-from steadytrain.parler.data.audio import read_recording
 from steadytrain.parler.modeling.pieces import LONGEST_PIECE_BYTES, split_for_speech
-from tests.support.speech import GOLDEN, column_of, tiny_parler, train_parler, write_clips
+from tests.support.speech import GOLDEN, column_of, read_recording, tiny_parler, train_parler, write_clips
 
 ADAPTER = {"use_lora": True, "rank": 2, "lora_alpha": 6, "learning_rate": 0.05, "max_steps": 2, "save_steps": 1}
 

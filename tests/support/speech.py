@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
+from steadytrain.parler.data.audio import Recording, read_channels
 from tests.support.training import train_in_process
 
 GOLDEN = Path(__file__).parents[1] / "data" / "parler"
@@ -50,6 +51,11 @@ def chirp(index: int, seconds: float, rate: int = 16_000) -> np.ndarray:
     """A waveform that differs with `index`."""
     time = np.arange(round(seconds * rate)) / rate
     return (0.5 * np.sin(2 * np.pi * (180 + 70 * index) * time * (1 + 2 * time))).astype(np.float32)
+
+
+def read_recording(stored, max_seconds: float) -> Recording:
+    channels, rate, *_ = read_channels(stored, max_seconds)
+    return Recording(channels.mean(axis=1), rate)
 
 
 def clip_rows(count: int) -> list[dict[str, str]]:

@@ -88,9 +88,3 @@ def read_channels(stored: Any, max_seconds: float) -> tuple[numpy.ndarray, int]:
             channels, rate = sound.read(wanted, "float32", always_2d=True), sound.samplerate
     require_sane_samples(channels)
     return channels, rate
-
-
-def read_recording(stored: Any, max_seconds: float) -> Recording:
-    """The same as mono. Both raise ValueError with the cause."""
-    channels, rate = read_channels(stored, max_seconds)
-    return Recording(channels.mean(axis=1), rate)

@@ -16,7 +16,7 @@ from steadytrain.core.errors import InputError
 
 class SpeechClip(NamedTuple):
     name: str
-    audio: Any  # still encoded: see `read_recording`
+    audio: Any  # still encoded: see `read_channels`
     prompt: str
     description: str
 

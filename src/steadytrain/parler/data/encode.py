@@ -152,8 +152,6 @@ class ClipEncoder:
             pending.waveform = torch.from_numpy(recording.at_rate(codec.sampling_rate))
         return pending
 
-    listen = load_audio  # its name in 0.1
-
     @stage("encoding sound")
     def encode(self, clips: list[PendingClip]) -> None:
         clips = sorted(clips, key=lambda clip: -len(clip.waveform))

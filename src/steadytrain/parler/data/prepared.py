@@ -7,7 +7,6 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,10 +20,9 @@ from torch import Tensor
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import flush_to_disk
+from steadytrain.parler.data.checksum import append_checksum, damage_in_table
 from steadytrain.parler.data.clips import count_of_clips
-from steadytrain.parler.data.seal import damage_in_table, seal_table
 from steadytrain.parler.modeling.assets import ParlerAssets
-from steadytrain.parler.options.data import ClipFilterOptions
 from steadytrain.parler.options.trainer import ParlerOptions
 
 PREPARED_FORMAT_VERSION = 1
@@ -54,12 +52,12 @@ def write_prepared_rows(path: Path, rows: Iterator[dict[str, Any]], rows_at_once
 
 
 def join_prepared_parts(parts: Iterable[Path], whole: Path, notes: dict[str, Any]) -> None:
-    notes = {"format_version": PREPARED_FORMAT_VERSION, "sealed": True} | notes
+    notes = {"format_version": PREPARED_FORMAT_VERSION, "sealed": True} | notes  # that key promises a checksum
     with pyarrow.ipc.new_stream(str(whole), PREPARED_SCHEMA.with_metadata({"notes": json.dumps(notes)})) as writer:
         for part in parts:
             for batch in mapped_batches(part):
                 writer.write_batch(batch)
-    seal_table(whole)
+    append_checksum(whole)
     flush_to_disk(whole)
 
 
@@ -132,9 +130,9 @@ class PreparedClips:
 
 def preparation_settings(split: str) -> list[str]:
     """The options that decide, beside the sources and the model, what a split's table holds."""
-    other_limit = "max_eval_samples" if split == "train" else "max_train_samples"
-    apart = (other_limit, "keep_bad_clips")  # see `SpeechSplit.path_for`
-    filters = [item.name for item in fields(ClipFilterOptions) if item.init and item.name not in apart]
+    # Stored tables are found again by these values, in this order.
+    filters = [f"max_{split}_samples", "min_duration_in_seconds", "max_duration_in_seconds", "max_text_length"]
+    filters += ["max_description_token_length", "max_prompt_token_length"]
     columns = ["target_audio_column_name", "prompt_column_name", "description_column_name", "id_column_name"]
     return [*filters, *columns, "default_description", *(["train_dataset_samples"] if split == "train" else [])]
 

@@ -14,6 +14,7 @@ from steadytrain.core.data.cache import cache_key, cache_root
 from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
 from steadytrain.core.randomness import derive_seed
+from steadytrain.parler.data.checksum import damage_in_table
 from steadytrain.parler.data.clips import ClipSource, count_of_clips
 from steadytrain.parler.data.encode import UNREADABLE_CLIP, ClipEncoder, ClipTally, program_key
 from steadytrain.parler.data.prepared import (
@@ -25,7 +26,6 @@ from steadytrain.parler.data.prepared import (
     prepared_sets_in,
     write_prepared_rows,
 )
-from steadytrain.parler.data.seal import damage_in_table
 from steadytrain.parler.data.sources import SourceReader
 from steadytrain.parler.modeling.assets import ParlerAssets
 from steadytrain.parler.options.trainer import ParlerOptions
@@ -37,8 +37,6 @@ class SpeechSplit:
     """The clips for 'train' or 'eval'. Creating it checks the data's names and columns, and needs no model."""
 
     def __init__(self, split: str, options: ParlerOptions, run: Run) -> None:
-        if split == "eval" and options.eval_fraction:  # as in the script of release 0.1
-            raise InputError("--eval_fraction needs a script that gets its data from `open_speech_data`.")
         self.split, self.options, self.run = split, options, run
         self.names = [source for source in options.source_names(split) if source.name]
         self.folder = Path(options.save_to_disk or cache_root(options) / "speech").expanduser()
@@ -108,7 +106,7 @@ class SpeechSplit:
             self.run.seed if self.split == "eval" and options.max_eval_samples else None,
             (assets.codec.fingerprint, decoder.num_codebooks, decoder.bos_token_id, decoder.eos_token_id),
             *(content for tokenizer in assets.tokenizers.both() for content in tokenizer.files.values()),
-            *(() if options.keep_bad_clips else ["checked"]),  # so that a run of release 0.1 finds its own table
+            *(() if options.keep_bad_clips else ["checked"]),  # tables from before the checks keep their names
         )
         state = cache_key([source.stamp for source in self.sources], program_key(options))
         return self.folder / f"{self.split}-{recipe[:16]}-{state[:16]}.arrow"

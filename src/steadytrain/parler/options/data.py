@@ -32,7 +32,7 @@ class SourceName(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class SpeechSourceOptions(BaseOptions):
+class SpeechDataOptions(BaseOptions):
     """Speech data. Join several values with +."""
 
     train_dataset_name: str | None = option(None, "A folder of sound files, or a data set on the Hub or on disk.")
@@ -51,6 +51,42 @@ class SpeechSourceOptions(BaseOptions):
     id_column_name: str | None = option(None, "Pair rows with their metadata by this column, and not by position.")
     default_description: str = option(PLAIN_DESCRIPTION, "The description of clips that have none.")
 
+    max_train_samples: int | None = option(
+        None, "Use only this many rows, from the start.", at_least=1, group="Which clips are kept"
+    )
+    max_eval_samples: int | None = option(None, "Evaluate on only this many rows, chosen by the seed.", at_least=1)
+    min_duration_in_seconds: float = option(0.0, "Keep clips that last longer than this.", at_least=0)
+    max_duration_in_seconds: float = option(35.0, "Keep clips that are shorter than this.", above=0)
+    max_text_length: int = option(500, "Keep clips whose description has fewer characters than this.", at_least=1)
+    max_description_token_length: int | None = option(
+        None, "The same for the description's tokens.", at_least=1, at_most=MOST_TOKENS
+    )
+    max_prompt_token_length: int | None = option(
+        None, "The same for the tokens of the spoken words.", at_least=1, at_most=MOST_TOKENS
+    )
+    keep_bad_clips: bool | None = option(
+        None, "Keep clips that cannot be right, such as silent ones. A resumed run keeps its way."
+    )
+
+    save_to_disk: str | None = option(
+        None, "Folder for the prepared data, instead of the cache.", group="Encoding and batching"
+    )
+    temporary_save_to_disk: str | None = option(None, "Folder for each clip's codes, instead of the cache.")
+    overwrite_cache: bool = option(False, "Encode every clip again.")
+    preprocessing_only: bool = option(False, "Prepare the data and stop.")
+    dry_run: bool = option(False, "Prepare the data, print the plan, write the first clips to listen to, and stop.")
+    preprocessing_num_workers: int | None = option(
+        None, "Threads that decode and resample sound.", at_least=1, at_most=MOST_WORKERS
+    )
+    audio_encoder_per_device_batch_size: int = option(8, "Clips that a GPU encodes at a time.", at_least=1)
+    save_codec_steps: int | None = option(500, "Encoded batches that are held in memory between writes.", at_least=1)
+    group_by_length: bool = option(False, "Put clips of like length into the same step.")
+    pad_to_multiple_of: int | None = option(
+        2, "Round the padded length of texts up to a multiple of this.", at_least=1, at_most=4096
+    )
+    pad_to_max_length: bool = option(False, "Pad all batches alike: to the token limits and the longest clip.")
+    prompt_padding_side: str = option("left", "Where the spoken words are padded.", choices=("left", "right"))
+
     def __post_init__(self) -> None:
         super().__post_init__()
         held_out = ("eval_dataset_name", "eval_dataset_config_name", "eval_split_name", "eval_metadata_dataset_name")
@@ -62,6 +98,12 @@ class SpeechSourceOptions(BaseOptions):
                 "sets are joined whole and never weighted, as in parler-tts."
             )
             self.train_dataset_samples = None
+
+    def left_open(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        decided = super().left_open(earlier)
+        if self.keep_bad_clips is None:
+            decided["keep_bad_clips"] = bool(earlier) and earlier.get("keep_bad_clips", True)
+        return decided
 
     def row_counts(self) -> list[float | None]:
         with contextlib.suppress(ValueError):
@@ -92,51 +134,3 @@ class SpeechSourceOptions(BaseOptions):
         rows = [int(float(count)) if count else None for count in counts]
         columns = zip(names, configs, values(f"{split}_split_name"), metadata, rows, strict=True)
         return [SourceName(name, config or None, part, texts or None, n) for name, config, part, texts, n in columns]
-
-
-@dataclass(kw_only=True)
-class ClipFilterOptions(BaseOptions):
-    """Which clips are kept."""
-
-    max_train_samples: int | None = option(None, "Use only this many rows, from the start.", at_least=1)
-    max_eval_samples: int | None = option(None, "Evaluate on only this many rows, chosen by the seed.", at_least=1)
-    min_duration_in_seconds: float = option(0.0, "Keep clips that last longer than this.", at_least=0)
-    max_duration_in_seconds: float = option(35.0, "Keep clips that are shorter than this.", above=0)
-    max_text_length: int = option(500, "Keep clips whose description has fewer characters than this.", at_least=1)
-    max_description_token_length: int | None = option(
-        None, "The same for the description's tokens.", at_least=1, at_most=MOST_TOKENS
-    )
-    max_prompt_token_length: int | None = option(
-        None, "The same for the tokens of the spoken words.", at_least=1, at_most=MOST_TOKENS
-    )
-    keep_bad_clips: bool | None = option(
-        None, "Keep clips that cannot be right, such as silent ones, as release 0.1 did. A resumed run keeps its way."
-    )
-
-    def left_open(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
-        decided = super().left_open(earlier)
-        if self.keep_bad_clips is None:
-            decided["keep_bad_clips"] = bool(earlier) and earlier.get("keep_bad_clips", True)
-        return decided
-
-
-@dataclass(kw_only=True)
-class SpeechBatchOptions(BaseOptions):
-    """Encoding and batching."""
-
-    save_to_disk: str | None = option(None, "Folder for the prepared data, instead of the cache.")
-    temporary_save_to_disk: str | None = option(None, "Folder for each clip's codes, instead of the cache.")
-    overwrite_cache: bool = option(False, "Encode every clip again.")
-    preprocessing_only: bool = option(False, "Prepare the data and stop.")
-    dry_run: bool = option(False, "Prepare the data, print the plan, write the first clips to listen to, and stop.")
-    preprocessing_num_workers: int | None = option(
-        None, "Threads that decode and resample sound.", at_least=1, at_most=MOST_WORKERS
-    )
-    audio_encoder_per_device_batch_size: int = option(8, "Clips that a GPU encodes at a time.", at_least=1)
-    save_codec_steps: int | None = option(500, "Encoded batches that are held in memory between writes.", at_least=1)
-    group_by_length: bool = option(False, "Put clips of like length into the same step.")
-    pad_to_multiple_of: int | None = option(
-        2, "Round the padded length of texts up to a multiple of this.", at_least=1, at_most=4096
-    )
-    pad_to_max_length: bool = option(False, "Pad all batches alike: to the token limits and the longest clip.")
-    prompt_padding_side: str = option("left", "Where the spoken words are padded.", choices=("left", "right"))

@@ -1,11 +1,22 @@
-"""Flags that parler-tts's trainer inherits from transformers 4, and for the most part never reads."""
+"""Flags of parler-tts's trainer that do nothing here. It inherits most from transformers 4, and never reads them."""
+
+from steadytrain.core.options.fields import Ignored
 
 
 def _flags_by_reason(reasons: dict[str, str]) -> dict[str, str]:
     return {flag: reason for reason, flags in reasons.items() for flag in flags.split()}
 
 
-PARLER_IGNORED_FLAGS = _flags_by_reason(
+PARLER_IGNORED_FLAGS: dict[str, str | Ignored] = {
+    "attn_implementation": Ignored("PyTorch picks the kernel", "eager"),
+    "cross_attention_implementation_strategy": Ignored("PyTorch picks the kernel", None),
+    "use_fast_tokenizer": Ignored("transformers has only fast tokenizers now", True),
+    "no_use_fast_tokenizer": Ignored("transformers has only fast tokenizers now"),
+    "trust_remote_code": Ignored("no downloaded code is ever run"),
+    "bandwidth": Ignored("it is a setting of EnCodec, and DAC has none like it", 6),
+    "eval_dataloader_num_workers": Ignored("held-out batches need no decoding", 0),
+}
+PARLER_IGNORED_FLAGS |= _flags_by_reason(
     {
         "--do_eval and --eval_steps decide when to evaluate": "eval_strategy evaluation_strategy eval_delay do_predict",
         "--predict_with_generate decides what is evaluated": (

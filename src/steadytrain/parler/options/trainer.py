@@ -14,10 +14,10 @@ from accelerate.utils import DynamoBackend
 from steadytrain.core.checkpoints.names import CHECKPOINT_NAME, OPTIONS_FILE
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError, import_extra
-from steadytrain.core.options.fields import BaseOptions, option
+from steadytrain.core.options.fields import Ignored, option
 from steadytrain.core.options.shared import MOST_STEPS, AdapterOptions, RunOptions
 from steadytrain.parler.modeling.tensors import PretrainedFiles, holds_model_weights
-from steadytrain.parler.options.data import ClipFilterOptions, SpeechBatchOptions, SpeechSourceOptions, same_place
+from steadytrain.parler.options.data import SpeechDataOptions, same_place
 from steadytrain.parler.options.inherited_flags import PARLER_IGNORED_FLAGS, PARLER_REFUSED_FLAGS
 
 PRECISION_OF_DTYPE = {"float32": "no", "float16": "fp16", "bfloat16": "bf16"}
@@ -26,99 +26,7 @@ EIGHT_BIT_OPTIM_NAMES = ("adamw_bnb_8bit", "adamw_8bit")
 
 
 @dataclass(kw_only=True)
-class SpeechModelOptions(BaseOptions):
-    """The model."""
-
-    model_name_or_path: str = option(dataclasses.MISSING, "A Parler-TTS model: a folder, or a name on the Hub.")
-    model_revision: str = option("main", "The branch, tag or commit to fetch.")
-    token: str | None = option(None, "Hub access token, for private models and data sets.", secret=True)
-    description_tokenizer_name: str | None = option(None, "Another tokenizer for descriptions than the model's.")
-    prompt_tokenizer_name: str | None = option(None, "Another tokenizer for the spoken words than the model's.")
-    feature_extractor_name: str | None = option(None, "A feature extractor, whose rate is checked against the codec's.")
-    freeze_text_encoder: bool = option(False, "Train without changing T5, which saves much time and memory.")
-    use_lora: bool = option(False, "Train only an adapter on the decoder. A merged model is saved beside it.")
-    adapter_only_checkpoints: bool = option(False, "Leave that merged model out of checkpoints. The result has it.")
-    codebook_weights: list[float] | None = option(None, "The weight of each codebook in the loss.", at_least=0)
-    pad_token_id: int | None = option(None, "Replaces the config's decoder input for padding.", at_least=0)
-    decoder_start_token_id: int | None = option(None, "Replaces the config's first decoder input.", at_least=0)
-    attn_implementation: str = option("eager", "No effect: PyTorch picks the fastest attention kernel.")
-    cross_attention_implementation_strategy: str | None = option(None, "No effect, for the same reason.")
-    use_fast_tokenizer: bool = option(True, "No effect: transformers has only the fast kind now.")
-    trust_remote_code: bool = option(False, "No effect: no downloaded code is ever run.")
-    bandwidth: float = option(6, "No effect: it is a setting of EnCodec, and DAC has none like it.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.note_unused(
-            "as PyTorch picks the kernel", "attn_implementation", "cross_attention_implementation_strategy"
-        )
-        self.note_unused("as transformers has only fast tokenizers now", "use_fast_tokenizer")
-        self.note_unused("as no downloaded code is ever run", "trust_remote_code")
-        self.note_unused("with a DAC codec", "bandwidth")
-        if not self.use_lora:
-            self.note_unused("without --use_lora", "adapter_only_checkpoints", *AdapterOptions.__annotations__)
-        if self.codebook_weights and not any(self.codebook_weights):
-            raise InputError("--codebook_weights are all zero, so nothing would be learned. Raise at least one.")
-
-
-@dataclass(kw_only=True)
-class SpeechEvaluationOptions(BaseOptions):
-    """Evaluation."""
-
-    do_train: bool | None = option(None, "Train. This is implied, unless --do_eval is given.")
-    do_eval: bool = option(False, "Measure the loss on held-out data.")
-    eval_steps: int | None = option(None, "Steps between evaluations, instead of one an epoch.", at_least=1)
-    load_best_model_at_end: bool = option(False, "Make the weights with the lowest eval_loss the result.")
-    metric_for_best_model: str | None = option(None, "What decides that. It can only be eval_loss.")
-    greater_is_better: bool | None = option(None, "It can only be false, as a lower loss is better.")
-    eval_on_start: bool = option(False, "Also evaluate before the first step.")
-    per_device_eval_batch_size: int = option(8, "Held-out clips that one device works on at a time.", at_least=1)
-    eval_dataloader_num_workers: int | None = option(0, "No effect: held-out batches need no decoding.")
-    predict_with_generate: bool = option(False, "Also speak the held-out texts, save the sound and score it.")
-    eval_generation_steps: int | None = option(None, "Steps between those, instead of every evaluation.", at_least=1)
-    do_sample: bool = option(True, "Draw each token at random, rather than take the likeliest.")
-    temperature: float = option(1.0, "Above 1 makes the draws bolder, below 1 more careful.", above=0)
-    max_length: int = option(2580, "The most steps to generate; 86 make a second.", at_least=2)
-    asr_model_name_or_path: str = option("distil-whisper/distil-large-v2", "The Whisper model behind the WER.")
-    compute_clap_similarity_metric: bool = option(True, "Score how well the sound fits its description.")
-    clap_model_name_or_path: str = option("laion/larger_clap_music_and_speech", "The CLAP model for that score.")
-    compute_noise_level_metric: bool = option(True, "Tell clean speech from noisy. Needs torchaudio.")
-    noise_level_to_compute_clean_wer: float = option(25, "The SI-SDR, in decibels, from which speech counts as clean.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.note_unused("as held-out batches need no decoding", "eval_dataloader_num_workers")
-        if self.do_train is None:
-            self.do_train = not self.do_eval
-            if self.do_eval:
-                say("With --do_eval and without --do_train, the run only evaluates.")
-        if not self.do_eval:
-            self.note_unused("without --do_eval", "eval_steps", "eval_on_start", "predict_with_generate")
-        if not (self.do_train and self.do_eval):
-            self.note_unused("without both --do_train and --do_eval", "load_best_model_at_end")
-            self.load_best_model_at_end = False
-        if not self.load_best_model_at_end:
-            self.note_unused("without --load_best_model_at_end", "metric_for_best_model", "greater_is_better")
-        elif self.metric_for_best_model not in (None, "loss", "eval_loss") or self.greater_is_better:
-            flag = "--greater_is_better" if self.greater_is_better else "--metric_for_best_model"
-            raise InputError(
-                f"{flag} is not supported: the best model is that with the lowest eval_loss. Leave the flag out. "
-                "To go by another metric, look it up in metrics.jsonl and take that step's checkpoint."
-            )
-        if not self.predict_with_generate:
-            self.note_unused("without --predict_with_generate", "eval_generation_steps")
-
-
-@dataclass(kw_only=True)
-class ParlerOptions(
-    AdapterOptions,
-    RunOptions,
-    SpeechEvaluationOptions,
-    SpeechBatchOptions,
-    ClipFilterOptions,
-    SpeechSourceOptions,
-    SpeechModelOptions,
-):
+class ParlerOptions(AdapterOptions, RunOptions, SpeechDataOptions):
     """Flags in the manner of transformers' Trainer."""
 
     FLAG_NAMES: ClassVar[Mapping[str, str]] = {
@@ -135,7 +43,7 @@ class ParlerOptions(
         "allow_tf32": "tf32",
     }
     CAN_SHARD: ClassVar[bool] = False
-    IGNORED_FLAGS: ClassVar[Mapping[str, str]] = PARLER_IGNORED_FLAGS
+    IGNORED_FLAGS: ClassVar[Mapping[str, str | Ignored]] = PARLER_IGNORED_FLAGS
     REFUSED_FLAGS: ClassVar[Mapping[str, str]] = PARLER_REFUSED_FLAGS
     MEMORY_SAVERS: ClassVar[dict[str, str]] = RunOptions.MEMORY_SAVERS | {
         "freeze_text_encoder": "on",
@@ -164,18 +72,49 @@ class ParlerOptions(
     torch_compile_mode: str | None = option(None, "Its mode.", choices=("default", "reduce-overhead", "max-autotune"))
     use_cpu: bool = option(False, "Train on the CPU although there is a GPU.")
 
+    model_name_or_path: str = option(
+        dataclasses.MISSING, "A Parler-TTS model: a folder, or a name on the Hub.", group="The model"
+    )
+    model_revision: str = option("main", "The branch, tag or commit to fetch.")
+    token: str | None = option(None, "Hub access token, for private models and data sets.", secret=True)
+    description_tokenizer_name: str | None = option(None, "Another tokenizer for descriptions than the model's.")
+    prompt_tokenizer_name: str | None = option(None, "Another tokenizer for the spoken words than the model's.")
+    feature_extractor_name: str | None = option(None, "A feature extractor, whose rate is checked against the codec's.")
+    freeze_text_encoder: bool = option(False, "Train without changing T5, which saves much time and memory.")
+    use_lora: bool = option(False, "Train only an adapter on the decoder. A merged model is saved beside it.")
+    adapter_only_checkpoints: bool = option(False, "Leave that merged model out of checkpoints. The result has it.")
+    codebook_weights: list[float] | None = option(None, "The weight of each codebook in the loss.", at_least=0)
+    pad_token_id: int | None = option(None, "Replaces the config's decoder input for padding.", at_least=0)
+    decoder_start_token_id: int | None = option(None, "Replaces the config's first decoder input.", at_least=0)
+
+    do_train: bool | None = option(None, "Train. This is implied, unless --do_eval is given.", group="Evaluation")
+    do_eval: bool = option(False, "Measure the loss on held-out data.")
+    eval_steps: int | None = option(None, "Steps between evaluations, instead of one an epoch.", at_least=1)
+    load_best_model_at_end: bool = option(False, "Make the weights with the lowest eval_loss the result.")
+    metric_for_best_model: str | None = option(None, "What decides that. It can only be eval_loss.")
+    greater_is_better: bool | None = option(None, "It can only be false, as a lower loss is better.")
+    eval_on_start: bool = option(False, "Also evaluate before the first step.")
+    per_device_eval_batch_size: int = option(8, "Held-out clips that one device works on at a time.", at_least=1)
+    predict_with_generate: bool = option(False, "Also speak the held-out texts, save the sound and score it.")
+    eval_generation_steps: int | None = option(None, "Steps between those, instead of every evaluation.", at_least=1)
+    do_sample: bool = option(True, "Draw each token at random, rather than take the likeliest.")
+    temperature: float = option(1.0, "Above 1 makes the draws bolder, below 1 more careful.", above=0)
+    max_length: int = option(2580, "The most steps to generate; 86 make a second.", at_least=2)
+    asr_model_name_or_path: str = option("distil-whisper/distil-large-v2", "The Whisper model behind the WER.")
+    compute_clap_similarity_metric: bool = option(True, "Score how well the sound fits its description.")
+    clap_model_name_or_path: str = option("laion/larger_clap_music_and_speech", "The CLAP model for that score.")
+    compute_noise_level_metric: bool = option(True, "Tell clean speech from noisy. Needs torchaudio.")
+    noise_level_to_compute_clean_wer: float = option(25, "The SI-SDR, in decibels, from which speech counts as clean.")
+
     def __post_init__(self) -> None:
         if (self.checkpoints_total_limit or 0) <= 0:  # as in transformers, that keeps them all
             self.checkpoints_total_limit = None
-        if self.eval_fraction:
-            self.do_train, self.do_eval = not self.do_eval if self.do_train is None else self.do_train, True
         super().__post_init__()
-        self.keep_best |= self.load_best_model_at_end
-        if not self.do_eval:
-            self.require_evaluations("Hold some clips out with --eval_fraction, or add --do_train --do_eval.")
-        elif not self.do_train:
-            self.note_unused("without --do_train", "keep_best", "early_stopping_patience")
-            self.keep_best, self.early_stopping_patience = False, None
+        if not self.use_lora:
+            self.note_unused("without --use_lora", "adapter_only_checkpoints", *AdapterOptions.__annotations__)
+        if self.codebook_weights and not any(self.codebook_weights):
+            raise InputError("--codebook_weights are all zero, so nothing would be learned. Raise at least one.")
+        self._resolve_evaluation()
         if self.dry_run:
             self.note_unused("in a dry run", "push_to_hub")
             self.push_to_hub = False
@@ -209,9 +148,9 @@ class ParlerOptions(
             raise InputError(f"--torch_compile_backend must be one of {', '.join(DynamoBackend.list()).lower()}.")
 
         if self.trains:
-            self._settle_training_folder()
+            self._resolve_training_folder()
         elif not self.preprocessing_only:
-            self._settle_evaluation_folder()
+            self._resolve_evaluation_folder()
 
     @property
     def trains(self) -> bool:
@@ -224,7 +163,7 @@ class ParlerOptions(
     def left_open(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
         decided = super().left_open(earlier)
         if self.optim in EIGHT_BIT_OPTIM_NAMES and not self.use_8bit_adam:
-            # Release 0.1 ignored the flag, and its optimizer's state is of no use to the other kind.
+            # Early runs ignored the flag, and their optimizer's state is of no use to the other kind.
             if earlier and not earlier.get("use_8bit_adam") and earlier.get("optim", self.optim) == self.optim:
                 say(f"--optim {self.optim} has no effect on this run, which began with the usual AdamW.")
             else:
@@ -241,7 +180,35 @@ class ParlerOptions(
             backend = backend or "inductor"
         return backend, self.torch_compile_mode or mode
 
-    def _settle_training_folder(self) -> None:
+    def _resolve_evaluation(self) -> None:
+        if self.do_train is None:
+            self.do_train = not self.do_eval
+            if self.do_eval:
+                say("With --do_eval and without --do_train, the run only evaluates.")
+        self.do_eval |= bool(self.eval_fraction)
+        if not self.do_eval:
+            self.note_unused("without --do_eval", "eval_steps", "eval_on_start", "predict_with_generate")
+        if not (self.do_train and self.do_eval):
+            self.note_unused("without both --do_train and --do_eval", "load_best_model_at_end")
+            self.load_best_model_at_end = False
+        if not self.load_best_model_at_end:
+            self.note_unused("without --load_best_model_at_end", "metric_for_best_model", "greater_is_better")
+        elif self.metric_for_best_model not in (None, "loss", "eval_loss") or self.greater_is_better:
+            flag = "--greater_is_better" if self.greater_is_better else "--metric_for_best_model"
+            raise InputError(
+                f"{flag} is not supported: the best model is that with the lowest eval_loss. Leave the flag out. "
+                "To go by another metric, look it up in metrics.jsonl and take that step's checkpoint."
+            )
+        if not self.predict_with_generate:
+            self.note_unused("without --predict_with_generate", "eval_generation_steps")
+        self.keep_best |= self.load_best_model_at_end
+        if not self.do_eval:
+            self.require_evaluations("Hold some clips out with --eval_fraction, or add --do_train --do_eval.")
+        elif not self.do_train:
+            self.note_unused("without --do_train", "keep_best", "early_stopping_patience")
+            self.keep_best, self.early_stopping_patience = False, None
+
+    def _resolve_training_folder(self) -> None:
         if same_place(self.output_dir, self.model_name_or_path):
             raise InputError(
                 f"--output_dir is the folder of --model_name_or_path, {self.model_name_or_path}. The result would "
@@ -251,7 +218,7 @@ class ParlerOptions(
         if not (self.resume_from_checkpoint or self.overwrite_output_dir) and self._folder_holds_a_run():
             self.resume_from_checkpoint = "latest"
 
-    def _settle_evaluation_folder(self) -> None:
+    def _resolve_evaluation_folder(self) -> None:
         """An evaluation scores the model that was named, and leaves the records of any other run as they are."""
         if self.resume_from_checkpoint:
             raise InputError(

@@ -10,27 +10,27 @@ import xxhash
 from steadytrain.core.files import file_checksum
 
 # The checksum follows the end of the Arrow stream, where no reader looks, so the table stays one file.
-SEAL_MARK = b"xxh3_128"
-SEAL_BYTES = len(SEAL_MARK) + 32
+CHECKSUM_MARK = b"xxh3_128"
+TRAILER_BYTES = len(CHECKSUM_MARK) + 32
 END_OF_STREAM = b"\xff" * 4 + bytes(4)
 # 500 steps of the code 0, about six seconds. A failing disk zeroes more than that, and a codec does not.
 ZEROS_OF_A_HOLE = 1000
 
 
-def seal_table(path: Path) -> None:
+def append_checksum(path: Path) -> None:
     checksum = file_checksum(path)
     with path.open("ab") as file:
-        file.write(SEAL_MARK + checksum.encode())
+        file.write(CHECKSUM_MARK + checksum.encode())
 
 
 def damage_in_table(path: Path) -> str | None:
-    """Say what is wrong with a file. One from release 0.1 or parler-tts has no checksum, so only its form can tell."""
+    """Say what is wrong with a file. Early tables and parler-tts's have no checksum, so only their form can tell."""
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            if (seal := data[-SEAL_BYTES:]).startswith(SEAL_MARK):
+            if (trailer := data[-TRAILER_BYTES:]).startswith(CHECKSUM_MARK):
                 with memoryview(data) as view:
-                    checksum = xxhash.xxh3_128_hexdigest(view[:-SEAL_BYTES])
-                return None if seal == SEAL_MARK + checksum.encode() else "its checksum is wrong"
+                    checksum = xxhash.xxh3_128_hexdigest(view[:-TRAILER_BYTES])
+                return None if trailer == CHECKSUM_MARK + checksum.encode() else "its checksum is wrong"
             table = pyarrow.ipc.open_stream(pyarrow.memory_map(str(path))).read_all()
             table.validate(full=True)
             if path.name.startswith("data-"):  # parler-tts's
