@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steadytrain.core.data.tables import Column, read_table
+from steadytrain.core.data.tables import Column, read_table_columns
 from steadytrain.core.errors import InputError
 from steadytrain.core.text import MAX_LINE_CHARACTERS, MAX_TEXT_CHARACTERS, read_text_file, tidy_text
 
@@ -25,13 +25,18 @@ ROWS = [
 ]
 
 
+def table_rows(path, columns=COLUMNS, encoding=None):
+    for _, cells in read_table_columns(path, columns, encoding):
+        yield from (sum(row, ()) for row in zip(*cells, strict=True) if any(row))
+
+
 @pytest.fixture(scope="module")
 def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tables")
 
-    def read(content, name="metadata.csv", columns=COLUMNS):
+    def read(content, name="metadata.csv", columns=COLUMNS, encoding=None):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return [sum(row.cells, ()) for row in read_table(folder / name, columns)]
+        return list(table_rows(folder / name, columns, encoding))
 
     return read
 
@@ -47,7 +52,7 @@ def clean_with(**dialect):
 
 
 SAVED_FORMS = {
-    **{name: CLEAN.encode(name) for name in ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]},
+    **{name: CLEAN.encode(name) for name in ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]},
     "semicolons": clean_with(delimiter=";"),
     "excel unicode text": clean_with(delimiter="\t").encode("utf-16"),
     "bars": clean_with(delimiter="|"),
@@ -73,7 +78,9 @@ def test_a_table_reads_the_same_however_it_was_saved(read, form):
 
 
 def test_a_late_accent_decides_the_encoding(read):
-    rows = read(("file_name,text\n" + "a.png,plain\n" * 20_000 + "b.png,Größe “groß”").encode("cp1252"))
+    rows = read(
+        ("file_name,text\n" + "a.png,plain\n" * 20_000 + "b.png,Größe “groß”").encode("cp1252"), encoding="cp1252"
+    )
     assert rows[-1] == ("b.png", "Größe “groß”")
 
 
@@ -158,8 +165,12 @@ FAULTS = {
     "wrong column": ("csv", "file_name,caption\n", "no column 'text'.*'file_name', 'caption'.*--caption_column"),
     "no header": ("csv", "a.png,red\n", "no column 'file_name'.*add a header line"),
     "column twice": ("csv", "file_name,text,text\n", "2 columns named 'text'"),
-    "utf-8 then cp1252": ("csv", (HEADER + "b.png,é\n").encode() + b"c.png,\xe9\n", "line 4: this line is not UTF-8"),
-    "japanese": ("csv", (HEADER + "b.png,ネコの写真").encode("shift_jis"), "line 3: .*neither.*--text_encoding"),
+    "utf-8 then cp1252": (
+        "csv",
+        (HEADER + "b.png,é\n").encode() + b"c.png,\xe9\n",
+        "line 4: this is not text in UTF-8",
+    ),
+    "japanese": ("csv", (HEADER + "b.png,ネコの写真").encode("shift_jis"), "line 3: .*--text_encoding"),
     "cut utf-16": ("csv", HEADER.encode("utf-16")[:-1], "damaged or cut short"),
     "workbook": ("csv", b"PK\x03\x04....", "an Excel workbook"),
     "long text": ("csv", HEADER + "b.png," + "x" * (MAX_TEXT_CHARACTERS + 1), "line 3: .*limit of 100,000"),
@@ -193,14 +204,14 @@ def test_rows_are_streamed(tmp_path):
     table = tmp_path / "metadata.csv"
     table.write_text("file_name,text\n" + f"a.png,{'word ' * 400}\n" * 10_000)
     tracemalloc.start()
-    count = sum(1 for _ in read_table(table, COLUMNS))
+    count = sum(1 for _ in table_rows(table))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 10_000
     assert peak < table.stat().st_size / 4
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_text_file_as_notepad_saves_it(tmp_path, encoding):
     (tmp_path / "a.txt").write_bytes("at dusk, \r\na café".encode(encoding))
     assert read_text_file(tmp_path / "a.txt") == "at dusk,\na café"
@@ -254,7 +265,4 @@ def test_a_damaged_table_is_read_or_refused_by_name(read, suffix, position, junk
 
 def test_a_text_that_is_mostly_numbers_is_taken_as_spelled_out(tmp_path):
     (path := tmp_path / "metadata.csv").write_text("a|Paid $1,250.|Paid one thousand two hundred fifty dollars.\n")
-
-    ((_, cells),) = read_table(path, [Column("file_name"), Column("text")])
-
-    assert cells[1] == ("Paid one thousand two hundred fifty dollars.",)
+    assert list(table_rows(path)) == [("a", "Paid one thousand two hundred fifty dollars.")]

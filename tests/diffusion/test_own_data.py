@@ -115,9 +115,7 @@ def test_dreambooth_reads_a_json_list_in_the_named_encoding(train, tmp_path, mon
     train("sd3", instance_data_dir=tmp_path, caption_column="prompt", text_encoding="cp1251", max_train_steps=1)
 
     assert set(passes[0].batch.captions) == {"a cat, кот"}
-    report = capsys.readouterr().out
-    assert "not Unicode, read as cp1251" in report
-    assert "a.png (12x12)" in report
+    assert "a.png (12x12)" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

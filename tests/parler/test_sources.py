@@ -176,8 +176,8 @@ def test_unread_texts_and_other_encodings_are_reported(prepare, tmp_path, capsys
     (folder / "clip00.txt").write_text("other words")
     assert texts(prepare(folder, text_encoding="cp1251")) == ["a cat, кот"]
     assert re.search(r"not read, text files.*: clip00\.txt", capsys.readouterr().out)
-    prepare(folder)
-    assert re.search(r"not Unicode.*a cat, êîò.*--text_encoding", capsys.readouterr().out)
+    with pytest.raises(InputError, match=r"metadata\.csv, line 1: .*--text_encoding"):
+        prepare(folder)
 
 
 def test_faint_and_muffled_clips_are_counted(prepare, tmp_path, capsys):

@@ -34,7 +34,7 @@ def _add_prepare_speech(commands: Any) -> None:
     add("--asr_model_name_or_path", default="openai/whisper-small", metavar="MODEL", help=f"a Whisper model {USUAL}")
     add("--min_duration_in_seconds", type=float, default=1.0, metavar="X", help=f"of a clip {USUAL}")
     add("--max_duration_in_seconds", type=float, default=20.0, metavar="X", help=f"of a clip {USUAL}")
-    add("--text_encoding", metavar="NAME", help="of transcripts that are not Unicode (default: cp1252)")
+    add("--text_encoding", metavar="NAME", help="of transcripts that are not Unicode, such as cp1252")
     parser.set_defaults(run=_prepare_speech)
 
 

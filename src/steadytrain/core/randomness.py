@@ -58,7 +58,3 @@ class Draw(NamedTuple):
 
     def rng(self, purpose: str) -> random.Random:
         return random.Random(derive_seed(self.seed, purpose))
-
-    def dice(self, purpose: str) -> random.Random:
-        """The name of `rng` in 0.1."""
-        return self.rng(purpose)

@@ -10,13 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from steadytrain.core.console import warn
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import is_lfs_pointer
 
 MAX_TEXT_CHARACTERS = 100_000
 MAX_LINE_CHARACTERS = 10_000_000  # a line may carry other columns, such as an embedding
-USUAL_CODE_PAGE = "cp1252"
 
 _NOT_TEXT_SIGNATURES = {
     b"PK\x03\x04": "an Excel workbook or another zip archive",
@@ -25,66 +23,41 @@ _NOT_TEXT_SIGNATURES = {
 }
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _SAVE_AS_UTF8 = 'Save the file as UTF-8 (in Excel, "CSV UTF-8")'
+_NAME_THE_ENCODING = (
+    f"{_SAVE_AS_UTF8}, or name its encoding, as in --text_encoding cp1252 for Excel in Western Europe and the Americas"
+)
 
 
-class CodePage:
-    """The encoding of the files that are not Unicode, and a record of those files for the report.
+class EncodingError(InputError):
+    """A file is neither Unicode nor in the encoding that was named."""
 
-    Nothing in such a file says which encoding it has, so a person is shown how one line came out.
+
+def require_text_encoding(name: str | None) -> None:
+    """Check the value of `--text_encoding`."""
+    try:
+        io.TextIOWrapper(io.BytesIO(), "utf-8" if name is None else name)
+    except (LookupError, ValueError):
+        raise InputError(f"--text_encoding takes a name such as cp1252, shift_jis or gbk, not {name!r}.") from None
+
+
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Stream a file's lines, each ending in a plain newline unless it is the last.
+
+    `encoding` is that of files that are not Unicode. Nothing in such a file tells it, so it is never guessed.
     """
-
-    def __init__(self, name: str | None = None, *, until_report: bool = False) -> None:
-        self.name, self.is_named = name or USUAL_CODE_PAGE, name is not None
-        self._until_report = until_report  # otherwise the first file gets a warning
-        self._examples: dict[bool, dict[Path, str]] = {False: {}, True: {}}  # by whether the file is Unicode
-        try:
-            io.TextIOWrapper(io.BytesIO(), self.name)
-        except (LookupError, ValueError):
-            raise InputError(f"--text_encoding takes a name such as cp1251, shift_jis or gbk, not {name!r}.") from None
-
-    def note(self, path: Path, number: int, line: str, is_unicode: bool) -> None:
-        if self._until_report or not self._examples[is_unicode]:
-            # No more than one quoted value is shown, as its neighbour in a config file may be a token.
-            shown = re.search(r'[^"]{0,60}[^\0-\x7f][^"]{0,60}', line)
-            self._examples[is_unicode][path] = f"{path}, line {number}: {(shown[0] if shown else line).strip()!r}"
-            if not self._until_report:
-                warn(f"Text that is {self._summary(is_unicode)}")
-
-    def report(self) -> list[str]:
-        """Give the lines about the files read so far, if the encoding of any is in doubt."""
-        self._until_report = False
-        return [self._summary(is_unicode) for is_unicode, examples in self._examples.items() if examples]
-
-    def _summary(self, is_unicode: bool) -> str:
-        examples = self._examples[is_unicode]
-        found = f"({len(examples):,} {'file' if len(examples) == 1 else 'files'}): {examples[min(examples)]}"
-        if is_unicode:  # as a few letters of Chinese or Korean can be by chance
-            return (
-                f"valid UTF-8, and read as that and not as {self.name} {found}. If that looks wrong, convert the file."
-            )
-        return f"not Unicode, read as {self.name} {found}. If that looks wrong, name the encoding with --text_encoding."
-
-
-def read_lines(path: Path, code_page: CodePage | None = None) -> Iterator[str]:
-    """Stream a file's lines, each ending in a plain newline unless it is the last."""
-    code_page = code_page or CodePage()
+    require_text_encoding(encoding)
     try:
         with path.open("rb") as opened:
             file: BinaryIO = opened if opened.seekable() else io.BytesIO(opened.read())
-            _refuse_other_content(file.read(64), path)
-            unicode = _unicode_form(file)
+            _refuse_other_content(start := file.read(64), path)
+            form = json.detect_encoding(start)
+            if encoding and form == "utf-8" and not _is_utf_8(file, encoding):
+                form = encoding
             file.seek(0)
-            is_in_doubt = not unicode or (unicode == "utf-8" and code_page.is_named)
-            with io.TextIOWrapper(file, unicode or code_page.name, None if unicode else "surrogateescape") as text:
+            with io.TextIOWrapper(file, form, "surrogateescape") as text:
                 for number, line in enumerate(iter(partial(text.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
-                    if len(line) > MAX_LINE_CHARACTERS or "\0" in line or not (unicode or line.isascii()):
-                        if fault := _fault_in_line(line, code_page):
-                            raise InputError(f"{path}, line {number}: {fault}.")
-                        if not code_page.is_named:
-                            _refuse_mixed_encodings(line.encode(code_page.name), number, file, path)
-                    if is_in_doubt and not line.isascii():
-                        code_page.note(path, number, line, bool(unicode))
-                        is_in_doubt = False
+                    if len(line) > MAX_LINE_CHARACTERS or "\0" in line or not line.isascii():
+                        _check_line(line, path, number, form)
                     # Joined files have marks in the middle, and `copy a+b` ends its output with Ctrl-Z.
                     yield line.lstrip("\ufeff").removesuffix("\x1a")
     except UnicodeError as error:
@@ -93,10 +66,10 @@ def read_lines(path: Path, code_page: CodePage | None = None) -> Iterator[str]:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
 
 
-def read_text_file(path: Path, code_page: CodePage | None = None) -> str:
+def read_text_file(path: Path, encoding: str | None = None) -> str:
     """Read a whole file as one caption or transcript."""
     text = ""
-    for line in read_lines(path, code_page):
+    for line in read_lines(path, encoding):
         text += line
         if len(text) > MAX_TEXT_CHARACTERS:
             raise InputError(f"{path} has more than the limit of {MAX_TEXT_CHARACTERS:,} characters. Shorten it.")
@@ -114,19 +87,21 @@ def tidy_text(text: str) -> str:
     return text.strip()
 
 
-def _unicode_form(file: BinaryIO) -> str | None:
-    """Name the file's form of Unicode, if it has one. Statistical detectors take a short UTF-8 `20°` for `20Â°`."""
-    file.seek(0)
-    form = json.detect_encoding(file.read(4))
+def _is_utf_8(file: BinaryIO, named: str) -> bool:
+    """One folder may hold both kinds of file, and cp1252 would read UTF-8 without complaint, as more characters.
+
+    A few letters of GBK can be as many of UTF-8 by chance. Then the name decides.
+    """
+    length = _decoded_length(file, "utf-8")
+    return length is not None and length != _decoded_length(file, named)
+
+
+def _decoded_length(file: BinaryIO, encoding: str) -> int | None:
     file.seek(0)
     try:
-        for _ in codecs.iterdecode(iter(partial(file.read, 1 << 16), b""), form):
-            pass
+        return sum(map(len, codecs.iterdecode(iter(partial(file.read, 1 << 16), b""), encoding)))
     except UnicodeError:
-        if form != "utf-8":  # its first bytes have promised Unicode
-            raise
         return None
-    return form
 
 
 def _refuse_other_content(start: bytes, path: Path) -> None:
@@ -137,24 +112,11 @@ def _refuse_other_content(start: bytes, path: Path) -> None:
             raise InputError(f"{path} is {kind}, not plain text. {_SAVE_AS_UTF8}.")
 
 
-def _fault_in_line(line: str, code_page: CodePage) -> str | None:
+def _check_line(line: str, path: Path, number: int, encoding: str) -> None:
     if len(line) > MAX_LINE_CHARACTERS:
-        return f"the line has more than the limit of {MAX_LINE_CHARACTERS:,} characters. Write one row a line"
-    remedy = f"{_SAVE_AS_UTF8}, or name its encoding with --text_encoding"
-    if "\0" in line:
-        return f"there is a zero byte, so this is not text, or not text in one encoding. {remedy}"
-    if _UNDECODED_BYTE.search(line):
-        return f"the file is neither Unicode nor {code_page.name}. {remedy}"
-    return None
-
-
-def _refuse_mixed_encodings(line: bytes, number: int, file: BinaryIO, path: Path) -> None:
-    """One stray byte in a UTF-8 file must not garble all its other lines."""
-    if not _UNDECODED_BYTE.search(line.decode(errors="surrogateescape")):
-        file.seek(0)
-        lines = enumerate(codecs.iterdecode(file, "utf-8", "surrogateescape"), 1)
-        stray = next((place for place, text in lines if _UNDECODED_BYTE.search(text)), number)
         raise InputError(
-            f"{path}, line {stray}: this line is not UTF-8, though line {number} is. {_SAVE_AS_UTF8}, or name its "
-            "encoding with --text_encoding."
+            f"{path}, line {number}: the line has more than the limit of {MAX_LINE_CHARACTERS:,} characters. Write one "
+            "row a line."
         )
+    if "\0" in line or _UNDECODED_BYTE.search(line):
+        raise EncodingError(f"{path}, line {number}: this is not text in {encoding.upper()}. {_NAME_THE_ENCODING}.")

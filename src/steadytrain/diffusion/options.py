@@ -12,6 +12,7 @@ from steadytrain.core.options.fields import Ignored, option
 from steadytrain.core.options.optimizer import OptimizerOptions
 from steadytrain.core.options.shared import AdapterOptions, CacheOptions, RunOptions
 from steadytrain.core.options.suggestions import unknown_flags_message
+from steadytrain.diffusion.prompt_files import names_prompt_file, with_files_read
 
 INTERPOLATIONS = ("bicubic", "bilinear", "box", "hamming", "lanczos", "nearest", "nearest_exact")
 TIMESTEP_SCALE = 1000
@@ -80,9 +81,14 @@ class ImageOptions(RunOptions, BaseModelOptions):
     caption_column: str | None = option("text", "The column with a caption, or a list to draw one from.")
     caption_dropout: float = option(0.0, "Chance of training on an empty caption instead.", at_least=0, at_most=1)
     caption_prefix: str | None = option(None, "Text to put before every caption, such as a trigger word.")
+    caption_lines: str | None = option(
+        None,
+        "What the lines of a caption are: 'tags', whole 'captions' to draw one from, or 'one' text.",
+        choices=("tags", "captions", "one"),
+    )
     shuffle_caption: bool = option(False, "Put the parts between a caption's commas in a new order each time.")
     keep_tokens: int = option(0, "How many of those parts stay in front.", at_least=0)
-    folder_repeats: bool = option(False, "Show the images in a folder 10_name ten times, by default as 'name'.")
+    folder_repeats: bool | None = option(None, "Show the images in a folder 10_name ten times, by default as 'name'.")
     masked_loss: bool = option(False, "Weigh the loss by each image's alpha channel and its NAME-masklabel.png.")
     resolution: int = option(512, "Side of the square that the model sees, in pixels.", at_least=1, at_most=16384)
     aspect_buckets: bool = option(False, "Keep each image's shape, at about the area of that square.")
@@ -90,7 +96,7 @@ class ImageOptions(RunOptions, BaseModelOptions):
     random_flip: bool = option(False, "Mirror half of the images left to right.")
     image_interpolation_mode: str = option("lanczos", "The filter for resizing.", choices=INTERPOLATIONS)
     background_color: str = option("white", "What shows through transparency: a name or #rrggbb.")
-    skip_bad_samples: bool = option(False, "Train without broken or missing images, rather than stop.")
+    skip_bad_samples: bool = option(False, "Train without broken, missing or uncaptioned images, rather than stop.")
     dry_run: bool = option(False, "Check the data, print the plan, draw a contact sheet, forecast memory and stop.")
     no_memory_check: bool = option(False, "On a GPU, start without first forecasting whether the run fits it.")
     cache_latents: bool = option(False, "Give each image one fixed crop, so that all its latents can be cached.")
@@ -107,11 +113,11 @@ class ImageOptions(RunOptions, BaseModelOptions):
     eval_fraction: float | None = option(None, "Share of the images to hold out for eval_loss.", above=0, below=1)
     eval_split: str | None = option(
         None,
-        "What picks that share: each 'image' itself, or its 'position' as in release 0.1. A resumed run keeps its way.",
+        "What picks that share: each 'image' itself, or its 'position'. A resumed run keeps its way.",
         choices=("image", "position"),
     )
     validation_prompt: str | None = option(None, "A prompt to generate sample images for.")
-    validation_prompts: list[str] | None = option(None, "Several such prompts.")
+    validation_prompts: list[str] | None = option(None, "Several such prompts, or a .txt file with one a line.")
     num_validation_images: int = option(4, "Sample images for each prompt.", at_least=0, at_most=1000)
     validation_epochs: int = option(1, "Epochs between rounds of sample images; with 0, only the last is made.")
     validation_steps: int | None = option(None, "Steps between those rounds; replaces the epochs.", at_least=1)
@@ -131,6 +137,7 @@ class ImageOptions(RunOptions, BaseModelOptions):
             self.push_to_hub = False
         self._check_data()
         self._check_evaluation()
+        self._read_prompt_files()
         self._check_sampling()
 
     def _check_data(self) -> None:
@@ -157,6 +164,12 @@ class ImageOptions(RunOptions, BaseModelOptions):
                 self.require_evaluations("Hold some images out with --eval_fraction or --eval_data_dir.")
             elif self.watches_eval_loss:
                 warn("The best step is chosen on training images, which hide overfitting. Add --eval_fraction 0.1.")
+
+    def _read_prompt_files(self) -> None:
+        first = [self.validation_prompt] if isinstance(self.validation_prompt, str) else self.validation_prompt or []
+        if any(map(names_prompt_file, prompts := first + (self.validation_prompts or []))):
+            self.validation_prompt = None
+            self.validation_prompts = with_files_read(prompts, "--validation_prompts", self.text_encoding)
 
     def _check_sampling(self) -> None:
         if not self.sample_prompts and not self.final_prompts:
@@ -187,6 +200,21 @@ class ImageOptions(RunOptions, BaseModelOptions):
     def final_prompts(self) -> list[str]:
         """Those for the samples of the finished run."""
         return self.sample_prompts
+
+    @property
+    def subject_prompt(self) -> str | None:
+        """What an image without a caption is trained with, for a trainer that has such a prompt."""
+        return None
+
+    @property
+    def reads_caption_files(self) -> bool:
+        """Whether text files beside the images are captions although no `caption_column` is named."""
+        return False
+
+    @property
+    def hint_column(self) -> str | None:
+        """The column of images that a pipeline will be given, which are therefore read as diffusers reads them."""
+        return None
 
     @property
     def bucket_list(self) -> list[tuple[int, int]]:

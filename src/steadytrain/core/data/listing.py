@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from itertools import compress
 from operator import not_
@@ -44,12 +44,6 @@ def has_table_of_file_names(folder: Path) -> bool:
         with suppress(OSError), table.open("rb") as file:
             return b"file_name" in file.read(4096)
     return False
-
-
-def unread_lines(unread: Mapping[str, Sequence[str]]) -> str:
-    return "".join(
-        f"\n  not read, {why} ({len(names):,}): {first_few(names)}" for why, names in unread.items() if names
-    )
 
 
 def _split_of_table(name: str, split: str) -> str | None:

@@ -19,7 +19,7 @@ from steadytrain.core.data.tables import ROWS_AT_ONCE, Column, place_in_table, r
 from steadytrain.core.data.walk import FileFinder, file_suffix
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import real_path
-from steadytrain.core.text import CodePage, read_text_file
+from steadytrain.core.text import read_text_file
 
 
 class _PairedFiles(NamedTuple):
@@ -47,7 +47,7 @@ class MediaFolder:
     _cells: tuple[pyarrow.Array, ...]
     _rows: numpy.ndarray | None = None  # where each sample is in `_cells`, which are too large to be sorted
     unread: dict[str, list[str]] = field(default_factory=dict)  # tables and text files, by cause and remedy
-    code_page: CodePage = field(default_factory=CodePage)
+    encoding: str | None = None
     prefixes: Sequence[str] = ()  # of the split's folders that hold such files: '' or 'a/b/'
 
     def __len__(self) -> int:
@@ -64,7 +64,7 @@ class MediaFolder:
     def texts(self, index: int, column: int = 0) -> tuple[str, ...]:
         """Give the texts in one of the `text_columns`; none if the cell is empty. A text file is read only now."""
         if column == 0 and (text_file := self._text_files[index].as_py()):
-            text = read_text_file(self.root / os.fsdecode(text_file), self.code_page)
+            text = read_text_file(self.root / os.fsdecode(text_file), self.encoding)
             return (text,) if text else ()
         return tuple(self._cells[column][index if self._rows is None else int(self._rows[index])].as_py())
 
@@ -111,7 +111,7 @@ def open_media_folder(
     Samples are sorted by name. With `in_row_order`, those from tables come first and keep the order of their rows.
     """
     listing = FolderListing(root, suffixes, split, without, bool(text_columns), companions)
-    pairing = _Pairing(listing, [file_column, *text_columns], CodePage(text_encoding, until_report=True))
+    pairing = _Pairing(listing, [file_column, *text_columns], text_encoding)
     packed = _PackedSamples(len(text_columns))
     packed.add(pairing.files_with_rows(prefixes_inside(root, without)))
     unsorted = packed.count if in_row_order else 0
@@ -140,7 +140,7 @@ def open_media_folder(
         _cells=tuple(map(packed.column, range(len(text_columns)))),
         _rows=order,
         unread=unread,
-        code_page=pairing.code_page,
+        encoding=pairing.encoding,
         prefixes=prefixes,
     )
 
@@ -154,8 +154,8 @@ def prefixes_inside(root: Path, folders: Collection[Path]) -> tuple[str, ...]:
 class _Pairing:
     """Gives the samples, and keeps account of the files that are none."""
 
-    def __init__(self, listing: FolderListing, columns: Sequence[Column], code_page: CodePage) -> None:
-        self.listing, self.columns, self.code_page = listing, columns, code_page
+    def __init__(self, listing: FolderListing, columns: Sequence[Column], encoding: str | None) -> None:
+        self.listing, self.columns, self.encoding = listing, columns, encoding
         self.has_row = dict.fromkeys(chain(*listing.media.values()), False) if listing.tables else {}
         self.text_files: set[str] = set()
         self.without_text: list[str] = []
@@ -168,7 +168,7 @@ class _Pairing:
         for table in self.listing.tables:
             path, prefix = self.listing.root / table.prefix / table.name, table.prefix
             elsewhere = () if table.is_of_split else self.listing.media.keys() - self.listing.chosen
-            for lines, (written, *cells) in read_table_columns(path, self.columns, self.code_page):
+            for lines, (written, *cells) in read_table_columns(path, self.columns, self.encoding):
                 names = [prefix + cell[0] if len(cell) == 1 else "" for cell in written]
                 exists = list(map(has_row.__contains__, names))
                 for at in (at for at, is_exact in enumerate(exists) if not is_exact):

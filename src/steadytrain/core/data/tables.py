@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow
 import pyarrow.parquet
@@ -18,7 +18,7 @@ import pyarrow.parquet
 from steadytrain.core.console import first_few
 from steadytrain.core.data.ljspeech import REMARK_OPENINGS, has_ljspeech_layout, ljspeech_rows
 from steadytrain.core.errors import InputError
-from steadytrain.core.text import MAX_TEXT_CHARACTERS, CodePage, read_lines, tidy_text
+from steadytrain.core.text import MAX_TEXT_CHARACTERS, read_lines, tidy_text
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
 ROWS_AT_ONCE = 512
@@ -58,28 +58,15 @@ class Column:
         return InputError(f"{source} has no column '{self.name}'. Its columns are: {titles}. {remedy}")
 
 
-class TableRow(NamedTuple):
-    """For each column asked for, its texts: none for an empty cell, several for a list."""
-
-    line: int  # in parquet and a JSON list, the row's number
-    cells: tuple[tuple[str, ...], ...]
-
-
-def read_table(path: Path, columns: Sequence[Column], code_page: CodePage | None = None) -> Iterator[TableRow]:
-    """Stream the rows that are not blank."""
-    for lines, cells in read_table_columns(path, columns, code_page):
-        yield from (TableRow(*row) for row in zip(lines, zip(*cells, strict=True), strict=True) if any(row[1]))
-
-
 def read_table_columns(
-    path: Path, columns: Sequence[Column], code_page: CodePage | None = None
+    path: Path, columns: Sequence[Column], encoding: str | None = None
 ) -> Iterator[tuple[Sequence[int], list[list[tuple[str, ...]]]]]:
     """Stream some rows at a time, as their line numbers and each column's cells, which is faster than row by row.
 
     The header is the line that names the first column. LJSpeech's `id|text` lines have no header, and fill the
     first two columns.
     """
-    lines, suffix = partial(read_lines, path, code_page or CodePage()), path.suffix.lower()
+    lines, suffix = partial(read_lines, path, encoding), path.suffix.lower()
     if suffix == ".parquet":
         rows = _parquet_rows(path, columns)
     elif suffix in (".json", ".jsonl"):

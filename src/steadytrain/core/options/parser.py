@@ -5,6 +5,7 @@ import dataclasses
 import faulthandler
 import json
 import os
+import re
 import reprlib
 import sys
 import tomllib
@@ -20,7 +21,7 @@ from steadytrain.core.options.fields import BaseOptions, Ignored, option_rules, 
 from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.options.suggestions import unknown_flags_message
 from steadytrain.core.stages import is_out_of_memory, stage_of
-from steadytrain.core.text import CodePage, read_lines
+from steadytrain.core.text import EncodingError, read_lines
 
 ParsedOptions = TypeVar("ParsedOptions", bound=BaseOptions)
 
@@ -177,9 +178,8 @@ def _refuse_unknown_arguments(unknown: list[str], known: Collection[str]) -> NoR
 
 
 def _read_config_file(path: Path, encoding: str | None) -> dict[str, Any]:
-    code_page = CodePage(encoding, until_report=True)
     try:
-        text = "".join(read_lines(path, code_page))
+        text = _config_text(path, encoding)
         settings = tomllib.loads(text) if path.suffix.lower() == ".toml" else json.loads(text)
     except InputError as error:
         raise InputError(f"--config: {error}") from error
@@ -189,12 +189,18 @@ def _read_config_file(path: Path, encoding: str | None) -> dict[str, Any]:
         raise InputError(f"--config: {path} is not valid TOML or JSON, as its ending promises: {error}.") from error
     if not isinstance(settings, dict):
         raise InputError(f'--config: {path} must map option names to values, as in {{"seed": 1}}.')
-    settings = {key.removeprefix("--"): value for key, value in settings.items()}
-    for notice in code_page.report():
-        if encoding is None and isinstance(own_encoding := settings.get("text_encoding"), str):
-            return _read_config_file(path, own_encoding)
-        say(f"--config is {notice}")
-    return settings
+    return {key.removeprefix("--"): value for key, value in settings.items()}
+
+
+def _config_text(path: Path, encoding: str | None) -> str:
+    """A file that is not Unicode may name its own encoding."""
+    try:
+        return "".join(read_lines(path, encoding))
+    except EncodingError:
+        own = path.is_file() and re.search(rb"""text_encoding"?\s*[=:]\s*["']?(?!null)([\w-]+)""", path.read_bytes())
+        if encoding or not own:
+            raise
+        return "".join(read_lines(path, own[1].decode()))
 
 
 def _hide_from_argv(secret: str) -> None:

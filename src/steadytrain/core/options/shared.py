@@ -10,7 +10,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.options.fields import BaseOptions, Ignored, option
 from steadytrain.core.options.optimizer import OptimizerOptions
 from steadytrain.core.options.quantization import QUANTIZED_KINDS, Quantization
-from steadytrain.core.text import CodePage
+from steadytrain.core.text import require_text_encoding
 
 # Far beyond any real run. More is a slip of the finger, and would exhaust the machine or overflow a counter.
 MOST_STEPS = 10**12
@@ -56,8 +56,14 @@ class RunOptions(CacheOptions, OptimizerOptions):
 
     text_encoding: str | None = option(
         None,
-        "Encoding of tables, text files and the config file that are not Unicode, such as cp1251; else cp1252.",
-        group="Text files",
+        "Encoding of tables, text files and the config file that are not Unicode, such as cp1252 or gbk.",
+        group="Reading the data",
+    )
+    data_rules: int = option(
+        2,
+        "With 1, data is read and checked by the older rules. A resumed run keeps its own.",
+        choices=(1, 2),
+        formerly=1,
     )
 
     output_dir: str = option(
@@ -108,12 +114,17 @@ class RunOptions(CacheOptions, OptimizerOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        CodePage(self.text_encoding)
+        require_text_encoding(self.text_encoding)
         if self.max_train_steps is not None and self.max_train_steps > 0:
             self.note_unused(f"beside {self.flag('max_train_steps')}", "num_train_epochs")
         self.output_dir = os.path.expanduser(self.output_dir)  # noqa: PTH111 - Path raises for an unknown user
         if not self.push_to_hub:
             self.note_unused("without --push_to_hub", "hub_model_id")
+
+    @property
+    def data_encoding(self) -> str | None:
+        """The encoding of the data's files that are not Unicode."""
+        return self.text_encoding or ("cp1252" if self.data_rules == 1 else None)
 
     @property
     def watches_eval_loss(self) -> bool:

@@ -91,7 +91,7 @@ def check_images(
             lines.append(f"  left out, {reason} ({len(names):,}): {first_few(names, _NAMES_IN_REPORT)}")
     for reason, names in (survey.unread | _unread_masks(images, survey.mask_files, masked)).items():
         lines.append(f"  not read, {reason} ({len(names):,}): {first_few(names)}")
-    lines += [f"  {notice}" for notice in (*survey.notices, *survey.code_page.report())]
+    lines += [f"  {notice}" for notice in survey.notices]
     if not checked:
         lines.append(f"  with more than {MAX_IMAGES_CHECKED_AT_START:,} images, each file is checked when it is read")
         lines += [f"  long captions are not counted, but are {cut}"] if limit else []

@@ -7,9 +7,10 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import BinaryIO
 
 from steadytrain.core.console import first_few
-from steadytrain.core.data.listing import NO_TEXTS_WANTED, unread_lines
+from steadytrain.core.data.listing import NO_TEXTS_WANTED
 from steadytrain.core.data.media_folder import MediaFolder, open_media_folder
 from steadytrain.core.data.tables import Column
+from steadytrain.core.data.tally import Tally
 from steadytrain.core.data.walk import file_suffix
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import existing_folder, sampled_checksum, stamp_of_files
@@ -126,7 +127,7 @@ class _FolderImages(ImageSet):
         empty = folder.with_empty_cell().tolist() if self._captioned else []
         if any(self._counts.values()):
             empty = [index for index in empty if not self._folder_caption(index)]
-        facts = (folder.unread, self._default_caption, folder.code_page, self._notices, self._masks)
+        facts = (folder.unread, self._default_caption, self._notices, self._masks)
         return ImageSurvey(folder.missing.tolist(), empty, left_out, *facts)
 
     def _opened(self, index: int) -> AbstractContextManager[BinaryIO]:
@@ -206,7 +207,7 @@ def open_image_folder(
         raise InputError(
             f"{flag}: no image in {path} has a caption ({first_few(folder.without_text, 3)}). Put a .txt file of the "
             f"same name beside each, or give each a row in a metadata.csv or metadata.jsonl with the columns "
-            f"'{names[0]}' and '{caption_column}'.{unread_lines(unread)}{notices}"
+            f"'{names[0]}' and '{caption_column}'.{Tally(unread).lines('not read, ', 5)}{notices}"
         )
     found = f" It holds {first_few(folder.other_files)}." if folder.other_files else ""
     raise InputError(

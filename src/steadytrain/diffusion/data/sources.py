@@ -10,7 +10,6 @@ import numpy
 
 from steadytrain.core.data.fingerprints import digest_rows, fingerprint_rows
 from steadytrain.core.files import sampled_checksum
-from steadytrain.core.text import CodePage
 from steadytrain.diffusion.data.columns import ExtraColumns, PairedImage, require_same_shape
 from steadytrain.diffusion.data.decode import (
     BadImageError,
@@ -29,7 +28,6 @@ class ImageSurvey:
     left_out: dict[str, list[str]] = field(default_factory=dict)  # names by reason
     unread: dict[str, list[str]] = field(default_factory=dict)  # tables, columns and caption files, by reason
     default_caption: str = ""  # what stands in for empty captions
-    code_page: CodePage = field(default_factory=CodePage)
     notices: Sequence[str] = ()
     mask_files: Mapping[str, str] = field(default_factory=dict)  # by the `mask_stem` of their images
 

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from steadytrain.core.console import first_few, say, with_progress
+from steadytrain.core.data.held_out import choose_held_out
 from steadytrain.core.data.media_folder import prefixes_inside
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import real_path
@@ -78,8 +79,8 @@ def open_training_set(
             cache_dir=options.cache_dir,
             token=options.hub_token,
             extra=extra,
-            text_encoding=options.text_encoding,
-            folder_repeats=options.folder_repeats,
+            text_encoding=options.data_encoding,
+            folder_repeats=bool(options.folder_repeats),
         )
     root = real_path(Path(options.dataset_name or "", folder or "").expanduser())
     others = (options.output_dir, f"{options.output_dir}/samples", options.eval_data_dir, class_folder)
@@ -124,13 +125,8 @@ def split_image_data(
         held_out = _open_folder(options, options.eval_data_dir, "--eval_data_dir", default_caption, images.extra)
         held_out = check_training_images(held_out, options)
     elif options.eval_fraction:
-        choose = _held_out_by_position if options.eval_split == "position" else _held_out_by_image
-        is_held = choose(images, options.eval_fraction)
-        if is_held.all():
-            raise InputError(
-                "--eval_fraction would leave no image to train on. Add images, or replace it with --eval_data_dir."
-            )
-        held_out, images = images.select(np.flatnonzero(is_held)), images.select(np.flatnonzero(~is_held))
+        held = np.sort(_held_out_rows(images, options.eval_fraction, options.eval_split == "position"))
+        held_out, images = images.select(held), images.select(np.delete(np.arange(len(images)), held))
         say(f"Holding out {len(held_out):,} of the images for eval_loss.")
     elif options.eval_steps:
         held_out = images.select(np.unique(np.linspace(0, len(images) - 1, TRAINING_IMAGES_EVALUATED).astype(int)))
@@ -143,17 +139,12 @@ def split_image_data(
     return ImageData(TrainingImages(images, options, sizes, repeats, class_images, prior_weight), evaluation)
 
 
-def _held_out_by_image(images: ImageSet, fraction: float) -> np.ndarray:
-    """Give each image a lot in [0, 1) of its own. The run's seed plays no part, so that runs can be compared."""
+def _held_out_rows(images: ImageSet, fraction: float, by_position: bool) -> np.ndarray:
+    if by_position and len(images) > 1:
+        order = np.random.default_rng(derive_seed("held out")).permutation(len(images))
+        return order[: max(1, min(round(fraction * len(images)), len(images) - 1))]
     identities = map(unless_bad(images.identity), with_progress(range(len(images)), "Choosing held-out images"))
-    lots = np.fromiter((derive_seed("held out", str(identity)) / 2**63 for identity in identities), float)
-    return ((lots < fraction) & (lots < lots.max())) | (lots == lots.min())  # neither side may be empty
-
-
-def _held_out_by_position(images: ImageSet, fraction: float) -> np.ndarray:
-    order = np.random.default_rng(derive_seed("held out")).permutation(len(images))
-    count = max(1, min(round(fraction * len(images)), len(images) - 1))
-    return np.isin(np.arange(len(images)), order[:count])
+    return choose_held_out(identities, fraction, "Add images, or replace it with --eval_data_dir.")
 
 
 def write_contact_sheet(run: Run, data: ImageData) -> None:
@@ -183,8 +174,8 @@ def _open_folder(
         image_column=options.image_column,
         caption_column=options.caption_column,
         default_caption=default_caption,
-        text_encoding=options.text_encoding,
-        folder_repeats=options.folder_repeats,
+        text_encoding=options.data_encoding,
+        folder_repeats=bool(options.folder_repeats),
     )
 
 

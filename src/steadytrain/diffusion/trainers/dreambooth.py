@@ -34,7 +34,10 @@ class DreamBoothOptions(TextEncoderOptions, ImageAdapterOptions, ImageOptions):
 
     instance_prompt: str = option(MISSING, "The prompt for pictures without a caption, as in 'a photo of sks dog'.")
     instance_data_dir: str | None = option(None, "A folder of pictures of the subject.")
-    repeats: int = option(1, "How often an epoch shows each of them.", at_least=1, at_most=1_000_000)
+    caption_files: bool = option(
+        True, "Read their .txt captions, and put that prompt before any that lacks it.", formerly=False
+    )
+    repeats: int = option(1, "How often an epoch shows each picture.", at_least=1, at_most=1_000_000)
     with_prior_preservation: bool = option(
         False, "Also train on pictures of the subject's class, lest it be forgotten."
     )
@@ -73,6 +76,14 @@ class DreamBoothOptions(TextEncoderOptions, ImageAdapterOptions, ImageOptions):
             raise InputError("--with_prior_preservation needs --class_data_dir and --class_prompt.")
         elif not self.num_class_images:
             raise InputError("--with_prior_preservation needs --num_class_images of at least 1.")
+
+    @property
+    def subject_prompt(self) -> str:
+        return self.instance_prompt
+
+    @property
+    def reads_caption_files(self) -> bool:
+        return self.caption_files and self.caption_column is None
 
     def group_settings(self, role: str) -> dict[str, Any]:
         decay = {"weight_decay": self.adam_weight_decay_text_encoder} if role.startswith("text_encoder") else {}

@@ -41,6 +41,10 @@ class PairedImageOptions(TextToImageOptions):
         return self._prompts * (len(self.validation_image or ()) if len(self._prompts) == 1 else 1)
 
     @property
+    def hint_column(self) -> str | None:
+        return self.conditioning_image_column if self.data_rules > 1 else None
+
+    @property
     def _prompts(self) -> list[str]:
         return (self.validation_prompt or []) + (self.validation_prompts or [])
 

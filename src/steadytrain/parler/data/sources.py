@@ -20,9 +20,10 @@ from steadytrain.core.data.library import (
     rows_of_split,
     split_name,
 )
-from steadytrain.core.data.listing import METADATA_NAMES, TEXT_FILE_SUFFIXES, has_table_of_file_names, unread_lines
+from steadytrain.core.data.listing import METADATA_NAMES, TEXT_FILE_SUFFIXES, has_table_of_file_names
 from steadytrain.core.data.media_folder import MediaFolder, open_media_folder
 from steadytrain.core.data.tables import TABLE_SUFFIXES, Column
+from steadytrain.core.data.tally import Tally
 from steadytrain.core.data.walk import AbsentSplitError, file_suffix, walk_folder
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import stamp_of_files
@@ -155,7 +156,7 @@ class SourceReader:
         paths = [os.fsencode(folder.path(row)) for row in rows]
         texts = [[(folder.texts(row, column) or (None,))[0] for row in rows] for column in range(3)]
         prompts, descriptions, ids = (pyarrow.chunked_array([column], pyarrow.large_string()) for column in texts)
-        if remarks := unread_lines(folder.unread) + "".join(f"\n  {line}" for line in folder.code_page.report()):
+        if remarks := Tally(folder.unread).lines("not read, ", 5):
             say(f"In {root}:{remarks}")
         left_out = {
             "without a transcript": folder.without_text,

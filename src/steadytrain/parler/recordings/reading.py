@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy
 
 from steadytrain.core.console import first_few, say, warn
-from steadytrain.core.data.listing import unread_lines
 from steadytrain.core.data.media_folder import open_media_folder
 from steadytrain.core.data.tables import Column
+from steadytrain.core.data.tally import Tally
 from steadytrain.core.data.walk import file_suffix
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import existing_folder
-from steadytrain.core.text import CodePage, read_text_file
+from steadytrain.core.text import read_text_file
 from steadytrain.parler.data.audio import (
     AUDIO_SUFFIXES,
     UNSUPPORTED_AUDIO_SUFFIXES,
@@ -41,7 +41,7 @@ def find_recordings(name: str, output: Path, text_encoding: str | None) -> list[
         if file_suffix(path) in UNSUPPORTED_AUDIO_SUFFIXES:
             raise InputError(f"{name} is in a format that cannot be read. {HOW_TO_CONVERT}")
         beside = filter(Path.is_file, (Path(f"{path}.txt"), Path(path).with_suffix(".txt")))
-        texts = (read_text_file(file, CodePage(text_encoding)) for file in beside if file != Path(path))
+        texts = (read_text_file(file, text_encoding) for file in beside if file != Path(path))
         return [FoundRecording(Path(path).absolute(), next(texts, ""))]
 
     folder = open_media_folder(
@@ -58,7 +58,7 @@ def find_recordings(name: str, output: Path, text_encoding: str | None) -> list[
         for row in range(len(folder))
     ]
     found += [FoundRecording(folder.root / file) for file in folder.without_text]
-    if remarks := unread_lines(folder.unread) + "".join(f"\n  {line}" for line in folder.code_page.report()):
+    if remarks := Tally(folder.unread).lines("not read, ", 5):
         say(f"In {name}:{remarks}")
     if folder.other_splits:
         say(f"Leaving out {first_few(folder.other_splits)}, which is not for training. Prepare it into its own folder.")
