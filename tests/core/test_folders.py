@@ -1,4 +1,5 @@
 import itertools
+import json
 import os
 import tempfile
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from steadytrain.core.data.listing import TextSources
 from steadytrain.core.data.media_folder import open_media_folder
 from steadytrain.core.data.tables import Column
 from steadytrain.core.errors import InputError
@@ -289,3 +291,38 @@ def test_a_link_that_leads_to_itself_is_a_file_that_cannot_be_read(tmp_path):
         (tmp_path / name).symlink_to(name)
     folder = open_clips(fill(tmp_path, "a.wav"), (), without=[tmp_path / "loop"])
     assert [folder.name(index) for index in range(len(folder))] == ["a.wav", "b.wav"]
+
+
+@pytest.mark.parametrize(
+    ("files", "texts", "overlooked"),
+    [
+        (["a.wav", "b.wav"], {"a.txt": "x"}, {"without a text file": ["b.wav"]}),
+        (["x/1.wav", "y/1.wav"], {"metadata.csv": table("x/1.wav,x")}, {"without a row": ["y/1.wav"]}),
+        (["bus/a.wav", "train/a.wav"], {"bus/a.txt": "x", "train/a.txt": "x"}, {"outside the folder": ["bus/a.wav"]}),
+        (["train/a.wav", "val/a.wav", "test2/a.wav"], {"train/a.txt": "x"}, {}),
+        (["a.wav", "b.wav"], {"train.csv": table("a,x"), "test.csv": table("b,y")}, {}),
+        (
+            ["a.wav", "b.wav", "c.wav"],
+            {"train.csv": table("a,x"), "test.csv": table("b,y")},
+            {"without a row": ["c.wav"]},
+        ),
+        (["f/a.wav", "f/b.wav"], {"metadata.csv": table("f/a.wav,x"), "test/metadata.csv": table("../f/b.wav,y")}, {}),
+        (["a.wav", "noisy/a.wav"], {"metadata.csv": "file_name,before,text\na.wav,noisy\\a.wav,x"}, {}),
+        (["a.wav", "é.wav"], {"metadata.jsonl": r'{"file_name": "a.wav", "text": "x", "also": ["\u00e9.wav"]}'}, {}),
+    ],
+)
+def test_files_are_overlooked_unless_a_split_or_a_table_accounts_for_them(tmp_path, files, texts, overlooked):
+    found = open_clips(fill(tmp_path, *files, texts=texts)).overlooked
+    assert list(found.values()) == list(overlooked.values())
+    assert all(map(str.startswith, found, overlooked))
+
+
+@pytest.mark.parametrize(
+    ("column", "expected"),
+    [("text", ["plain", "b"]), ("Long Caption", ["long a", "long b"]), ("absent", ["plain"])],
+)
+def test_a_json_file_beside_each_file_gives_the_column(tmp_path, column, expected):
+    texts = {f"{name}.json": json.dumps({"text": name, "long_caption": f"long {name}"}, indent=1) for name in "ab"}
+    fill(tmp_path, "a.wav", "b.wav", texts=texts | {"a.txt": "plain"})
+    folder = open_clips(tmp_path, [Column(column)], sources=TextSources(json_files=True))
+    assert [text for _, text in pairs(folder)] == expected

@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import compress
 from operator import not_
 from pathlib import Path
@@ -16,6 +17,7 @@ from steadytrain.core.data.walk import (
     fold_name,
     folders_in_split,
     splits_named,
+    splits_of_folders,
     usual_split_name,
     walk_folder,
 )
@@ -27,15 +29,25 @@ NO_TEXTS_WANTED = "tables and text files"  # the cause in `unread` that the call
 _ALL_TABLE_SUFFIXES = (*TABLE_SUFFIXES, ".json", ".xlsx", ".xls", ".ods", ".numbers", ".ndjson")
 
 
+@dataclass(frozen=True)
+class TextSources:
+    """Where the texts of a folder's files may come from."""
+
+    suffixes: Sequence[str] = TEXT_FILE_SUFFIXES  # of a text file beside each, the preferred one first
+    json_files: bool = False  # an object beside each, with the first text column among its keys
+    tables: bool = True
+    # Tables with a name and columns of their own: for each, the titles that it has in place of those asked for.
+    further_tables: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+
+
+USUAL_TEXTS, NO_TEXTS = TextSources(), TextSources((), tables=False)
+
+
 class FolderTable(NamedTuple):
     prefix: str
     name: str
     place: str  # the folder that it stands for when splits are chosen: `train/` for `train.csv`
     is_of_split: bool = False  # then its rows count wherever their files lie
-
-
-def is_table_name(name: str, split: str = "train") -> bool:
-    return name.lower() in (*METADATA_NAMES, "metadata.json") or bool(_split_of_table(name, split))
 
 
 def has_table_of_file_names(folder: Path) -> bool:
@@ -70,11 +82,11 @@ class FolderListing:
         suffixes: Collection[str],
         split: str,
         without: Collection[Path],
-        reads_texts: bool,
+        sources: TextSources,
         companions: tuple[str, ...] = (),
     ) -> None:
         self.companions = companions  # endings of files that only accompany a sample
-        self.root, self.split, self.reads_texts = root, split, reads_texts
+        self.root, self.split, self.sources = root, split, sources
         self.media: dict[str, list[str]] = {}  # names from the root
         self.others: dict[str, list[str]] = {}  # names inside the folder
         for prefix, files in walk_folder(root, suffixes, without):
@@ -85,18 +97,19 @@ class FolderListing:
                 self.media[prefix] = [prefix + name for name in compress(files, is_media)]
         self.tables: list[FolderTable] = []
         self.other_tables: list[str] = []  # of other splits, unless they lie in such a split's own folder
-        self._passed_over: set[str] = set()
-        self.chosen = self._choose_split(self._find_tables() if reads_texts else [])
+        self.passed_over: list[FolderTable] = []  # all those of other splits
+        self.strays: set[str] = set()  # folders that are outside the train split, and yet in no other
+        self.chosen = self._choose_split(self._find_tables() if sources.tables else [])
         self._table_prefixes = {table.prefix for table in self.tables}
 
     def is_under_table(self, prefix: str) -> bool:
         return not self._table_prefixes.isdisjoint(_with_ancestors([prefix]))
 
-    def text_files(self, prefix: str, names: Sequence[str]) -> dict[str, str]:
+    def text_files(self, prefix: str, names: Sequence[str], suffixes: Sequence[str]) -> dict[str, str]:
         """Pair `a.png` with `a.png.txt`, `a.txt` or `a.caption`; with the exact spelling if there are several."""
         exact: dict[str, str] = {}
         folded: dict[str, str] = {}
-        for suffix in TEXT_FILE_SUFFIXES:
+        for suffix in suffixes:
             for other in sorted(other for other in self.others[prefix] if file_suffix(other) == suffix):
                 text_file = prefix + other
                 stem = text_file[: -len(suffix)]
@@ -112,7 +125,7 @@ class FolderListing:
 
     def unread(self, read_text_files: Collection[str]) -> dict[str, list[str]]:
         """Name the split's tables and text files that play no part, by cause and remedy."""
-        read = self._passed_over | {table.prefix + table.name for table in self.tables}
+        read = {table.prefix + table.name for table in self.tables + self.passed_over}
         runs = tuple(prefix for prefix, names in self.others.items() if "options.json" in names)
         unread = defaultdict(list)
         for prefix, names in self.others.items():
@@ -125,29 +138,45 @@ class FolderListing:
             for name in names:
                 if (file := prefix + name) in read_text_files or file in read:
                     continue
-                if file_suffix(name) in TEXT_FILE_SUFFIXES:
-                    unread[text_cause if self.reads_texts else NO_TEXTS_WANTED].append(file)
-                elif is_table_name(name, self.split):
-                    cause = "tables, as another table or text files come first (remove those to use these)"
-                    unread[cause if self.reads_texts else NO_TEXTS_WANTED].append(file)
-                elif file_suffix(name) in _ALL_TABLE_SUFFIXES and name not in ("options.json", "metrics.jsonl"):
+                if (suffix := file_suffix(name)) in self.sources.suffixes:
+                    unread[text_cause].append(file)
+                elif name in ("options.json", "metrics.jsonl") or suffix not in (
+                    *TEXT_FILE_SUFFIXES,
+                    *_ALL_TABLE_SUFFIXES,
+                ):
+                    continue
+                elif not self.sources.tables or suffix in TEXT_FILE_SUFFIXES:
+                    unread[NO_TEXTS_WANTED].append(file)
+                elif self._is_table_name(name):
+                    unread["tables, as another table or text files come first (remove those to use these)"].append(file)
+                else:
                     unread["tables under other names (save as metadata.csv or metadata.jsonl to use one)"].append(file)
         return {cause: sorted(files) for cause, files in unread.items()}
+
+    def _is_table_name(self, name: str) -> bool:
+        known = (*METADATA_NAMES, "metadata.json", *self.sources.further_tables)
+        return name.lower() in known or bool(_split_of_table(name, self.split))
 
     def _find_tables(self) -> list[FolderTable]:
         """Names such as `metadata.json` and `train.csv` have other uses too, so they count only for want of others."""
         tables, candidates = [], []
         for prefix, names in self.others.items():
-            named = sorted(name for name in names if is_table_name(name, self.split))
+            named = sorted(name for name in names if self._is_table_name(name))
             tables += [FolderTable(prefix, name, prefix) for name in named if name.lower() in METADATA_NAMES]
             words = {name: word for name in named if (word := _split_of_table(name, self.split))}
             of_splits = [FolderTable(prefix, name, f"{prefix}{word}/") for name, word in words.items()]
-            whole = [FolderTable(prefix, name, prefix) for name in named if name.lower() == "metadata.json"]
+            whole = [
+                FolderTable(prefix, name, prefix)
+                for name in named
+                if name not in words and name.lower() not in METADATA_NAMES
+            ]
             candidates += of_splits if "train" in map(usual_split_name, words.values()) else whole or of_splits
         if not candidates:
             return tables
         with_table = {table.prefix for table in tables}
-        with_text_files = (prefix for prefix, names in self.media.items() if self.text_files(prefix, names))
+        with_text_files = (
+            prefix for prefix, names in self.media.items() if self.text_files(prefix, names, self.sources.suffixes)
+        )
         described = _with_ancestors([*with_table, *with_text_files])
         undescribed = _with_ancestors(self.media) - described
         return tables + [
@@ -161,7 +190,10 @@ class FolderListing:
         above_media = _with_ancestors(self.media)
         words = {table: splits_named(table.place) | ({self.split} & set(table.place.split("/"))) for table in tables}
         places = self.media.keys() | {t.place for t in tables if words[t] and t.place not in above_media}
-        chosen = folders_in_split(places, self.split, self.root)
+        named = splits_of_folders(places)
+        chosen = folders_in_split(named, self.split, self.root)
+        if usual_split_name(self.split) == "train":
+            self.strays = {prefix for prefix in self.media.keys() - chosen if not named[prefix]}
         above_chosen, above_any = _with_ancestors(chosen), _with_ancestors(places)
         rivals = defaultdict(list)
         for table in tables:
@@ -170,7 +202,7 @@ class FolderListing:
                 self.tables.append(table._replace(is_of_split=bool(words[table]) and table.place in above_chosen))
                 rivals[table.prefix].append(table.name)
             else:
-                self._passed_over.add(table.prefix + table.name)
+                self.passed_over.append(table)
                 if table.place not in above_media:
                     self.other_tables.append(table.prefix + table.name)
         for prefix, names in rivals.items():

@@ -66,16 +66,35 @@ def read_table_columns(
     The header is the line that names the first column. LJSpeech's `id|text` lines have no header, and fill the
     first two columns.
     """
-    lines, suffix = partial(read_lines, path, encoding), path.suffix.lower()
-    if suffix == ".parquet":
-        rows = _parquet_rows(path, columns)
-    elif suffix in (".json", ".jsonl"):
-        rows = _json_rows(path, columns, (_json_list if suffix == ".json" else _json_lines)(path, lines))
-    else:
-        rows = _delimited_rows(path, columns, lines)
+    rows = _raw_rows(path, columns, encoding)
     while held := list(islice(rows, ROWS_AT_ONCE)):
         numbers, values = zip(*held, strict=True)
         yield numbers, [_column_texts(path, numbers, column) for column in zip(*values, strict=True)]
+
+
+def read_every_text(path: Path, first: Column, encoding: str | None = None) -> Iterator[str]:
+    """Stream the texts in all columns of a table that has the column `first`."""
+    for _, values in _raw_rows(path, [first], encoding, whole=True):
+        for value in values:
+            yield from (item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str))
+
+
+def read_json_text(path: Path, column: Column, encoding: str | None = None) -> tuple[str, ...] | None:
+    """Read the texts under one key of a file that holds one object. Gives None if there is no such key."""
+    _, row = next(_json_list(path, partial(read_lines, path, encoding)), (0, None))
+    if not isinstance(row, dict) or (at := column.find(list(row), path)) is None:
+        return None
+    return _column_texts(path, [1], [list(row.values())[at]])[0]
+
+
+def _raw_rows(path: Path, columns: Sequence[Column], encoding: str | None, whole: bool = False) -> _RawRows:
+    """Give each row's number, and its values in these columns, or with `whole` in all."""
+    lines, suffix = partial(read_lines, path, encoding), path.suffix.lower()
+    if suffix == ".parquet":
+        return _parquet_rows(path, columns, whole)
+    if suffix in (".json", ".jsonl"):
+        return _json_rows(path, columns, (_json_list if suffix == ".json" else _json_lines)(path, lines), whole)
+    return _delimited_rows(path, columns, lines, whole)
 
 
 def _column_texts(path: Path, numbers: Sequence[int], values: Sequence[Any]) -> list[tuple[str, ...]]:
@@ -123,12 +142,13 @@ def _column_positions(header: Sequence[str], columns: Sequence[Column], source: 
     return positions
 
 
-def _parquet_rows(path: Path, columns: Sequence[Column]) -> _RawRows:
+def _parquet_rows(path: Path, columns: Sequence[Column], whole: bool) -> _RawRows:
     try:
         with path.open("rb") as file:
             table = pyarrow.parquet.ParquetFile(file)
             header = table.schema_arrow.names
-            names = [None if at is None else header[at] for at in _column_positions(header, columns, path)]
+            positions = range(len(header)) if whole else _column_positions(header, columns, path)
+            names = [None if at is None else header[at] for at in positions]
             batches = table.iter_batches(4096, columns=sorted({name for name in names if name is not None}))
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 yield number, [row.get(name) for name in names]
@@ -176,7 +196,7 @@ def _invalid_json(path: Path, line: int, error: Exception, rule: str) -> InputEr
     )
 
 
-def _json_rows(path: Path, columns: Sequence[Column], rows: Iterable[tuple[int, Any]]) -> _RawRows:
+def _json_rows(path: Path, columns: Sequence[Column], rows: Iterable[tuple[int, Any]], whole: bool) -> _RawRows:
     all_keys: dict[str, None] = {}
     keys: list[str] = []
     wanted: list[str | None] = [None] * len(columns)
@@ -190,18 +210,24 @@ def _json_rows(path: Path, columns: Sequence[Column], rows: Iterable[tuple[int, 
             if row and wanted[0] is None:
                 example = json.dumps({column.name: "..." for column in columns[:2]})
                 raise InputError(f"{columns[0].absent(keys, place)} Each row is an object such as {example}.")
-        yield number, list(map(row.get, wanted))
+        yield number, list(row.values() if whole else map(row.get, wanted))
     # Writers may leave out a key whose value is empty, so only the whole file can tell that a column is absent.
     for column in columns:
         if all_keys and column.required and all(column.find([key], path) is None for key in all_keys):
             raise column.absent(all_keys, path)
 
 
-def _delimited_rows(path: Path, columns: Sequence[Column], lines: _Lines) -> _RawRows:
+def _delimited_rows(path: Path, columns: Sequence[Column], lines: _Lines, whole: bool) -> _RawRows:
     opening = list(islice(lines(), _HEADER_SEARCH_LINES))
     filled = [line for line in opening if line.strip()]
     if found := _find_header(opening, columns, path):
-        yield from _rows_under_header(path, columns, lines, *found)
+        header_line, delimiter, header = found
+        positions = _column_positions(header, columns, path)
+        for number, cells in _rows_under_header(path, lines, header_line, delimiter, header, positions[0] or 0):
+            yield (
+                number,
+                cells if whole else [cells[at] if at is not None and at < len(cells) else None for at in positions],
+            )
     elif has_ljspeech_layout(filled):
         if lacking := [column.name for column in columns[2:] if column.required]:
             raise InputError(f"{path} has LJSpeech's layout, which has no column '{lacking[0]}'. Add a header line.")
@@ -233,11 +259,10 @@ def _find_header(lines: Sequence[str], columns: Sequence[Column], path: Path) ->
 
 
 def _rows_under_header(
-    path: Path, columns: Sequence[Column], lines: _Lines, header_line: int, delimiter: str, header: list[str]
+    path: Path, lines: _Lines, header_line: int, delimiter: str, header: list[str], name_at: int
 ) -> _RawRows:
-    positions = _column_positions(header, columns, path)
     width = max(at for at, title in enumerate(header) if title) + 1
-    records = partial(_split_records, path, lines, header_line, delimiter, positions[0] or 0)
+    records = partial(_split_records, path, lines, header_line, delimiter, name_at)
     quoted = True
     if delimiter not in ",;":  # spreadsheets quote cells between tabs and bars, but most scripts do not
         try:
@@ -253,7 +278,7 @@ def _rows_under_header(
                 f"{path}, line {number}: the row has {len(cells)} cells, but the header has {width}. "
                 f'Put "double quotes" around any text that contains {delimiter!r}.'
             )
-        yield number, [cells[at] if at is not None and at < len(cells) else None for at in positions]
+        yield number, cells
 
 
 def _split_records(

@@ -6,7 +6,7 @@ import re
 import sys
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -35,6 +35,16 @@ def file_suffix(name: str) -> str:
     """Like `Path.suffix` in lower case, at a speed that suits millions of names."""
     dot = name.rfind(".")
     return name[dot:].lower() if dot > name.rfind("/") else ""
+
+
+def folder_prefix(name: str) -> str:
+    """Give 'a/b/' for 'a/b/c.png', and '' for 'c.png'."""
+    return name[: name.rfind("/") + 1]
+
+
+def folded_stem(name: str) -> str:
+    """Give 'c' for 'a/b/C.png'."""
+    return fold_name(name[name.rfind("/") + 1 :]).rpartition(".")[0]
 
 
 def fold_name(name: str) -> str:
@@ -95,14 +105,16 @@ def splits_named(name: str, separators: str = r"[-._ 0-9/]") -> set[str]:
     return {_SPLIT_WORDS[word] for word in re.split(separators, name.lower()) if word in _SPLIT_WORDS}
 
 
-def folders_in_split(prefixes: Collection[str], split: str, root: Path) -> set[str]:
-    """Choose the folders that make up a split. Without split folders, everything is for training."""
-    # `train2017` is a split when `val2017` exists; `10_train station` among other subjects is not.
+def splits_of_folders(prefixes: Collection[str]) -> dict[str, set[str]]:
+    """`train2017` is a split when `val2017` exists; `10_train station` among other subjects is not."""
     named = {prefix: splits_named(prefix) for prefix in prefixes}
     found = set().union(*named.values())
-    if "train" not in found or len(found) < 2:
-        named = {prefix: splits_named(prefix, "/") for prefix in prefixes}
+    return named if "train" in found and len(found) > 1 else {prefix: splits_named(prefix, "/") for prefix in prefixes}
 
+
+def folders_in_split(named: Mapping[str, set[str]], split: str, root: Path) -> set[str]:
+    """Choose among `splits_of_folders` those that make up a split. Without split folders, all is for training."""
+    prefixes = named.keys()
     wanted = _SPLIT_WORDS.get(split.lower())
     chosen = {prefix for prefix in prefixes if wanted in named[prefix] or (not wanted and split in prefix.split("/"))}
     if not chosen and wanted == "train":
@@ -173,7 +185,7 @@ class FileFinder:
         files: dict[str, str] = {}
         namesakes: dict[str, list[str]] = {}
         for name in self._names:
-            stem = fold_name(name[name.rfind("/") + 1 :]).rpartition(".")[0]
+            stem = folded_stem(name)
             if files.setdefault(stem, name) is not name:
                 namesakes.setdefault(stem, [files[stem]]).append(name)
         files.update((stem, "\0".join(names)) for stem, names in namesakes.items())
