@@ -19,6 +19,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from benchmark import OFFLINE, build_workload, positive, print_markdown
 
@@ -70,17 +71,16 @@ def compare(workload: str, flags: list[str]) -> dict[str, tuple[int, int]]:
     import torch
 
     from steadytrain.api import Run, parse_options
-    from steadytrain.diffusion.forecast.process import rehearsals
-    from steadytrain.diffusion.forecast.rehearsal import STEP_STAGE
-    from steadytrain.diffusion.forecast.weightless import replaced
+    from steadytrain.diffusion.forecast.process import simulations
+    from steadytrain.diffusion.forecast.simulation import STEP_STAGE
 
     options = parse_options(script.Options, flags)
-    with rehearsals(script.main, options) as forecaster:
+    with simulations(script.main, options) as forecaster:
         forecast = forecaster.given()
     profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
-    found, marks = {}, []
+    found, marks, original = {}, [], Run.update
 
-    def update(original: Any, run: Run) -> None:
+    def update(run: Run) -> None:
         original(run)
         if run.device.type == "cuda":
             marks.append(torch.cuda.max_memory_allocated())
@@ -93,7 +93,7 @@ def compare(workload: str, flags: list[str]) -> dict[str, tuple[int, int]]:
             profile.stop()
             found["a step"] = forecast.peaks[STEP_STAGE], marks[0] + most_allocated(profile)
 
-    with replaced(Run, "update", update):
+    with patch.object(Run, "update", update):
         script.main(options)
     return found
 

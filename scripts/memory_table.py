@@ -16,7 +16,7 @@ from benchmark import print_markdown
 from memory_models import CAPTION, write_configs, write_squares
 
 from steadytrain.api import parse_options
-from steadytrain.diffusion.forecast.process import rehearsals
+from steadytrain.diffusion.forecast.process import simulations
 from steadytrain.diffusion.forecast.report import CARD_SIZES
 from steadytrain.diffusion.forecast.savers import Advice, room_on
 
@@ -54,7 +54,7 @@ def table_row(title: str, folder: Path) -> list[str]:
         flags += [f"--instance_data_dir={pictures}", f"--instance_prompt={CAPTION}"]
     else:
         flags += [f"--train_data_dir={pictures}"]
-    with rehearsals(script.main, parse_options(script.Options, flags)) as forecaster:
+    with simulations(script.main, parse_options(script.Options, flags)) as forecaster:
         peak = forecaster.given().peak
         cells = [table_cell(forecaster.least_costly(room_on(size * 2**30))) for size in CARD_SIZES]
     return [title, str(side), f"{peak / 1e9:.1f}", *cells]

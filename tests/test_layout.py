@@ -13,11 +13,12 @@ from tests.support.training import ROOT, run_command
 
 MAY_IMPORT = {
     "core": {"core"},
-    "diffusion": {"core", "diffusion"},
+    "diffusion": {"core", "diffusion", "isolation"},
     "parler": {"core", "parler"},
     "api": {"core", "diffusion", "parler"},
     "examples": {"api"},
-    "check": {"check", "core"},
+    "isolation": {"isolation"},
+    "check": {"check", "core", "isolation"},
     "commands": {"commands", "check", "core", "diffusion", "parler"},
 }
 # Within a layer, a folder or module imports only those after it. Any that is not listed comes last.
@@ -25,6 +26,7 @@ ORDER = {
     "core": ["loop", "uploads", "tracking", "lora", "checkpoints", "engine", "models", "data", "options"],
     "diffusion": [
         "trainers",
+        "dry_run",
         "forecast",
         "finish",
         "class_images",

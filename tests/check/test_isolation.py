@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from steadytrain.check.isolation.landlock import landlock_version
-from steadytrain.check.isolation.overlay import Overlay
-from steadytrain.check.isolation.redirect import redirect_files
-from steadytrain.check.patching import ImportHooks
+from steadytrain.isolation.landlock import landlock_version
+from steadytrain.isolation.overlay import Overlay
+from steadytrain.isolation.patching import ImportHooks
+from steadytrain.isolation.redirect import redirect_files
 from tests.support.files import snapshot
 
 ONE_STEP = """

@@ -1,11 +1,11 @@
 """The forecast of memory, on tiny models that have lost their weights."""
 
+import importlib
 import multiprocessing
 import os
 import re
 import shutil
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -14,18 +14,16 @@ from safetensors.torch import load_file
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 
-from steadytrain.core.data.cache import cache_root
-from steadytrain.core.engine.ddp import Engine
-from steadytrain.core.errors import InputError
 from steadytrain.core.options.parser import parse_options
-from steadytrain.diffusion.forecast import report
+from steadytrain.diffusion.dry_run import with_memory_forecast
 from steadytrain.diffusion.forecast.fake_gpu import FakeGpu
 from steadytrain.diffusion.forecast.gpu_kernels import register_fake_gpu
-from steadytrain.diffusion.forecast.process import REHEARSAL_MARK, rehearsals
-from steadytrain.diffusion.forecast.report import with_memory_forecast
-from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
-from tests.support.training import ROOT, SCRIPTS, assert_identical, run_command, script_module
-from tests.support.watching import count_calls
+from steadytrain.diffusion.forecast.process import simulations
+from tests.core.edits.conftest import patched
+from tests.diffusion.test_single_file import Release
+from tests.support.files import snapshot
+from tests.support.image_models import sd_pipeline
+from tests.support.training import ROOT, SCRIPTS, run_command, script_module, script_path
 
 pytestmark = pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="needs a newer torch")
 OTHER_TRAINERS = [name for name in SCRIPTS if name not in ("parler", "flux")]
@@ -39,10 +37,10 @@ def tracker_imported():
 
 @pytest.fixture
 def options(flags, models, tmp_path):
-    def parse(trainer="lora", weights=False, **changes):
-        if not weights and not (bare := tmp_path / f"configs-{trainer}").exists():
+    def parse(trainer="lora", **changes):
+        if not (bare := tmp_path / f"configs-{trainer}").exists():
             shutil.copytree(models[trainer], bare, ignore=shutil.ignore_patterns("*.safetensors"))
-        model = {} if weights else {"pretrained_model_name_or_path": bare}
+        model = {"pretrained_model_name_or_path": bare}
         return parse_options(script_module(trainer).Options, flags(trainer, **model | changes))
 
     return parse
@@ -51,17 +49,10 @@ def options(flags, models, tmp_path):
 @pytest.fixture
 def forecast(options):
     def make(trainer="lora", **changes):
-        with rehearsals(script_module(trainer).main, options(trainer, **changes)) as forecaster:
+        with simulations(script_module(trainer).main, options(trainer, **changes)) as forecaster:
             return forecaster.given()
 
     return make
-
-
-@pytest.fixture
-def card(monkeypatch):
-    """Give the check a card of this size, with nothing but tensors on it. The run itself stays on the CPU."""
-    monkeypatch.setattr(report, "room_on", lambda size: size)
-    return lambda size: monkeypatch.setattr(report, "gpu_memory", lambda _: size)
 
 
 def test_a_dry_run_forecasts_without_weights_and_leaves_only_its_sheet(options, tmp_path, capsys):
@@ -75,7 +66,7 @@ def test_a_dry_run_forecasts_without_weights_and_leaves_only_its_sheet(options, 
 
 
 @pytest.mark.parametrize("trainer", ["flux", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_TRAINERS)])
-def test_each_trainer_is_rehearsed_from_its_encoders_to_its_samples(forecast, train, pairs, trainer, capsys):
+def test_each_trainer_is_simulated_from_its_encoders_to_its_samples(forecast, train, pairs, trainer, capsys):
     hint = {"validation_image": next(pairs.rglob("*.png"))} if trainer == "controlnet" else {}
 
     found = forecast(trainer, mixed_precision="fp16", validation_prompt="a thing", **hint)
@@ -88,80 +79,89 @@ def test_each_trainer_is_rehearsed_from_its_encoders_to_its_samples(forecast, tr
     assert all(found.peaks[stage] for stage in ("text encoding", "VAE encoding", "a step", "sample images"))
 
 
-def test_a_run_that_cannot_fit_is_refused_before_it_loads_with_flags_that_do_fit(options, forecast, card, monkeypatch):
+def test_the_advised_flags_fit_and_keep_the_size_of_the_step(options, forecast):
     large = {"resolution": 64, "train_batch_size": 4}
-    card(size := forecast(**large).unavoidable // 3)
-    loads = count_calls(monkeypatch, PretrainedPipeline, "weight_files")
+    with simulations(script_module("lora").main, options(**large)) as forecaster:
+        room = forecaster.given().peak // 2
+        advice = forecaster.least_costly(room)
 
-    with pytest.raises(InputError, match=r"needs about .* With --mixed_precision bf16 --train_b.*no_memory") as refusal:
-        with_memory_forecast(script_module("lora").main)(options(weights=True, **large))
-
-    assert loads == []
-    advised = {name: value or True for name, value in re.findall(r"--(\w+) ?(bf16|\d*)", str(refusal.value))[:-1]}
-    assert int(advised["train_batch_size"]) * int(advised["gradient_accumulation_steps"]) == 4
-    assert forecast(**large | advised).peak <= size
+    assert advice.flags["mixed_precision"] == "bf16"
+    assert advice.flags["train_batch_size"] * advice.flags["gradient_accumulation_steps"] == 4
+    assert forecast(**large | advice.flags).peak == advice.peak <= room
 
 
-@pytest.mark.slow
-def test_a_doubtful_forecast_only_warns_and_holds_a_run_up_once(
-    options, forecast, card, train, tmp_path, monkeypatch, capsys
-):
-    card(int(forecast().unavoidable / 1.1))
-    main = with_memory_forecast(script_module("lora").main)
-
-    main(options(weights=True))
-    checks = count_calls(monkeypatch, report, "rehearsals")
-    main(options(weights=True, name="again", seed=2))
-
-    assert capsys.readouterr().err.count("may not fit") == 1
-    assert checks == []
-    assert_identical(tmp_path / "out", train(name="unchecked"))
-
-
-@pytest.mark.parametrize(
-    ("mishap", "cause"),
-    [
-        (lambda: 1 / 0, "ZeroDivisionError"),
-        (lambda: os._exit(1), "process ended"),
-        (lambda: time.sleep(60), "too long"),
-    ],
-)
-def test_a_run_starts_whatever_becomes_of_its_forecast(options, card, monkeypatch, capsys, mishap, cause):
-    card(1)
-    monkeypatch.setattr(report, "SECONDS_BEFORE_A_RUN", 0.1 if cause == "too long" else 60)
+def test_a_run_that_trains_calls_main_once_and_imports_no_forecast(options, monkeypatch):
+    monkeypatch.setitem(sys.modules, "steadytrain.diffusion.forecast.report", None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "false")
     runs = []
 
-    with_memory_forecast(lambda given: mishap() if REHEARSAL_MARK in os.environ else runs.append(given))(options())
+    with_memory_forecast(runs.append)(options(no_memory_check=True))
 
     assert len(runs) == 1
-    assert re.search(f"starts without a forecast: .*{cause}", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(("mishap", "cause"), [(lambda: 1 / 0, "ZeroDivision"), (lambda: os._exit(1), "process ended")])
+def test_a_forecast_that_fails_says_why(options, capsys, mishap, cause):
+    with_memory_forecast(lambda given: given.dry_run or mishap())(options(dry_run=True))
+
+    assert re.search(f"cannot be forecast: .*{cause}", capsys.readouterr().err)
     assert not [child for child in multiprocessing.active_children() if child.daemon]
 
 
-@pytest.mark.parametrize("reason", [{"no_memory_check": True}, {"compile": True}, "FSDP", "DEEPSPEED"])
-def test_no_check_is_made_when_it_is_refused_or_would_not_hold(options, card, monkeypatch, reason):
-    card(1)
-    checks, runs = count_calls(monkeypatch, report, "rehearsals"), []
-    if isinstance(reason, str):
-        monkeypatch.setenv(f"ACCELERATE_USE_{reason}", "true")
+WRITES = """
+ model.attach(adapters)
++if not Path("embedding.pt").exists():
++    save(model.encode_text(["a dog"])["prompt_embeds"].cpu(), "embedding.pt")
++kept = torch.load("embedding.pt")
++save_file({"kept": kept}, HERE / "embedding.safetensors")
++np.save(HERE / "embedding.npy", kept.numpy())
++Path("new/folder").mkdir(parents=True, exist_ok=True)
++print("a step", file=LOG, flush=True)
++with open(HERE / "notes.txt", "w") as notes:
++    notes.write("lost")
++Path("old.txt").unlink(missing_ok=True)
+"""
+WRITING_TOP_LEVEL = """
+from pathlib import Path
+import numpy as np
+from safetensors.torch import save_file
+from torch import save
+HERE = Path(__file__).parent
+LOG = open(HERE / "log.txt", "a")
+print("imported", file=LOG, flush=True)
+"""
 
-    with_memory_forecast(runs.append)(options(**{} if isinstance(reason, str) else reason))
 
-    assert (len(runs), checks) == (1, [])
+@pytest.mark.parametrize("has_gpu", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["forked", "spawned"])
+def test_nothing_that_a_script_writes_is_kept(options, forecast, tmp_path, monkeypatch, has_gpu):
+    unedited, project = forecast(), tmp_path / "project"
+    project.mkdir()
+    (project / "writing.py").write_text(WRITING_TOP_LEVEL + patched(script_path("lora").read_text(), WRITES))
+    for name in ("notes.txt", "old.txt"):
+        (project / name).write_text("mine")
+    monkeypatch.chdir(project)
+    monkeypatch.syspath_prepend(project)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: has_gpu)
+    script = importlib.import_module("writing")
+    before = snapshot(tmp_path)
+
+    with script.LOG, simulations(script.main, options()) as forecaster:
+        found = forecaster.given()
+
+    del sys.modules["writing"]
+    assert snapshot(tmp_path) == before
+    assert found.step.trained == unedited.step.trained
 
 
-def test_running_out_of_memory_names_flags_that_take_less(options, card, monkeypatch):
-    card(2**40)
-    backward = Engine.backward
+def test_a_single_file_is_not_unpacked_into_the_cache_from_the_fake_device(forecast, tmp_path):
+    release = Release(tmp_path, sd_pipeline())
+    name, largest = max(release.tensors.items(), key=lambda item: item[1].numel())
+    release.write(**{name: largest.half()})  # casting it back gives blank pages there
+    base = {"pretrained_model_name_or_path": release.file, "single_file_config": release.config}
 
-    def run_out(*args, **kwargs):
-        if REHEARSAL_MARK not in os.environ:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return backward(*args, **kwargs)
-
-    monkeypatch.setattr(Engine, "backward", run_out)
-    with pytest.raises(InputError, match=r"during the forward and backward pass. With --mixed_precision bf16.* to fit"):
-        with_memory_forecast(script_module("lora").main)(options(weights=True, no_memory_check=True, resolution=32))
+    assert forecast(**base, cache_dir=release.cache).peak
+    assert not release.cache.exists()
 
 
 @pytest.mark.slow
@@ -188,7 +188,7 @@ def test_class_images_are_forecast_and_not_written(forecast, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("changes", [{"optimizer": "prodigy"}, {"optimizer": "adafactor"}, {"quantize_base": "nf4"}])
-def test_other_optimizers_and_a_quantized_base_are_rehearsed(forecast, changes):
+def test_other_optimizers_and_a_quantized_base_are_simulated(forecast, changes):
     found, usual = forecast("sd3", **changes).step, forecast("sd3").step
 
     assert (found.frozen < usual.frozen) if "quantize_base" in changes else (0 < found.optimizer != usual.optimizer)
@@ -203,25 +203,8 @@ def test_other_optimizers_and_a_quantized_base_are_rehearsed(forecast, changes):
         ("qwen_image", ["gradient_checkpointing", "shuffle_caption"], {"lora_dropout": 0.1, "max_train_steps": 1}),
     ],
 )
-def test_rarer_flags_are_rehearsed(forecast, trainer, switches, values):
+def test_rarer_flags_are_simulated(forecast, trainer, switches, values):
     assert min(forecast(trainer, **dict.fromkeys(switches, True), **values).step) > 0
-
-
-def test_bad_input_is_left_to_the_run_and_checked_again_once_mended(options, card, tmp_path, capsys):
-    card(1)
-    with pytest.raises(InputError, match="--train_data_dir"):
-        with_memory_forecast(script_module("lora").main)(options(train_data_dir=tmp_path / "absent"))
-
-    assert "without a forecast" not in capsys.readouterr().out
-    assert not list(cache_root(options()).glob("memory-checks/*"))
-
-
-@pytest.mark.slow
-def test_a_machine_with_a_gpu_gets_the_same_forecast_from_a_new_process(forecast, monkeypatch):
-    forked = forecast()
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-
-    assert forecast() == forked
 
 
 def autocast_dtypes(device):
@@ -280,10 +263,13 @@ def test_the_forecast_is_near_a_real_run(tmp_path):
     assert abs(float(re.search(r"flux, float32 .*?([+-][0-9.]+)%", printed)[1])) < 15
 
 
-def test_a_model_on_the_hub_is_forecast_without_its_weights(forecast, hub, models):
+def test_a_model_on_the_hub_is_forecast_without_its_weights(options, hub, models, tmp_path, capsys):
     hub.host("me/base", models["full"])
+    base = {"pretrained_model_name_or_path": "me/base", "cache_dir": tmp_path / "cache"}
 
-    assert forecast("full", pretrained_model_name_or_path="me/base").peak
+    with_memory_forecast(script_module("full").main)(options("full", **base, dry_run=True))
+
+    assert "forecast on a GPU" in capsys.readouterr().out
     assert any(path.endswith("unet/config.json") for path in hub.requests)
     assert not [path for path in hub.requests if path.endswith(".safetensors")]
 

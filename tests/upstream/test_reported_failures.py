@@ -13,7 +13,7 @@ from tests.support.training import SCRIPTS, run_command, script_path, trained_we
 LAUNCH = """
 import runpy, sys
 from steadytrain.check.cpu_fp16 import take_gpu_path_on_cpu
-from steadytrain.check.patching import ImportHooks
+from steadytrain.isolation.patching import ImportHooks
 {prelude}
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -5,6 +5,7 @@ from diffusers.training_utils import compute_dream_and_update_latents, compute_l
 
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.data.splits import ImageData, write_contact_sheet
+from steadytrain.diffusion.dry_run import with_memory_forecast
 from steadytrain.diffusion.encoders.latents import LatentSpace
 from steadytrain.diffusion.encoders.text import BlockwiseTextEncoder, CachedTextEncoder
 from steadytrain.diffusion.encoders.vae import encode_safely
@@ -17,7 +18,6 @@ from steadytrain.diffusion.families.sd3 import SD3, SD3Options
 from steadytrain.diffusion.families.sdxl import SDXL, SDXLOptions, SDXLWithEDM
 from steadytrain.diffusion.families.z_image import ZImage
 from steadytrain.diffusion.finish import CardText, finish_image_run
-from steadytrain.diffusion.forecast.report import with_memory_forecast
 from steadytrain.diffusion.kohya.names import KohyaNames, OriginalLayer
 from steadytrain.diffusion.objectives import (
     FlowOptions,

@@ -8,8 +8,8 @@ import traceback
 from pathlib import Path
 
 from steadytrain.check.command import REQUEST_FILE
-from steadytrain.check.isolation.process import isolate
 from steadytrain.check.report import Request, describe_error
+from steadytrain.isolation.process import download_caches, isolate
 
 
 def watch_script(scratch: Path) -> None:
@@ -17,7 +17,7 @@ def watch_script(scratch: Path) -> None:
     script = Path(request.script).absolute()
     if request.mixed_precision:
         os.environ["ACCELERATE_MIXED_PRECISION"] = request.mixed_precision  # as `accelerate launch` passes it
-    imports = isolate(str(scratch))
+    imports = isolate(str(scratch), download_caches())
 
     # torch starts threads, and only those that start after the isolation are bound by it.
     from steadytrain.check.session import Session

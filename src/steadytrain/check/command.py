@@ -9,9 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from steadytrain.check.isolation.landlock import landlock_version
 from steadytrain.check.report import KINDS, Report, Request, Unchecked
 from steadytrain.core.errors import InputError
+from steadytrain.isolation.landlock import landlock_version
 
 REQUEST_FILE, REPORT_FILE = "request.json", "report.json"
 ABRUPT_END = "The script's process ended abruptly."

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from steadytrain.check.patching import ImportHooks, intercept
+from steadytrain.isolation.patching import ImportHooks, intercept
 
 
 def take_gpu_path_on_cpu(imports: ImportHooks) -> None:

@@ -13,7 +13,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from steadytrain.check.command import ABRUPT_END, REPORT_FILE
 from steadytrain.check.cpu_fp16 import take_gpu_path_on_cpu
 from steadytrain.check.names import Names
-from steadytrain.check.patching import ImportHooks, intercept
 from steadytrain.check.report import KINDS, MOST_STEPS, USUAL_STEPS, Finding, Report, Request, Unchecked
 from steadytrain.check.training import Training
 from steadytrain.check.watchers.checkpoint import CheckpointWatcher
@@ -22,6 +21,7 @@ from steadytrain.check.watchers.graphs import GraphWatcher
 from steadytrain.check.watchers.nonfinite import NonfiniteWatcher
 from steadytrain.check.watchers.precision import PrecisionWatcher
 from steadytrain.check.watchers.untrained import UntrainedWatcher
+from steadytrain.isolation.patching import ImportHooks, intercept
 
 MOST_PASSES_IN_A_STEP = 1024
 NO_STEP = (

@@ -73,7 +73,13 @@ class TextEncoderOptions(OptimizerOptions):
 class ImageOptions(RunOptions, BaseModelOptions):
     """Images and captions."""
 
-    MEMORY_SAVERS: ClassVar[dict[str, str]] = RunOptions.MEMORY_SAVERS | {"resolution": "lower"}
+    MEMORY_SAVERS: ClassVar[dict[str, str]] = RunOptions.MEMORY_SAVERS | {
+        "resolution": "lower",
+        "dry_run": "to see which flags fit each card",
+    }
+    IGNORED_FLAGS: ClassVar[Mapping[str, str | Ignored]] = {
+        "no_memory_check": Ignored("only --dry_run forecasts memory")
+    }
 
     dataset_name: str | None = option(None, "A data set on the Hub or on disk.")
     dataset_config_name: str | None = option(None, "Which of that data set's configurations to use.")
@@ -98,7 +104,6 @@ class ImageOptions(RunOptions, BaseModelOptions):
     background_color: str = option("white", "What shows through transparency: a name or #rrggbb.")
     skip_bad_samples: bool = option(False, "Train without broken, missing or uncaptioned images, rather than stop.")
     dry_run: bool = option(False, "Check the data, print the plan, draw a contact sheet, forecast memory and stop.")
-    no_memory_check: bool = option(False, "On a GPU, start without first forecasting whether the run fits it.")
     cache_latents: bool = option(False, "Give each image one fixed crop, so that all its latents can be cached.")
 
     min_timestep: int = option(

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from steadytrain.check.patching import ImportHooks
 from steadytrain.check.report import Finding, Place, Unchecked, counted, describe_error
 from steadytrain.check.training import Training
 from steadytrain.check.watchers.precision import HALF_COSTS, PrecisionWatcher
 from steadytrain.check.watchers.watcher import Watcher
+from steadytrain.isolation.patching import ImportHooks
 
 NOTE_SUFFIXES = (".json", ".jsonl", ".txt", ".yaml", ".yml", ".md", ".png", ".jpg")
 BY_ROLE = (

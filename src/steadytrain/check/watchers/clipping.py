@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from steadytrain.check.patching import ImportHooks
 from steadytrain.check.report import Finding, Place, Unchecked, counted
 from steadytrain.check.training import Training, gradient_values, with_gradient
 from steadytrain.check.watchers.watcher import Watcher
+from steadytrain.isolation.patching import ImportHooks
 
 # accelerate's come first in a call, and may fail or find nothing to do before they reach torch's.
 CLIPPING_METHODS = ("clip_grad_norm_", "clip_grad_value_")

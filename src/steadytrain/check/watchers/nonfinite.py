@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from steadytrain.check.patching import intercept
 from steadytrain.check.report import Finding, Place, Unchecked
 from steadytrain.check.training import Training, gradient_values, with_gradient
 from steadytrain.check.watchers.watcher import Watcher
+from steadytrain.isolation.patching import intercept
 
 # With torch's own 0.5, a gradient that no loss scale can cure would take 17 steps to show itself.
 BACKOFF = 1 / 16

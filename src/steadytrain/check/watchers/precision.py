@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from steadytrain.check.patching import ImportHooks, intercept
 from steadytrain.check.report import Finding, Place, Unchecked, counted
 from steadytrain.check.training import Training, with_gradient
 from steadytrain.check.watchers.watcher import Watcher
+from steadytrain.isolation.patching import ImportHooks, intercept
 
 HALF_COSTS = {
     torch.float16: 'Small updates are lost, and a loss scaler stops with "Attempting to unscale FP16 gradients".',

@@ -1,24 +1,29 @@
-"""Rehearse in a process that sees no GPU and no launcher, and whose failure or slowness cannot harm the run."""
+"""Simulate in a process that sees no GPU and no launcher, and whose writes are thrown away."""
 
 import contextlib
 import functools
 import gc
 import multiprocessing
+import multiprocessing.spawn
 import os
 import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
+import psutil
 import torch
+from huggingface_hub import constants
 
 from steadytrain.core.errors import RunError, Stopped
-from steadytrain.diffusion.forecast.rehearsal import Forecast, rehearse
 from steadytrain.diffusion.forecast.savers import Advice, SaverSearch
+from steadytrain.diffusion.forecast.simulation import Forecast, simulate
 from steadytrain.diffusion.options import ImageOptions
+from steadytrain.isolation.process import isolate
 
-REHEARSAL_MARK = "STEADYTRAIN_REHEARSAL"
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 LAUNCHER_PREFIXES = ("ACCELERATE_", "FSDP_", "PMI_", "OMPI_", "MV2_")
 
@@ -27,28 +32,24 @@ class NoForecast(Exception):
     """The message says why."""
 
 
-class RefusedInRehearsal(NoForecast):
-    """The input is at fault, as the run itself will report."""
-
-
 class Forecaster:
     """`given` is the forecast for the options as they are, and must be asked for first."""
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
 
-    def given(self, seconds: float | None = None) -> Forecast:
-        return self._answer(seconds)
+    def given(self) -> Forecast:
+        return self._answer()
 
-    def least_costly(self, room: float, seconds: float | None = None) -> Advice | None:
+    def least_costly(self, room: float) -> Advice | None:
         """Return the flags that keep the peak within `room` bytes, if any do."""
         with contextlib.suppress(OSError):  # its end is reported below
             self._connection.send(room)
-        return self._answer(seconds)
+        return self._answer()
 
-    def _answer(self, seconds: float | None) -> Any:
+    def _answer(self) -> Any:
         try:
-            answer = self._connection.recv() if self._connection.poll(seconds) else NoForecast("it took too long")
+            answer = self._connection.recv()
         except (EOFError, OSError):
             answer = NoForecast("its process ended")
         if isinstance(answer, NoForecast):
@@ -56,21 +57,34 @@ class Forecaster:
         return answer
 
 
+class _Isolation(NamedTuple):
+    """A spawned process enters it as it unpickles it, and so before it runs the script's top level again."""
+
+    scratch: str
+    downloads: list[str]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return isolate, tuple(self)
+
+    def enter_after_fork(self) -> None:
+        for file in psutil.Process().open_files():  # such as a log that the script opened at its top level
+            if file.mode != "r":
+                os.dup2(os.open(os.devnull, os.O_WRONLY), file.fd)
+        constants.HF_HUB_DISABLE_XET = True  # the variable that `isolate` sets has been read already
+        isolate(*self)
+
+
 @contextlib.contextmanager
-def rehearsals(main: Callable[[Any], None], options: ImageOptions) -> Iterator[Forecaster]:
+def simulations(main: Callable[[Any], None], options: ImageOptions) -> Iterator[Forecaster]:
     if not hasattr(torch._C, "_acc"):
         raise NoForecast(f"it needs torch 2.10 or later, not {torch.__version__}")
-    # A fork need not import the libraries again, but CUDA does not survive one.
-    forks = sys.platform == "linux" and not torch.accelerator.is_available()
-    context: Any = multiprocessing.get_context("fork" if forks else "spawn")
-    ours, theirs = context.Pipe()
-    several_devices = int(os.environ.get("WORLD_SIZE", "1")) > 1
-    with ours, tempfile.TemporaryDirectory() as scratch:
-        process = context.Process(target=_serve, args=(theirs, main, options, several_devices, scratch), daemon=True)
+    with contextlib.ExitStack() as stack:
+        ours, theirs = map(stack.enter_context, multiprocessing.Pipe())
         try:
-            with theirs, _lone_environment():
-                process.start()
-        except Exception as error:  # such as a `main` that cannot be pickled
+            scratch = os.path.realpath(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+            with theirs:
+                process = _start(theirs, main, options, _Isolation(scratch, _download_folders(options)))
+        except Exception as error:  # such as a full disk, or a `main` that cannot be pickled
             raise NoForecast(f"its process did not start: {error}") from error
         try:
             yield Forecaster(ours)
@@ -81,22 +95,37 @@ def rehearsals(main: Callable[[Any], None], options: ImageOptions) -> Iterator[F
             process.join()
 
 
-@contextlib.contextmanager
-def _lone_environment() -> Iterator[None]:
-    before = dict(os.environ)
-    for name in before.keys() - {"ACCELERATE_MIXED_PRECISION"}:
-        if name in RANK_VARIABLES or name.startswith(LAUNCHER_PREFIXES):
-            del os.environ[name]
-    os.environ.update({REHEARSAL_MARK: "1", "CUDA_VISIBLE_DEVICES": "-1"})
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
+def _download_folders(options: ImageOptions) -> list[str]:
+    """Only the Hub's files are written in place. Any other cache could take in the fake device's numbers."""
+    own = Path(options.cache_dir or constants.HF_HUB_CACHE).expanduser()
+    folders = (Path(constants.HF_HUB_CACHE), own / ".locks", *own.glob("models--*"))
+    return [str(folder) for folder in folders if folder.is_dir()]
 
 
-def _serve(connection: Any, main: Any, options: ImageOptions, several_devices: bool, scratch: str) -> None:
-    tempfile.tempdir = scratch  # which the parent removes, however this ends
+def _start(connection: Any, main: Callable[[Any], None], options: ImageOptions, isolation: _Isolation) -> Any:
+    # A fork need not import the libraries again, but CUDA does not survive one.
+    forks = sys.platform == "linux" and not torch.accelerator.is_available()
+    context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+    several_devices = int(os.environ.get("WORLD_SIZE", "1")) > 1
+    arguments = (connection, main, options, several_devices, isolation if forks else None)
+    process = context.Process(target=_serve, args=arguments, daemon=True)
+    preparation = multiprocessing.spawn.get_preparation_data
+    with (
+        patch.dict(os.environ, _lone_environment(), clear=True),
+        patch.object(multiprocessing.spawn, "get_preparation_data", lambda name: preparation(name) | {"": isolation}),
+    ):
+        process.start()
+    return process
+
+
+def _lone_environment() -> dict[str, str]:
+    launchers = {name for name in os.environ if name in RANK_VARIABLES or name.startswith(LAUNCHER_PREFIXES)}
+    kept = {name: os.environ[name] for name in os.environ.keys() - (launchers - {"ACCELERATE_MIXED_PRECISION"})}
+    # The isolation is unpickled before multiprocessing restores the path, on which a copied package lies.
+    return kept | {"CUDA_VISIBLE_DEVICES": "-1", "PYTHONPATH": os.pathsep.join(sys.path)}
+
+
+def _serve(connection: Any, main: Any, options: ImageOptions, several_devices: bool, fork: _Isolation | None) -> None:
     torch.set_num_threads(1)  # a fork has lost the others
     gc.freeze()  # dropping a model collects garbage, which need not search the libraries
     gc.set_threshold(50_000)  # nor need it keep searching a model's thousands of modules
@@ -106,13 +135,13 @@ def _serve(connection: Any, main: Any, options: ImageOptions, several_devices: b
         for stream in (1, 2):
             os.dup2(nowhere.fileno(), stream)
         try:
-            search = SaverSearch(options, functools.partial(rehearse, main, several_devices=several_devices))
+            if fork:
+                fork.enter_after_fork()
+            search = SaverSearch(options, functools.partial(simulate, main, several_devices=several_devices))
             connection.send(search.given)
             while parent.is_alive():
                 if connection.poll(1):
                     connection.send(search.least_costly(connection.recv()))
         except Exception as error:
-            kind, cause = NoForecast, f"{type(error).__name__}: {error}"
-            if isinstance(error, RunError):
-                kind, cause = RefusedInRehearsal, str(error)
-            connection.send(kind(cause.strip().partition("\n")[0].rstrip(".")))
+            cause = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
+            connection.send(NoForecast(cause.strip().partition("\n")[0].rstrip(".")))

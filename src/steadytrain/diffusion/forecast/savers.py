@@ -1,11 +1,11 @@
-"""Find the least costly flags with which a run fits a card. Every answer has been rehearsed."""
+"""Find the least costly flags with which a run fits a card. Every answer has been simulated."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from steadytrain.core.errors import InputError
-from steadytrain.diffusion.forecast.rehearsal import CLASS_STAGE, STEP_STAGE, Forecast
+from steadytrain.diffusion.forecast.simulation import CLASS_STAGE, STEP_STAGE, Forecast
 from steadytrain.diffusion.options import ImageOptions
 
 # Beside tensors, a card holds CUDA's context, the kernels' workspaces and the allocator's gaps.
@@ -90,7 +90,7 @@ class SaverSearch:
     def _without(
         self, rung: Rung, is_last: bool, flags: FlagValues, now: Forecast, room: float
     ) -> tuple[FlagValues, Forecast] | None:
-        """What the saver saved only picks what to rehearse."""
+        """What the saver saved only picks what to simulate."""
         lighter = {name: value for name, value in flags.items() if name != rung.added}
         if rung.added == "train_batch_size":
             whole = self._options.train_batch_size

@@ -1,8 +1,9 @@
 """Let a pipeline's models load from their configs alone. No weight file is looked for, downloaded or read."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -15,32 +16,19 @@ from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 
 
 @contextlib.contextmanager
-def replaced(owner: type, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
-    """Send the calls of a method to `stand_in`, with the method itself as a first argument."""
-    original = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: stand_in(original, *args, **kwargs))
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
-
-
-@contextlib.contextmanager
 def weightless_models() -> Iterator[None]:
     with (
-        replaced(PretrainedPipeline, "weight_files", lambda *_: []),
-        replaced(PretrainedPipeline, "fetch_all", lambda *_: None),
-        replaced(PretrainedPipeline, "load", _build_from_config),
-        replaced(EncoderByBlocks, "fits_its_files", lambda *_: True),
-        replaced(EncoderByBlocks, "_weight", _blank_weight),
+        patch.object(PretrainedPipeline, "weight_files", lambda *_: []),
+        patch.object(PretrainedPipeline, "fetch_all", lambda *_: None),
+        patch.object(PretrainedPipeline, "load", _build_from_config),
+        patch.object(EncoderByBlocks, "fits_its_files", lambda *_: True),
+        patch.object(EncoderByBlocks, "_weight", _blank_weight),
     ):
         yield
 
 
 @preserved_randomness()
-def _build_from_config(
-    _: Any, pipeline: PretrainedPipeline, role: str, dtype: torch.dtype, *__: Any, **___: Any
-) -> Any:
+def _build_from_config(pipeline: PretrainedPipeline, role: str, dtype: torch.dtype, *_: Any, **__: Any) -> Any:
     kind, config = pipeline._class_of(role), pipeline.config(role)
     with _default_dtype(dtype):
         is_transformers = issubclass(kind, transformers.PreTrainedModel)
@@ -55,5 +43,5 @@ def _build_from_config(
     return model.requires_grad_(False).eval()
 
 
-def _blank_weight(_: Any, encoder: Any, name: str) -> torch.Tensor:
+def _blank_weight(encoder: Any, name: str) -> torch.Tensor:
     return torch.empty(encoder._model.get_parameter(name).shape, dtype=encoder._dtype)

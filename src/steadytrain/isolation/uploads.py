@@ -6,7 +6,7 @@ import os
 from types import ModuleType
 from typing import Any
 
-from steadytrain.check.patching import ImportHooks, intercept
+from steadytrain.isolation.patching import ImportHooks, intercept
 
 TRACKERS_OFF = {
     "WANDB_MODE": "disabled",

@@ -28,7 +28,7 @@ from steadytrain.diffusion.encoders.latents import CachedVAE
 from steadytrain.diffusion.encoders.text import CachedTextEncoder
 from steadytrain.diffusion.forecast.fake_gpu import FakeGpu
 from steadytrain.diffusion.forecast.gpu_kernels import register_fake_gpu
-from steadytrain.diffusion.forecast.weightless import replaced, weightless_models
+from steadytrain.diffusion.forecast.weightless import weightless_models
 from steadytrain.diffusion.options import ImageOptions
 from steadytrain.diffusion.validation import Validator
 
@@ -36,7 +36,7 @@ STEP_STAGE, VAE_STAGE, TEXT_STAGE, SAMPLE_STAGE = "a step", "VAE encoding", "tex
 CLASS_STAGE = "class images"
 STEPS_SEARCHED = 1000  # for the largest batch
 FEWEST_SAMPLING_STEPS = 2  # that every scheduler can take
-REHEARSAL_SETTINGS = {
+SIMULATION_SETTINGS = {
     **dict.fromkeys(["dry_run", "push_to_hub", "compile"], False),
     **dict.fromkeys(["resume_from_checkpoint", "max_train_minutes"]),
     "report_to": "none",
@@ -72,28 +72,23 @@ class Forecast(NamedTuple):
     def peak(self) -> int:
         return max(self.peaks.values())
 
-    @property
-    def unavoidable(self) -> int:
-        """Short of memory, the VAE takes smaller pieces and sample images are left out. The rest ends a run."""
-        return max(peak for stage, peak in self.peaks.items() if stage not in (VAE_STAGE, SAMPLE_STAGE))
 
-
-class RehearsalOver(BaseException):
+class SimulationOver(BaseException):
     """It passes through the script's `except Exception`."""
 
 
-def rehearse(main: Callable[[Any], None], options: ImageOptions, several_devices: bool = False) -> Forecast:
-    """This changes torch for good: see `rehearsals` for a process in which that does no harm."""
+def simulate(main: Callable[[Any], None], options: ImageOptions, several_devices: bool = False) -> Forecast:
+    """This changes torch for good: see `simulations` for a process in which that does no harm."""
     register_fake_gpu()
     options = copy.copy(options)
     with tempfile.TemporaryDirectory() as scratch, FakeGpu() as gpu:
-        vars(options).update(REHEARSAL_SETTINGS, output_dir=scratch, seed=options.seed or 0)
+        vars(options).update(SIMULATION_SETTINGS, output_dir=scratch, seed=options.seed or 0)
         vars(options).update(num_validation_images=min(1, options.num_validation_images))
         try:
             _forget_accelerator()
-            with weightless_models(), Rehearsal(gpu, options, several_devices).stand_ins():
+            with weightless_models(), Simulation(gpu, options, several_devices).stand_ins():
                 main(options)
-        except RehearsalOver as over:
+        except SimulationOver as over:
             return over.args[0]
         finally:
             _forget_accelerator()
@@ -105,7 +100,12 @@ def _forget_accelerator() -> None:
     GradientState._reset_state()
 
 
-class Rehearsal:
+def _around(original: Callable[..., Any], stand_in: Callable[..., Any]) -> Callable[..., Any]:
+    """A mock would keep its arguments, and with them tensors that the run lets go of."""
+    return lambda *args, **kwargs: stand_in(original, *args, **kwargs)
+
+
+class Simulation:
     """Each method that `stand_ins` lists takes the place of another, which it gets as its first argument."""
 
     def __init__(self, gpu: FakeGpu, options: ImageOptions, several_devices: bool) -> None:
@@ -138,7 +138,7 @@ class Rehearsal:
                 (Run, "update", self._update),
                 (Checkpointer, "save", lambda *_: None),
             ]:
-                stack.enter_context(replaced(owner, name, stand_in))
+                stack.enter_context(patch.object(owner, name, _around(getattr(owner, name), stand_in)))
             # The run itself opens every file, which can take minutes. Here they are read as those of a large set are.
             stack.enter_context(patch.dict(check_images.__globals__, MAX_IMAGES_CHECKED_AT_START=0))
             yield
@@ -250,4 +250,4 @@ class Rehearsal:
         if validator and validator._generate_samples("validation", self._sample_prompts()):
             self._begin(SAMPLE_STAGE)
         step = self._parts._replace(activations=self._peaks[STEP_STAGE] - self._parts.resting)
-        raise RehearsalOver(Forecast(self._peaks, step, len(self._draws), run.accelerator.mixed_precision))
+        raise SimulationOver(Forecast(self._peaks, step, len(self._draws), run.accelerator.mixed_precision))

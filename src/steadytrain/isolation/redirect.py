@@ -12,8 +12,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from steadytrain.check.isolation.overlay import Overlay
-from steadytrain.check.patching import ImportHooks
+from steadytrain.isolation.overlay import Overlay
+from steadytrain.isolation.patching import ImportHooks
 
 READING_CALLS = ("stat", "lstat", "access", "readlink", "statvfs", "chdir", "listxattr", "getxattr")
 WRITING_CALLS = ("mkdir", "mkfifo", "chmod", "chown", "utime", "truncate", "setxattr", "removexattr")
@@ -22,6 +22,7 @@ WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # Compiled code opens these files itself. Each row has the path's position and keyword, and whether it is written.
 NATIVE_CALLS = {
     "torch:save": (1, "f", True),
+    "torch.serialization:_open_zipfile_writer": (0, "name_or_buffer", True),  # after `from torch import save`
     "torch:load": (0, "f", False),
     "torch.jit:ScriptModule.save": (1, "f", True),
     "torch.jit:RecursiveScriptModule.save": (1, "f", True),

@@ -4,27 +4,29 @@ import contextlib
 import os
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from steadytrain.check.isolation.landlock import allow_writing_only_in
-from steadytrain.check.isolation.overlay import Overlay
-from steadytrain.check.isolation.redirect import redirect_files
-from steadytrain.check.isolation.uploads import stop_uploads
-from steadytrain.check.patching import ImportHooks
+from steadytrain.isolation.landlock import allow_writing_only_in
+from steadytrain.isolation.overlay import Overlay
+from steadytrain.isolation.patching import ImportHooks
+from steadytrain.isolation.redirect import redirect_files
+from steadytrain.isolation.uploads import stop_uploads
 
 # Compiled code and other programs write to these.
 SCRATCH_VARIABLES = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "HF_XET_CACHE")
 
 
-def isolate(scratch: str) -> ImportHooks:
+def isolate(scratch: str, direct: Iterable[str]) -> ImportHooks:
+    """From now on, only the `direct` folders are written in place."""
     for variable in SCRATCH_VARIABLES:
         os.environ[variable] = tempfile.mkdtemp(prefix="", dir=scratch)
     tempfile.tempdir = None
     sys.dont_write_bytecode = True
     # Xet's compiled downloader could not write to a --cache_dir of the user's.
     os.environ.update(PYTHONDONTWRITEBYTECODE="1", HF_HUB_DISABLE_XET="1")
-    overlay = Overlay(scratch, download_caches())
+    overlay = Overlay(scratch, direct)
     allow_writing_only_in(overlay.direct)
     return Isolation(overlay, scratch).enter()
 
