@@ -60,11 +60,12 @@ class ClassImages:
             return False
         say(f"Generating {len(numbers)} class images in {self._folder}.")
         mine = numbers[run.ranks.index :: run.ranks.count]
-        with run.loaded_ahead(load) as generate, run.ranks.together(), autocast_to(dtype, run.device):
-            for first in run.time_limit.pace(with_progress(range(0, len(mine), batch_size), "Class images")):
+        rounds = range(0, len(numbers[:: run.ranks.count]), batch_size)
+        with run.loaded_ahead(load) as generate, autocast_to(dtype, run.device):
+            for first in run.time_limit.pace(with_progress(rounds, "Class images")):
                 group = mine[first : first + batch_size]
-                seeds = [self._seed(number) for number in group]
-                for number, image in zip(group, generate(self._prompt, seeds, CLASS_IMAGE_STEPS), strict=True):
+                seeds = [self._seed(number) for number in group] or [0]  # a sharded model takes all ranks in each round
+                for number, image in zip(group, generate(self._prompt, seeds, CLASS_IMAGE_STEPS), strict=False):
                     try:
                         save_png(image, self._path(number))
                     except OSError as error:

@@ -87,12 +87,13 @@ class Validator:
             return []
         with self._shown_weights(), run.evaluating():
             try:
-                return self._generate_and_store(title, prompts) if run.ranks.is_main else []
+                gallery = self._generate(prompts) if run.ranks.is_main or run.state.engine.is_sharded else []
+                return self._store(title, gallery) if run.ranks.is_main else []
             except Exception as error:
                 warn(f"The sample images of step {run.step} failed, which does not affect the training: {error!r}")
                 return []
 
-    def _generate_and_store(self, title: str, prompts: Sequence[str]) -> list[tuple[str, str]]:
+    def _generate(self, prompts: Sequence[str]) -> Gallery:
         run, options = self._run, self._options
         seeds = [self._seed(number) for number in range(options.num_validation_images)]
         gallery: Gallery = [(prompt, []) for prompt in prompts]
@@ -102,6 +103,10 @@ class Validator:
                 images.append(self._model(prompt, seed, *self._inputs[row : row + 1]))
             else:
                 images += self._model.generate(prompt, [seed], options.validation_inference_steps)
+        return gallery
+
+    def _store(self, title: str, gallery: Gallery) -> list[tuple[str, str]]:
+        run, options = self._run, self._options
         stem, stored = f"samples/step-{run.step:06d}", []
         for row, (prompt, images) in enumerate(gallery):
             for column, image in enumerate(images):

@@ -11,7 +11,7 @@ from steadytrain.core.checkpoints.format import OPTIMIZER_FILE
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.models.ema import MovingAverage
-from steadytrain.core.models.weights import Weights, copy_strictly, original_parameter
+from steadytrain.core.models.weights import Weights, copy_strictly
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 
 
@@ -32,9 +32,12 @@ class ModelWeights(Weights):
     def after_update(self) -> None:
         super().after_update()
         if self._ema:
-            if set(self._ema.parameters.values()) != set(map(original_parameter, self.saved_parameters())):
-                raise InputError(f"The script changes the {self._role}'s layers after starting its EMA. Do it before.")
             self._ema.step()
+
+    def start_averages(self) -> None:
+        if self._ema and set(self._ema.parameters.values()) != self.saved_parameters():
+            raise InputError(f"The script changes the {self._role}'s layers after starting its EMA. Do it before.")
+        super().start_averages()
 
     def save(self, folder: Path) -> None:
         super().save(folder)
@@ -70,8 +73,8 @@ class ModelWeights(Weights):
             self._model.save_pretrained(model_folder)
             super().save(folder)
 
-    def _averages(self) -> list[MovingAverage]:
-        return super()._averages() + ([self._ema] if self._ema else [])
+    def averages(self) -> list[MovingAverage]:
+        return super().averages() + ([self._ema] if self._ema else [])
 
 
 class PipelineWeights(ModelWeights):

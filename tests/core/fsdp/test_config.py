@@ -64,13 +64,13 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(train, monkeypatch
         train("full")
 
 
-def test_every_setting_of_the_launcher_is_read_and_the_idle_ones_say_so(monkeypatch, capsys):
-    idle = {"backward_prefetch": "BACKWARD_PRE", "forward_prefetch": "true", "use_orig_params": "false"}
-    idle |= {"sync_module_states": "false", "state_dict_type": "SHARDED_STATE_DICT", "min_num_params": "7"}
-    idle |= {"cpu_ram_efficient_loading": "true"}
+def test_every_setting_of_the_launcher_is_read_and_the_unused_ones_say_so(monkeypatch, capsys):
+    unused = {"backward_prefetch": "BACKWARD_PRE", "forward_prefetch": "true", "use_orig_params": "false"}
+    unused |= {"sync_module_states": "false", "state_dict_type": "SHARDED_STATE_DICT", "min_num_params": "7"}
+    unused |= {"cpu_ram_efficient_loading": "true"}
     honoured = {"version", "reshard_after_forward", "auto_wrap_policy", "transformer_layer_cls_to_wrap"}
     honoured |= {"activation_checkpointing", "ignored_modules"}
-    for name, value in fsdp(**idle).items():
+    for name, value in fsdp(**unused).items():
         monkeypatch.setenv(name, value)
 
     with take_over_fsdp() as config:
@@ -79,22 +79,22 @@ def test_every_setting_of_the_launcher_is_read_and_the_idle_ones_say_so(monkeypa
     output = capsys.readouterr().out
     assert config is None
     assert "no effect on one process" in output
-    assert all(f"fsdp_{name} has no effect" in output for name in idle)
+    assert all(f"fsdp_{name} has no effect" in output for name in unused)
     offered = {name[5:] for name in vars(launch_command_parser().parse_args(["x"])) if name.startswith("fsdp_")}
-    assert offered <= {*idle, *honoured, *REFUSED_FSDP_SETTINGS}
+    assert offered <= {*unused, *honoured, *REFUSED_FSDP_SETTINGS}
 
 
 def test_blocks_are_chosen_by_class_or_size_and_a_wrong_name_is_refused():
     unet = tiny_unet()
 
     def kinds(**settings):
-        return {type(block).__name__ for block in FsdpConfig(**settings).blocks(unet)}
+        return {type(block).__name__ for block in FsdpConfig(**settings).fitted_to([unet]).blocks(unet)}
 
     assert kinds() >= {"BasicTransformerBlock", "ResnetBlock2D"}
     assert kinds(block_classes=("Attention", "ModuleList")) == {"Attention"}  # a list is never called
     assert kinds(block_size=10**8) == set()
     assert kinds(block_size=1) >= {"Linear", "Conv2d", "GroupNorm"}
     with pytest.raises(InputError, match=r"has no Resnetblock\. Did you mean ResnetBlock2D\?"):
-        FsdpConfig(block_classes=("Resnetblock",)).require_fit([unet])
+        FsdpConfig(block_classes=("Resnetblock",)).fitted_to([unet])
     with pytest.raises(InputError, match="no module's whole name matches 'conv'"):
-        FsdpConfig(ignored_modules="conv").require_fit([unet])
+        FsdpConfig(ignored_modules="conv").fitted_to([unet])

@@ -55,19 +55,19 @@ def assert_same_run(first, second, tolerance=2e-5):
         assert abs(one - other).max() <= 1e5 * tolerance
 
 
-def demand_shards(patch):
+def demand_shards(patch, over=None):
     """Fail unless a rank keeps only its rows, and never has all of a model gathered in any pass."""
     create = FsdpEngine.__init__
 
     def look(model):
-        def gathered_size(*_):
-            frozen_or_whole = [item for item in model.parameters() if hasattr(item, "_original")]
-            gathered = sum(item.numel() for item in frozen_or_whole if not isinstance(item, DTensor))
-            assert gathered < sum(item.numel() for item in frozen_or_whole)
+        sharded = {name for name, item in model.named_parameters() if isinstance(item, DTensor)}
 
-        for module in model.modules():
-            if isinstance(module, torch.nn.Linear) and hasattr(module.weight, "_original"):
-                module.register_forward_pre_hook(gathered_size)
+        def require_a_sharded_rest(*_):
+            assert any(isinstance(item, DTensor) for item in model.parameters())
+
+        for name, module in model.named_modules():
+            if isinstance(module, torch.nn.Linear) and f"{name}.weight" in sharded:
+                module.register_forward_pre_hook(require_a_sharded_rest)
 
     def checked(engine, *arguments):
         large, ranks = list(arguments[-1].to_shard), arguments[-1].ranks
@@ -76,9 +76,10 @@ def demand_shards(patch):
             look(model)
             for name, item in model.named_parameters():
                 assert isinstance(item, DTensor) != (".lora_" in name), name
-        for original, shard in engine.sharded.shards.items():
-            rows = -(-len(shard) // ranks.count)
-            assert original.untyped_storage().nbytes() == rows * shard.numel() // len(shard) * shard.element_size()
+        for replaced, shard in engine.sharded.shards.items():
+            rows, held = -(-len(shard) // (over or ranks.count)), shard.to_local().untyped_storage().nbytes()
+            assert held == rows * shard.numel() // len(shard) * shard.element_size()
+            assert replaced.untyped_storage().nbytes() == 0
 
     patch.setattr(FsdpEngine, "__init__", checked)
 

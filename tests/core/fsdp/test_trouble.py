@@ -9,6 +9,8 @@ import torch
 from diffusers.models.resnet import ResnetBlock2D
 
 from steadytrain.core.engine.fsdp import FsdpEngine
+from steadytrain.core.errors import OutOfTime
+from steadytrain.core.loop.stopping import TimeLimit
 from steadytrain.diffusion.encoders.latents import CachedVAE
 from tests.core.fsdp.conftest import COMPILED, FSDP, SHORT
 from tests.core.test_many_devices import TRAINERS
@@ -18,6 +20,8 @@ from tests.support.training import (
     metrics,
     script_path,
 )
+
+EVALUATING = " validator = ...\n+with run.evaluating()"
 
 
 def on_the_second_rank(patch, owner, name, wrapper):
@@ -33,10 +37,17 @@ def poison_the_second_rank(patch):
 def spoil_one_row_of_the_second_rank_once(patch):
     def spoiled(step, engine, rates):
         if not vars(engine).get("spoiled"):
-            engine.spoiled, engine.parameters[0].grad[0] = True, torch.inf
+            engine.spoiled, engine.gradients()[0][0] = True, torch.inf
         return step(engine, rates)
 
     on_the_second_rank(patch, FsdpEngine, "step", spoiled)
+
+
+def run_out_of_time_on_the_second_rank(patch):
+    def late(pace, limit, work):
+        raise OutOfTime
+
+    on_the_second_rank(patch, TimeLimit, "pace", late)
 
 
 def disturb_the_first_sample(patch, disturb):
@@ -80,15 +91,15 @@ def test_trouble_on_one_rank_ends_all_with_the_cause_or_does_no_harm(play, scena
             "full", "direct", eval_steps=None, edit=" loss = ...\n+loss = loss + unet.conv_in.bias.to_local().sum()"
         ),
         outside=scenario("lora", "outside", edit=" validator = ...\n+model.generate('x', [0], 1)"),
-        swapped=scenario(
-            "full", "swapped", edit=" validator = ...\n+with run.evaluating(), weights.ema_weights(): pass", **whole
+        lone=scenario("lora", "lone", edit=f"{EVALUATING}: run.ranks.is_main and model.generate('x', [0], 1)"),
+        late=scenario("lora", "late", prelude=run_out_of_time_on_the_second_rank, eval_steps=1),
+        looked=scenario(
+            "full",
+            "looked",
+            edit=f"{EVALUATING}, weights.ema_weights(), torch.enable_grad(): loss_of(*next(run.steps()))",
+            **whole,
         ),
         sgd=scenario("full", "sgd", edit="-run.prepare(...\n+run.prepare(weights, torch.optim.SGD(unet.parameters()))"),
-        gradients=scenario(
-            "lora",
-            "gradients",
-            edit=" validator = ...\n+with run.evaluating(), torch.enable_grad(): loss_of(*next(run.steps()))",
-        ),
         one_graph=scenario("lora", "one_graph", COMPILED | {"ACCELERATE_DYNAMO_USE_FULLGRAPH": "True"}),
         quantized=scenario("lora", "quantized", quantize_base="nf4"),
         adafactor=scenario("full", "adafactor", optimizer="adafactor"),
@@ -111,9 +122,10 @@ def test_trouble_on_one_rank_ends_all_with_the_cause_or_does_no_harm(play, scena
         ("backward", 2, "calls `backward` itself"),
         ("direct", 2, "reads a weight of a sharded model"),
         ("outside", 2, "a sharded model needs all ranks"),
-        ("swapped", 2, "Open `weights.ema_weights()` first"),
+        ("lone", 2, "equally often on all ranks"),
+        ("late", 0, "Step 1 is saved"),
+        ("looked", 0, "Saved the result of step 4"),
         ("sgd", 2, "only AdamW can train a whole model, not SGD"),
-        ("gradients", 2, "gives no gradients inside `run.evaluating()`"),
         ("one_graph", 2, "dynamo_use_fullgraph does not work under FSDP2"),
         ("quantized", 2, "--quantize_base does not work under FSDP2"),
         ("adafactor", 2, "--optimizer adafactor: under FSDP2, only AdamW"),
@@ -123,6 +135,7 @@ def test_trouble_on_one_rank_ends_all_with_the_cause_or_does_no_harm(play, scena
         codes, output = outcomes[name]
         assert (codes, text in output) == ([code, code], True), f"{name}: {output}"
     assert_identical(tmp_path / "failed", tmp_path / "stopped")
+    assert_identical(tmp_path / "looked", tmp_path / "stopped")
     assert (tmp_path / "failed/samples/step-000004.png").exists()
     skipped = metrics(tmp_path / "overflow", "skipped_steps")[2]
     assert torch.load(tmp_path / "overflow/checkpoint-2/scaler.pt")["scale"] == 2 ** (16 - skipped)

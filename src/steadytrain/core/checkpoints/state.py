@@ -10,10 +10,8 @@ from accelerate import Accelerator
 from steadytrain.core.checkpoints.format import OPTIMIZER_FILE, SCALER_FILE, SCHEDULER_FILE, Checkpoint
 from steadytrain.core.checkpoints.progress import Progress
 from steadytrain.core.console import say
-from steadytrain.core.engine.accelerator import uses_deepspeed
-from steadytrain.core.engine.ddp import Engine, TrainedModels
-from steadytrain.core.engine.deepspeed import DeepSpeedEngine
-from steadytrain.core.engine.fsdp import FsdpEngine
+from steadytrain.core.engine.backends import create_engine
+from steadytrain.core.engine.ddp import TrainedModels
 from steadytrain.core.engine.optimizer import LRSchedule, adopt_optimizer_state, optimized_parameters
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
@@ -49,16 +47,12 @@ class TrainingState:
             raise InputError(f"Cannot resume from {resumed and resumed.path}: {error}.") from error
         if not resumed:
             weights.start_afresh()
+        weights.start_averages()
         if accelerator.ddp_handler and weights.extra_tensors():
             accelerator.ddp_handler.find_unused_parameters = True  # a script's own modules may sit out a batch
         self.models = TrainedModels(weights.models, accelerator)
-        self.engine: Engine
-        if uses_deepspeed(accelerator):
-            self.engine = DeepSpeedEngine(accelerator, self.models, optimizer)
-        elif runtime.fsdp:
-            self.engine = FsdpEngine(accelerator, self.models, optimizer, options.max_grad_norm, weights, runtime)
-        else:
-            self.engine = Engine(accelerator, self.models, optimizer, options.max_grad_norm)
+        self.engine = create_engine(accelerator, self.models, optimizer, options.max_grad_norm, weights, runtime)
+        self.parameters = dict(zip(self.parameters, self.engine.parameters, strict=True))  # it may have replaced them
         if moments:
             self.engine.load_optimizer_state(moments)
         if scaler:
@@ -69,7 +63,7 @@ class TrainingState:
         step, moments, scaler = self.progress.step, self.engine.optimizer_state(), self.engine.scaler_state()
 
         def write(folder: Path) -> None:
-            require_finite_weights(self.parameters, step)
+            require_finite_weights(self.weights.parameters(), step)
             self.weights.save(folder)
             self._save_additions(folder)
             self.progress.write_seen(folder)
@@ -81,7 +75,7 @@ class TrainingState:
         return write
 
     def write_result(self, folder: Path) -> None:
-        require_finite_weights(self.parameters, self.progress.step)
+        require_finite_weights(self.weights.parameters(), self.progress.step)
         self.weights.export(folder)
         with self.weights.ema_weights():
             self._save_additions(folder)

@@ -34,6 +34,7 @@ class Engine:
     """Accumulates, unscales, clips and steps. `DeepSpeedEngine` and `FsdpEngine` do the same on shards."""
 
     is_sharded = False  # whether a call of a model takes all ranks
+    keeps_gradients = True  # whether they lie in each parameter's `grad` until the step
 
     def __init__(
         self, accelerator: Accelerator, models: TrainedModels, optimizer: torch.optim.Optimizer, max_grad_norm: float
@@ -55,8 +56,7 @@ class Engine:
 
     def step(self, rates: list[float]) -> float:
         """Update the weights if the gradient is finite, and return its norm before clipping."""
-        self._scaler.unscale_(self.optimizer)
-        norm = self._gradient_norm()
+        norm = self._unscaled_norm()
         length = norm.item()
         if math.isfinite(length):
             if 0 < self.max_grad_norm < length:
@@ -72,8 +72,16 @@ class Engine:
     def loss_scale(self) -> float:
         return self._scaler.get_scale()
 
-    def apart(self, check_for_stop: Callable[[], None] = lambda: None) -> contextlib.AbstractContextManager[None]:
-        """While this is open, a rank may call the models on its own, without gradients. All ranks must enter."""
+    def gradients(self) -> list[torch.Tensor | None]:
+        """Return this rank's part of the gradient of each of `parameters`."""
+        return [parameter.grad for parameter in self.parameters]
+
+    def optimized(self, parameter: torch.nn.Parameter) -> torch.nn.Parameter:
+        """Return the optimizer's parameter for one that a forward pass has used."""
+        return parameter
+
+    def in_lockstep(self, check_for_stop: Callable[[], None] = lambda: None) -> contextlib.AbstractContextManager[None]:
+        """Enclose calls of the models outside a step. All ranks must enter, and if sharded make the same calls."""
         return contextlib.nullcontext()
 
     def full_precision(self) -> contextlib.AbstractContextManager[None]:
@@ -94,7 +102,8 @@ class Engine:
     def load_scaler_state(self, state: dict[str, Any]) -> None:
         self._scaler.load_state_dict(self._scaler.state_dict() | state)
 
-    def _gradient_norm(self) -> torch.Tensor:
+    def _unscaled_norm(self) -> torch.Tensor:
+        self._scaler.unscale_(self.optimizer)
         return torch.nn.utils.get_total_norm([item.grad for item in self.parameters if item.grad is not None])
 
     def _set_rates(self, rates: list[float]) -> None:

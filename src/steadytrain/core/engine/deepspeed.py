@@ -17,14 +17,14 @@ from steadytrain.core.engine.ddp import Engine, Losses, TrainedModels
 from steadytrain.core.engine.deepspeed_sections import take_deepspeed_sections
 from steadytrain.core.engine.optimizer import optimized_parameters
 from steadytrain.core.errors import InputError
-from steadytrain.core.models.weights import swapped_values
+from steadytrain.core.models.transfer import swapped_values
 from steadytrain.core.options.shared import RunOptions
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 DEEPSPEED_SCALER_FIELDS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
-def settle_deepspeed_config(accelerator: Accelerator, options: RunOptions) -> dict[str, Any]:
+def resolve_deepspeed_config(accelerator: Accelerator, options: RunOptions) -> dict[str, Any]:
     """Fill what DeepSpeed's config leaves open from the flags. Its own numbers win: return the options they set."""
     config = accelerator.state.deepspeed_plugin.deepspeed_config
     zero = config.setdefault("zero_optimization", {})
@@ -33,7 +33,7 @@ def settle_deepspeed_config(accelerator: Accelerator, options: RunOptions) -> di
     if options.use_8bit_adam:
         raise InputError("--use_8bit_adam does not work under DeepSpeed, which shards float32 moments instead.")
 
-    settled = take_deepspeed_sections(config, options)
+    resolved = take_deepspeed_sections(config, options)
     for key, name in (
         ("train_micro_batch_size_per_gpu", "train_batch_size"),
         ("gradient_accumulation_steps", "gradient_accumulation_steps"),
@@ -43,9 +43,9 @@ def settle_deepspeed_config(accelerator: Accelerator, options: RunOptions) -> di
             config[key] = getattr(options, name)
         elif config[key] != getattr(options, name):
             say(f"DeepSpeed's {key} of {config[key]} overrides {options.flag(name)} {getattr(options, name)}.")
-        settled[name] = config[key]
-    accelerator.gradient_accumulation_steps = settled["gradient_accumulation_steps"]
-    step_size = settled["train_batch_size"] * settled["gradient_accumulation_steps"] * accelerator.num_processes
+        resolved[name] = config[key]
+    accelerator.gradient_accumulation_steps = resolved["gradient_accumulation_steps"]
+    step_size = resolved["train_batch_size"] * resolved["gradient_accumulation_steps"] * accelerator.num_processes
     if config.get("train_batch_size", "auto") not in ("auto", step_size):
         raise InputError(
             f"DeepSpeed's train_batch_size is {config['train_batch_size']}, but batch x accumulation x devices is "
@@ -55,11 +55,13 @@ def settle_deepspeed_config(accelerator: Accelerator, options: RunOptions) -> di
     config["zero_optimization"] = {key: value for key, value in zero.items() if value != "auto"}
     if config.get("bf16", {}).get("enabled"):
         config["bf16"].setdefault("check_grad_overflow", True)  # or it steps on NaN
-    return settled
+    return resolved
 
 
 class DeepSpeedEngine(Engine):
     """Leaves accumulation, loss scaling and clipping to DeepSpeed."""
+
+    keeps_gradients = False
 
     def __init__(self, accelerator: Accelerator, models: TrainedModels, optimizer: torch.optim.Optimizer) -> None:
         if not isinstance(optimizer, torch.optim.AdamW):

@@ -31,7 +31,7 @@ DEEPSPEED_FIXED_VALUES = {
 
 def take_deepspeed_sections(config: dict[str, Any], options: RunOptions) -> dict[str, Any]:
     """Remove both sections from the config, and return the options that they set. `auto` leaves one to its flag."""
-    settled: dict[str, Any] = {}
+    resolved: dict[str, Any] = {}
     if optimizer := config.pop("optimizer", None):
         if str(optimizer.get("type")).lower() not in ("adamw", "adam"):  # DeepSpeed's Adam decouples its decay too
             raise InputError(f"The DeepSpeed config's optimizer is {optimizer.get('type')}. Only AdamW works here.")
@@ -39,7 +39,7 @@ def take_deepspeed_sections(config: dict[str, Any], options: RunOptions) -> dict
         values.pop("torch_adam", None)  # which of two implementations
         if isinstance(values.get("betas"), list) and len(values["betas"]) == 2:
             values["beta1"], values["beta2"] = values.pop("betas")
-        settled |= _section_options("optimizer", values, DEEPSPEED_ADAM_OPTIONS, DEEPSPEED_FIXED_VALUES, options)
+        resolved |= _section_options("optimizer", values, DEEPSPEED_ADAM_OPTIONS, DEEPSPEED_FIXED_VALUES, options)
     if scheduler := config.pop("scheduler", None):
         if (kind := scheduler.get("type")) not in DEEPSPEED_SCHEDULES:
             raise InputError(
@@ -47,24 +47,24 @@ def take_deepspeed_sections(config: dict[str, Any], options: RunOptions) -> dict
                 f"the section and set {options.flag('lr_scheduler')}."
             )
         fixed = DEEPSPEED_FIXED_VALUES | {"total_num_steps": options.max_train_steps or "auto"}
-        settled |= _section_options(
+        resolved |= _section_options(
             "scheduler", scheduler.get("params", {}), DEEPSPEED_SCHEDULE_OPTIONS, fixed, options
         )
-        settled["lr_scheduler"] = DEEPSPEED_SCHEDULES[kind]
+        resolved["lr_scheduler"] = DEEPSPEED_SCHEDULES[kind]
         say(
-            f"DeepSpeed's {kind} sets {options.flag('lr_scheduler')} {settled['lr_scheduler']}, with a linear warm-up "
-            f"as {options.flag('lr_warmup_steps')} {settled.get('lr_warmup_steps', options.lr_warmup_steps)} gives. "
+            f"DeepSpeed's {kind} sets {options.flag('lr_scheduler')} {resolved['lr_scheduler']}, with a linear warm-up "
+            f"as {options.flag('lr_warmup_steps')} {resolved.get('lr_warmup_steps', options.lr_warmup_steps)} gives. "
             "Without the config's scheduler section, the flags decide."
         )
     else:
         options.note_unused_warmup()
-    return settled
+    return resolved
 
 
 def _section_options(
     section: str, values: dict[str, Any], names: dict[str, str], fixed: dict[str, Any], options: RunOptions
 ) -> dict[str, Any]:
-    settled = {}
+    resolved = {}
     for key, value in values.items():
         if value == "auto" or (key in fixed and value == fixed[key]):
             continue
@@ -78,5 +78,5 @@ def _section_options(
             raise InputError(f"The DeepSpeed config's {key} must be {demand}, not {value!r}.")
         if value != getattr(options, name):
             say(f"DeepSpeed's {key} of {value} overrides {options.flag(name)} {getattr(options, name)}.")
-        settled[name] = value
-    return settled
+        resolved[name] = value
+    return resolved

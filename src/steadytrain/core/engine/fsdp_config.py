@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from torch.nn import Module
 
@@ -12,7 +12,6 @@ from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 
 FSDP_SWITCH = "ACCELERATE_USE_FSDP"
-UNET_LAYERS = ("BasicTransformerBlock", "ResnetBlock2D")  # a ControlNet names no blocks of its own
 
 # For each setting: the values that ask for nothing, and what is said of any other.
 REFUSED_FSDP_SETTINGS = {
@@ -20,7 +19,7 @@ REFUSED_FSDP_SETTINGS = {
     "offload_params": (("false",), "Set it to false, and use more devices or --gradient_checkpointing."),
     "activation_checkpointing_offload": (("false",), "Set it to false."),
 }
-IDLE_FSDP_SETTINGS = {
+UNUSED_FSDP_SETTINGS = {
     "backward_prefetch": ((), "FSDP2 prefetches by itself"),
     "forward_prefetch": (("false",), "FSDP2 prefetches by itself"),
     "use_orig_params": (("true",), "FSDP2 never flattens parameters"),
@@ -33,14 +32,12 @@ IDLE_FSDP_SETTINGS = {
 class FsdpConfig(NamedTuple):
     reshard_after_forward: bool = True
     activation_checkpointing: bool = False
-    block_classes: tuple[str, ...] = ()  # without them or a size, the blocks are those that the model names
+    block_classes: tuple[str, ...] = ()  # without them or a size, the blocks are those that the models name
     block_size: int | None = None
     ignored_modules: str | None = None  # a regular expression for their names
 
     def blocks(self, model: Module) -> list[Module]:
         """List the parts of a model that are gathered one at a time, inner ones first."""
-        own = (getattr(model, name, None) or () for name in ("_repeated_blocks", "_no_split_modules"))
-        classes = self.block_classes or {*UNET_LAYERS, *(name for names in own for name in names)}
         found: list[Module] = []
 
         def loose_size(module: Module) -> int:
@@ -49,7 +46,8 @@ class FsdpConfig(NamedTuple):
                 size = sum(item.numel() for item in module.parameters())
             else:
                 size = sum(item.numel() for item in module.parameters(False)) + sum(map(loose_size, module.children()))
-            is_chosen = type(module).__name__ in classes if self.block_size is None else size >= self.block_size
+            is_named = type(module).__name__ in self.block_classes
+            is_chosen = is_named if self.block_size is None else size >= self.block_size
             if size and is_chosen and module is not model and type(module).forward is not Module.forward:
                 found.append(module)
                 return 0
@@ -62,7 +60,8 @@ class FsdpConfig(NamedTuple):
         pattern = self.ignored_modules
         return [module for name, module in model.named_modules() if pattern and re.fullmatch(pattern, name)]
 
-    def require_fit(self, models: Sequence[Module]) -> None:
+    def fitted_to(self, models: Sequence[Module]) -> Self:
+        """Check the names, and fill in the blocks. A model that names none may be built of another's."""
         classes = {type(module).__name__ for model in models for module in model.modules()}
         for name in self.block_classes:
             if name not in classes:
@@ -73,6 +72,9 @@ class FsdpConfig(NamedTuple):
                 )
         if self.ignored_modules and not any(map(self.ignored, models)):
             raise InputError(f"fsdp_ignored_modules: no module's whole name matches {self.ignored_modules!r}.")
+        lists = (getattr(model, name, None) for model in models for name in ("_repeated_blocks", "_no_split_modules"))
+        named = tuple(name for names in lists for name in names or ())
+        return self._replace(block_classes=self.block_classes or named)
 
 
 def read_fsdp_config() -> FsdpConfig:
@@ -87,7 +89,7 @@ def read_fsdp_config() -> FsdpConfig:
     for name, (harmless, remedy) in REFUSED_FSDP_SETTINGS.items():
         if name in given and given[name].lower() not in harmless:
             raise InputError(f"fsdp_{name}: {given[name]} is not supported. {remedy}")
-    for name, (usual, reason) in IDLE_FSDP_SETTINGS.items():
+    for name, (usual, reason) in UNUSED_FSDP_SETTINGS.items():
         if name in given and given[name].lower() not in usual:
             say(f"fsdp_{name} has no effect: {reason}.")
     try:

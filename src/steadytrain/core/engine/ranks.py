@@ -24,32 +24,23 @@ class Ranks:
         self.index: int = accelerator.process_index if accelerator else 0
         self.count: int = accelerator.num_processes if accelerator else 1
         self.is_main = self.index == 0
-        self.while_waiting: Callable[[], None] | None = None  # returns once all ranks wait
         self._group: Any = None
         if self.count > 1:
             self._group = torch.distributed.new_group(backend="gloo", timeout=datetime.timedelta(days=7))
 
     def gather(self, value: Gathered) -> list[Gathered]:
         """Return every rank's value, in rank order, on every rank."""
-        if self.while_waiting:
-            self.while_waiting()
         values = [value] * self.count
         if self.count > 1:
             torch.distributed.all_gather_object(values, value, group=self._group)
         return values
 
     def union(self, numbers: Sequence[int], limit: int) -> set[int]:
-        """Return the numbers, all below `limit`, that any rank has. It is one message, and skips `while_waiting`."""
+        """Return the numbers, all below `limit`, that any rank has. It is one small message."""
         marks = torch.zeros(limit, dtype=torch.int32)
         marks[list(numbers)] = 1
         torch.distributed.all_reduce(marks, group=self._group)
         return {number for number, count in enumerate(marks.tolist()) if count}
-
-    def collect(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        """Give the first rank every rank's tensor, and the others none. All lie on the host and have one shape."""
-        parts = [torch.empty_like(tensor) for _ in range(self.count)] if self.is_main else []
-        torch.distributed.gather(tensor, parts or None, dst=0, group=self._group)
-        return parts
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

@@ -9,9 +9,10 @@ from torch.nn import Parameter
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from steadytrain.core.console import first_few, warn
+from steadytrain.core.engine.ddp import Engine
 from steadytrain.core.engine.optimizer import optimized_parameters
 from steadytrain.core.errors import CallOrderError
-from steadytrain.core.models.weights import Weights, original_parameter
+from steadytrain.core.models.weights import Weights
 
 HOW_TO_ADD = "call `weights.add(name, module)` before `run.prepare`, and before any optimizer of your own is made"
 HOW_TO_SUM = "`run.backward` makes the one backward pass of each batch: have the loss function return the sum of all."
@@ -60,18 +61,18 @@ class EditWatch:
             self._reached |= _parameters_behind(loss)
         self._is_our_pass = True
 
-    def end_step(self, can_see_gradients: bool) -> None:
+    def end_step(self, engine: Engine) -> None:
         if not self._hooks:
             return
         while self._hooks:
             self._hooks.pop().remove()
-        optimized = set(optimized_parameters(self._optimizer))
+        optimized, self._reached = set(engine.parameters), set(map(engine.optimized, self._reached))
         if strangers := self._reached - optimized - set(self._weights.parameters().values()):
             raise CallOrderError(
                 f"The loss depends on {_by_shape(strangers)}, asking for gradients and not in the optimizer. To train "
                 f"such a module, {HOW_TO_ADD}. Otherwise freeze it with `requires_grad_(False)`."
             )
-        if can_see_gradients and self._reached and all(parameter.grad is None for parameter in self._reached):
+        if engine.keeps_gradients and self._reached and all(parameter.grad is None for parameter in self._reached):
             raise CallOrderError("The script clears the gradients before `run.update()`. Leave that to the run.")
         if self._steps == 1 and (unused := self._unused_roles(optimized)):
             warn(f"The loss of the first step does not depend on {first_few(unused)}, so that was not trained in it.")
@@ -105,7 +106,7 @@ class EditWatch:
 
     def _unused_roles(self, optimized: set[Parameter]) -> list[str]:
         models = self._weights.models.items()
-        trained = {role: set(map(original_parameter, model.parameters())) & optimized for role, model in models}
+        trained = {role: optimized.intersection(model.parameters()) for role, model in models}
         return [role for role, parameters in trained.items() if parameters and not parameters & self._reached]
 
     def _on_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -137,7 +138,7 @@ def _parameters_behind(loss: torch.Tensor) -> set[Parameter]:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     leaves = (node.variable for node in seen if type(node).__name__ == "AccumulateGrad")  # type: ignore[attr-defined]
-    return {original_parameter(leaf) for leaf in leaves if isinstance(leaf, Parameter)}
+    return {leaf for leaf in leaves if isinstance(leaf, Parameter)}
 
 
 def _by_shape(parameters: Collection[torch.Tensor]) -> str:

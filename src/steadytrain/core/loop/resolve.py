@@ -6,9 +6,7 @@ from typing import Any
 from accelerate import Accelerator
 
 from steadytrain.core.checkpoints.format import Checkpoint, Manifest
-from steadytrain.core.engine.accelerator import uses_deepspeed
-from steadytrain.core.engine.deepspeed import settle_deepspeed_config
-from steadytrain.core.engine.fsdp import settle_fsdp_config
+from steadytrain.core.engine.backends import resolve_engine_config
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.lora.adapters import settings_from_init_lora
 from steadytrain.core.options.shared import AdapterOptions, RunOptions
@@ -23,10 +21,7 @@ def resolve_options(
 ) -> None:
     """`earlier` is the manifest of the run that this one continues, or trains again for want of its state."""
     decided: dict[str, Any] = {"mixed_precision": accelerator.mixed_precision}
-    if uses_deepspeed(accelerator):
-        decided |= settle_deepspeed_config(accelerator, options)
-    if runtime.fsdp:
-        decided |= settle_fsdp_config(runtime.fsdp, accelerator, options)
+    decided |= resolve_engine_config(accelerator, runtime, options)
     if isinstance(options, AdapterOptions):
         decided |= settings_from_init_lora(options, resumed)
     if options.seed is None:

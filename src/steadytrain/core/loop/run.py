@@ -25,13 +25,12 @@ from steadytrain.core.engine.accelerator import (
     describe_precision,
     take_over_compiling,
     take_over_fsdp,
-    uses_deepspeed,
 )
+from steadytrain.core.engine.backends import without_engine
 from steadytrain.core.engine.ddp import Losses
 from steadytrain.core.engine.optimizer import create_optimizer, learned_step_size
 from steadytrain.core.engine.ranks import Ranks
 from steadytrain.core.engine.runtime import Runtime
-from steadytrain.core.engine.shards import ShardedModels
 from steadytrain.core.errors import CallOrderError, InputError, NumericalError, OutOfTime, Stopped, import_extra, set_by
 from steadytrain.core.loop.best import BestStep
 from steadytrain.core.loop.edits import EditWatch
@@ -295,7 +294,7 @@ class Run:
         """End the step: check, clip, update the weights, log, and write a checkpoint if one is due."""
         progress, state, step = self.progress, self.state, self._step
         step.end()
-        self._edits.end_step(can_see_gradients=not uses_deepspeed(self.accelerator))
+        self._edits.end_step(state.engine)
         self._is_whole = False
         out_of_time = not self.time_limit.allows_steps_of(step.seconds)
         usage = step.waited, peak_memory_gb(self.device)
@@ -339,8 +338,8 @@ class Run:
         self.state.models.eval()
         try:
             with (
-                self.state.engine.apart(self._signals.check),
                 self.ranks.together(),
+                self.state.engine.in_lockstep(self._signals.check),
                 torch.no_grad(),
                 preserved_randomness(),
                 torch.compiler.set_stance("force_eager"),
@@ -365,11 +364,13 @@ class Run:
         samples, parts = as_samples(samples), []
         self._best.measures_on(samples)
         draws = [Draw(index, derive_seed("evaluation", index)) for index in range(len(samples))]
+        batches = split_step(samples, draws, batch_size)
         with self.evaluating():
-            for part in self.paced(split_step(samples, draws, batch_size)[self.ranks.index :: self.ranks.count]):
+            for part in self.paced(deal_to_rank(batches, self.ranks.index, self.ranks.count) if batches else ()):
                 batch = read_batch(samples, part.draws)
                 seed_globally(part.draws[0].seed)
                 parts.append((named_losses(loss_of(batch)), part.share))
+        parts = [(losses, share) for losses, share in parts if share]  # the others only kept the ranks in step
         return {f"eval_{name}": value for name, value in mean_losses(self.ranks.gather(loss_sums(parts))).items()}
 
     def log(self, values: Mapping[str, float]) -> None:
@@ -390,15 +391,11 @@ class Run:
 
     @contextlib.contextmanager
     def loaded_ahead(self, load: Callable[[], Loaded]) -> Iterator[Loaded]:
-        """Give what `load` returns, for work before `prepare`. FSDP2 shards what it places. All ranks must enter."""
-        runtime, earlier = self.runtime, len(self.runtime.to_shard)
-        loaded = load()
-        models, runtime.to_shard = runtime.to_shard[earlier:], runtime.to_shard[:earlier]
-        with contextlib.ExitStack() as sharding:
-            if runtime.fsdp and models:
-                sharded = ShardedModels(models, runtime.fsdp, self.ranks, self.device)
-                sharding.enter_context(self._signals.interruptible(False))
-                sharding.enter_context(sharded.apart(self._signals.check))
+        """Give what `load` returns, for work before `prepare`. All ranks must enter, and make the same calls."""
+        with (
+            without_engine(self.runtime, load, self._signals.check) as loaded,
+            self._signals.interruptible(self._signals.immediate and not self.runtime.fsdp),
+        ):
             yield loaded
 
     def save_result(self, with_checkpoint: bool = False) -> None:

@@ -74,18 +74,22 @@ class Step(Generic[BatchType]):
     def explain_nonfinite_loss(
         self, samples: Samples[Any], trained: TrainedModels, frozen: Mapping[str, torch.nn.Module]
     ) -> str | None:
-        """Replay this rank's first bad micro-batch, which draws the same numbers again, and say where it goes wrong."""
-        for (compute, losses), part in zip(self.passes, self.loaded.plan, strict=True):
-            if not math.isfinite(loss := losses["loss"].item()):
-                # Calling `forward` of the class skips accelerate's wrappers and DDP's hooks.
-                replay = functools.partial(TrainedModels.forward, trained, compute)
-                origin = find_first_nonfinite({**frozen, **trained.roles}, replay)
-                names = first_few([samples.name(draw.sample) for draw in part.draws], 16)
-                return (
-                    f"The loss is {loss} at step {self.number}, on {names}.\n"
-                    f"The first non-finite value is in {origin or 'the loss formula: all model outputs are finite'}."
-                )
-        return None
+        """Replay this rank's first bad micro-batch, which draws the same numbers again, and say where it goes wrong.
+
+        A rank without one replays another, as a sharded model takes all ranks.
+        """
+        losses = [losses["loss"].item() for _, losses in self.passes]
+        place = next((place for place, loss in enumerate(losses) if not math.isfinite(loss)), 0)
+        # Calling `forward` of the class skips accelerate's wrappers and DDP's hooks.
+        replay = functools.partial(TrainedModels.forward, trained, self.passes[place][0])
+        origin = find_first_nonfinite({**frozen, **trained.roles}, replay)
+        if math.isfinite(losses[place]):
+            return None
+        names = first_few([samples.name(draw.sample) for draw in self.loaded.plan[place].draws], 16)
+        return (
+            f"The loss is {losses[place]} at step {self.number}, on {names}.\n"
+            f"The first non-finite value is in {origin or 'the loss formula: all model outputs are finite'}."
+        )
 
 
 class RankReport(NamedTuple):
@@ -110,7 +114,7 @@ class DivergenceWatch:
     def check_loss(self, step: Step[Any], loss: float, frozen: Mapping[str, torch.nn.Module]) -> None:
         """No loss scale can cure a fault of the forward pass, so the first one ends the run."""
         if not math.isfinite(loss):
-            with self._state.engine.apart():
+            with self._state.engine.in_lockstep():
                 cause = step.explain_nonfinite_loss(self._state.progress.plan.samples, self._state.models, frozen)
             self._fail(next(filter(None, self._ranks.gather(cause)), f"The loss overflows at step {step.number}."))
 
@@ -122,7 +126,7 @@ class DivergenceWatch:
         self._overflows_in_a_row += 1
         state = self._state
         if not self._is_fp16 or state.engine.loss_scale() <= 1 or self._overflows_in_a_row >= MOST_OVERFLOWS_IN_A_ROW:
-            gradients = {name: item.grad for name, item in reversed(state.parameters.items())}
+            gradients = dict(reversed(list(zip(state.parameters, state.engine.gradients(), strict=True))))
             found = self._ranks.gather(first_nonfinite_tensor(gradients))  # a rank may have only some rows of each
             where = next((name for name in gradients if name in found), None)
             names = [

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -133,28 +133,26 @@ class Weights:
     def ema_weights(self) -> Iterator[None]:
         """Open a block in which whatever has an EMA holds it."""
         with contextlib.ExitStack() as swaps:
-            for ema in self._averages():
-                swap = ema.copied_in() if ema.on_swap else swapped_values(ema.parameters.values(), ema.on_device())
-                swaps.enter_context(swap)
+            for ema in self.averages():
+                swaps.enter_context(ema.applied())
             swaps.callback(setattr, self, "_shows_ema", self._shows_ema)
             self._shows_ema = True
             yield
 
-    def averages(self) -> list[MovingAverage]:
-        """Return every EMA. Call it once nothing more will be added."""
+    def start_averages(self) -> None:
+        """The run calls this once nothing more will be added."""
         self._started_extra_ema()
-        return self._averages()
+
+    def averages(self) -> list[MovingAverage]:
+        return [self._extra_ema] if self._extra_ema else []
 
     def upstream_order(self, group_sizes: Sequence[int]) -> Sequence[str | None]:
         """Name the tensors of an optimizer that an upstream script saved without names. None marks a lost one."""
         return list(self.parameters())
 
-    def _averages(self) -> list[MovingAverage]:
-        return [self._extra_ema] if self._extra_ema else []
-
     def _started_extra_ema(self) -> MovingAverage | None:
         """Start it late, as a script may add modules after it has asked for an EMA. Its first step only copies."""
-        by_default = any(ema is not self._extra_ema for ema in self._averages())
+        by_default = any(ema is not self._extra_ema for ema in self.averages())
         if self._extra_ema is None and (by_default or any(addition.ema for addition in self.added.values())):
             wanted = {role: by_default if added.ema is None else added.ema for role, added in self.added.items()}
             averaged = {
@@ -166,11 +164,6 @@ class Weights:
             }
             self._extra_ema = MovingAverage(averaged) if averaged else None
         return self._extra_ema
-
-
-def original_parameter(parameter: torch.nn.Parameter) -> torch.nn.Parameter:
-    """Return the one that the optimizer knows: FSDP2 puts others in its place."""
-    return getattr(parameter, "_original", parameter)
 
 
 def stored_tensors(role: str, model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -231,17 +224,3 @@ def copy_strictly(targets: Mapping[str, torch.Tensor], saved: Mapping[str, torch
     with torch.no_grad():
         for name, tensor in saved.items():
             targets[name].copy_(tensor)
-
-
-@contextlib.contextmanager
-def swapped_values(parameters: Iterable[torch.Tensor], values: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Let the parameters hold other tensors for a while, without copying or touching their own."""
-    parameters = list(parameters)
-    originals = [parameter.data for parameter in parameters]
-    try:
-        for parameter, value in zip(parameters, values, strict=True):
-            parameter.data = value
-        yield
-    finally:
-        for parameter, original in zip(parameters, originals, strict=True):
-            parameter.data = original

@@ -9,7 +9,7 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 
 from steadytrain.core.console import warn
 from steadytrain.core.models.precision import autocast_to
-from steadytrain.core.models.weights import swapped_values
+from steadytrain.core.models.transfer import swapped_values
 from steadytrain.core.stages import is_out_of_memory, stage
 
 # Some kernels index with 32-bit integers, and crash or compute nonsense on a larger tensor.

@@ -1,0 +1,65 @@
+"""Choose between DDP, DeepSpeed and FSDP2. The code of the last two is imported only by a run that uses it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from accelerate import Accelerator
+
+from steadytrain.core.engine.accelerator import uses_deepspeed
+from steadytrain.core.engine.ddp import Engine, TrainedModels
+from steadytrain.core.engine.runtime import Runtime
+from steadytrain.core.models.weights import Weights
+from steadytrain.core.options.shared import RunOptions
+
+Loaded = TypeVar("Loaded")
+
+
+def resolve_engine_config(accelerator: Accelerator, runtime: Runtime, options: RunOptions) -> dict[str, Any]:
+    """Refuse the flags that do not work with the engine, and return the options that its config sets."""
+    if uses_deepspeed(accelerator):
+        from steadytrain.core.engine.deepspeed import resolve_deepspeed_config
+
+        return resolve_deepspeed_config(accelerator, options)
+    if runtime.fsdp:
+        from steadytrain.core.engine.fsdp import resolve_fsdp_config
+
+        return resolve_fsdp_config(runtime.fsdp, accelerator, options)
+    return {}
+
+
+def create_engine(
+    accelerator: Accelerator,
+    models: TrainedModels,
+    optimizer: torch.optim.Optimizer,
+    max_grad_norm: float,
+    weights: Weights,
+    runtime: Runtime,
+) -> Engine:
+    if uses_deepspeed(accelerator):
+        from steadytrain.core.engine.deepspeed import DeepSpeedEngine
+
+        return DeepSpeedEngine(accelerator, models, optimizer)
+    if runtime.fsdp:
+        from steadytrain.core.engine.fsdp import FsdpEngine
+
+        return FsdpEngine(accelerator, models, optimizer, max_grad_norm, weights, runtime)
+    return Engine(accelerator, models, optimizer, max_grad_norm)
+
+
+@contextlib.contextmanager
+def without_engine(
+    runtime: Runtime, load: Callable[[], Loaded], check_for_stop: Callable[[], None]
+) -> Iterator[Loaded]:
+    """Give what `load` returns, for work before training. What it places is sharded at once, if the run shards."""
+    earlier = len(runtime.to_shard)
+    loaded = load()
+    models, runtime.to_shard = runtime.to_shard[earlier:], runtime.to_shard[:earlier]
+    lockstep: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if runtime.fsdp and models:
+        from steadytrain.core.engine.shards import ShardedModels
+
+        lockstep = ShardedModels(models, runtime.fsdp, runtime.ranks, runtime.device).in_lockstep(check_for_stop)
+    with runtime.ranks.together(), lockstep:
+        yield loaded
