@@ -136,9 +136,10 @@ def test_whole_models_and_adapters_match_one_process_survive_a_kill_and_move_to_
     assert_success(first | second)
     assert ", FSDP2" in first["full"][1]
     assert ", DDP" in second["to_ddp"][1]
-    _, second_rank = re.findall(r"Tensors hold (\d+)", first["full"][1])  # the first has the VAE too, for samples
     size = sum(item.nbytes for item in trained_weights(tmp_path / "full-fsdp").values())
-    assert int(second_rank) / (5 * size) == pytest.approx(0.5, abs=0.01)  # weights, gradients, two moments and the EMA
+    (vae,) = (path.stat().st_size for path in tmp_path.glob("full-fsdp/vae/*.safetensors"))  # whole, for evaluating
+    shares = [(int(held) - vae) / (5 * size) for held in re.findall(r"Tensors hold (\d+)", first["full"][1])]
+    assert shares == pytest.approx([0.5, 0.5], abs=0.01)  # of the weights, gradients, two moments and the EMA
     assert "of the ControlNetModel, UNet2DConditionModel over 2 devices" in first["controlnet"][1]
     assert (tmp_path / "full-fsdp/samples/step-000002.png").exists()
     for trainer in trainers:
