@@ -10,7 +10,6 @@ import tempfile
 from pathlib import Path
 
 from steadytrain.check.report import KINDS, Report, Request, Unchecked
-from steadytrain.core.errors import InputError
 from steadytrain.isolation.landlock import landlock_version
 
 REQUEST_FILE, REPORT_FILE = "request.json", "report.json"
@@ -19,7 +18,8 @@ ABRUPT_END = "The script's process ended abruptly."
 
 def run_check(request: Request, json_file: Path | None = None) -> int:
     """Print the report, and return the exit code."""
-    _require_usable(request, json_file)
+    if fault := _fault_of_flags(request, json_file):
+        return _fail(fault)
     if not landlock_version():
         print(
             "warning: without Landlock (Linux 5.19), programs that the script starts can still change your files.",
@@ -34,7 +34,7 @@ def run_check(request: Request, json_file: Path | None = None) -> int:
         try:
             json_file.write_text(report.to_json())
         except OSError as error:
-            raise InputError(f"--json: cannot write {json_file}: {error.strerror}.") from error
+            return _fail(f"--json: cannot write {json_file}: {error.strerror}.")
     return report.exit_code
 
 
@@ -79,10 +79,16 @@ def _not_run(request: Request, error: str) -> Report:
     )
 
 
-def _require_usable(request: Request, json_file: Path | None) -> None:
+def _fail(cause: str) -> int:
+    print(f"error: {cause}", file=sys.stderr)
+    return 2
+
+
+def _fault_of_flags(request: Request, json_file: Path | None) -> str | None:
     if request.steps is not None and request.steps < 1:
-        raise InputError(f"--steps must be at least 1, not {request.steps}.")
+        return f"--steps must be at least 1, not {request.steps}."
     if json_file and (json_file.is_dir() or not json_file.parent.is_dir()):
-        raise InputError(f"--json: {json_file} must name a file in a folder that exists.")
+        return f"--json: {json_file} must name a file in a folder that exists."
     if json_file and json_file.suffix == ".py":
-        raise InputError(f"--json would overwrite {json_file}. Put the report's name after it, and then the script.")
+        return f"--json would overwrite {json_file}. Put the report's name after it, and then the script."
+    return None
