@@ -49,7 +49,7 @@ test-gpu: $(READY)
 # The options rest on how Python stores annotations, and need no torch to test.
 test-python:
 	$(NEWEST_PYTHON) -m venv --clear .venv/newest
-	.venv/newest/bin/python -m pip install --quiet pytest filelock tqdm xxhash
+	.venv/newest/bin/python -m pip install --quiet pytest filelock pyyaml tqdm xxhash
 	PYTHONPATH=src .venv/newest/bin/python -m pytest --noconftest tests/core/test_command_line.py
 
 # Upstream's scripts import torchvision, which is kept apart so that the other tests still run without it.

@@ -23,7 +23,18 @@ MAY_IMPORT = {
 }
 # Within a layer, a folder or module imports only those after it. Any that is not listed comes last.
 ORDER = {
-    "core": ["loop", "uploads", "tracking", "lora", "checkpoints", "engine", "models", "data", "options"],
+    "core": [
+        "loop",
+        "uploads",
+        "tracking",
+        "lora",
+        "checkpoints",
+        "engine",
+        "models",
+        "data",
+        "options",
+        "checkpoints.names",
+    ],
     "diffusion": [
         "trainers",
         "dry_run",
@@ -47,7 +58,7 @@ ORDER = {
 def level_of(module_name):
     order, path = ORDER[layer_of(module_name)], ".".join(module_name.split(".")[2:])
     places = (place for place, entry in enumerate(order) if f"{path}.".startswith(f"{entry}."))
-    return next(places, len(order)) if path else -1
+    return max(places, key=lambda place: len(order[place]), default=len(order)) if path else -1
 
 
 def layer_of(module_name):

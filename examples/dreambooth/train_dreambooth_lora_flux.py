@@ -2,7 +2,7 @@
 
     accelerate launch --mixed_precision bf16 train_dreambooth_lora_flux.py \\
         --pretrained_model_name_or_path black-forest-labs/FLUX.1-dev \\
-        --instance_data_dir dog --instance_prompt "a photo of sks dog" --timestep_shift auto --guidance_scale 1 \\
+        --instance_data_dir dog --instance_prompt "a photo of sks dog" --timestep_shift auto \\
         --train_batch_size 1 --gradient_checkpointing --max_train_steps 500 --output_dir my-lora
 """
 

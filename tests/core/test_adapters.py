@@ -37,11 +37,10 @@ def test_stock_diffusers_reproduces_the_trained_model(train, models, trainer, ki
         **kind,
     )
     pipeline = DiffusionPipeline.from_pretrained(models[trainer])
-    t5_length = {"max_sequence_length": 77} if trainer == "sd3" else {}
 
     def distance_to_sample(step):
         generator = seeded_generator(derive_seed(1, "sample", 0))
-        drawn = pipeline("a thing", num_inference_steps=2, generator=generator, **t5_length).images[0]
+        drawn = pipeline("a thing", num_inference_steps=2, generator=generator).images[0]
         ours = Image.open(output / "samples" / f"step-{step:06d}-prompt-0-0.png")
         return np.abs(np.asarray(drawn, dtype=int) - np.asarray(ours)).max()
 

@@ -5,7 +5,9 @@ import math
 import shutil
 
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 from steadytrain.core.checkpoints.evaluations import Evaluations
 from steadytrain.core.checkpoints.format import open_checkpoint
@@ -16,7 +18,7 @@ from tests.support.training import assert_identical, checkpoint_names, metrics
 # Step 3 sets no record, step 4 does, and steps 5 to 7 do not. A patience of 3 thus never sees step 9.
 CURVE = [0.9, 0.7, 0.6, 0.65, 0.5, 0.5, math.nan, 0.55, 0.6, 0.1, 0.2]
 STEPS = {"max_train_steps": 10, "eval_steps": 1, "checkpointing_steps": 1}
-WATCHED = STEPS | {"keep_best": True, "early_stopping_patience": 3}
+WATCHED = STEPS | {"early_stopping_patience": 3}
 
 
 @pytest.fixture
@@ -41,7 +43,7 @@ def test_a_run_stops_and_keeps_its_best_however_it_is_resumed(curved, capsys, tm
 
     assert evaluated_steps(whole) == list(range(8))
     assert_identical(whole / "best", whole / "checkpoint-4")
-    assert_identical(whole, whole / "checkpoint-7")
+    assert_identical(whole, whole / "checkpoint-4")
     last_line = capsys.readouterr().out.splitlines()[-1]
     assert last_line == f"The best step is 4, with eval_loss 0.5000. Its weights are in {whole / 'best'}."
 
@@ -58,10 +60,29 @@ def test_a_run_stops_and_keeps_its_best_however_it_is_resumed(curved, capsys, tm
 
     curved("whole", **WATCHED | {"early_stopping_patience": 5}, resume_from_checkpoint="latest")
     assert (best_step(whole), evaluated_steps(whole)) == (9, list(range(11)))
+    assert_identical(whole, whole / "checkpoint-9")
 
     curved("whole", **WATCHED | {"max_train_steps": 7}, resume_from_checkpoint="checkpoint-6")
     assert_identical(whole / "best", whole / "checkpoint-4")
     assert [best_step(path.parent) for path in whole.glob("earlier-runs/*/best")] == [9]
+
+
+def test_the_exports_and_the_last_samples_are_of_the_best_step(curved):
+    run = STEPS | {"early_stopping_patience": 1, "export_kohya": True, "learning_rate": 0.1, "validation_prompt": "a"}
+    run |= {"num_validation_images": 1, "validation_inference_steps": 1}
+    best, last = (
+        curved(**run, validation_epochs=0),
+        curved("last", **run, validation_steps=2, load_best_model_at_end=False),
+    )
+
+    assert_identical(best, last / "checkpoint-2")
+    assert_identical(last, last / "checkpoint-3")
+    assert not (last / "best").exists()
+    (sample,) = best.glob("samples/*-prompt-*")
+    assert sample.read_bytes() == (last / "samples" / sample.name).read_bytes()
+    assert sample.read_bytes() != (last / "samples/step-000003-prompt-0-0.png").read_bytes()
+    exports = (load_file(best / f"kohya/out{ending}.safetensors") for ending in ("", "-step-000002"))
+    torch.testing.assert_close(*exports, rtol=0, atol=0)
 
 
 @pytest.mark.slow

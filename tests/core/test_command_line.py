@@ -14,7 +14,7 @@ from steadytrain.commands.adding import add_command
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.options.fields import BaseOptions, Ignored, option
-from steadytrain.core.options.parser import parse_options
+from steadytrain.core.options.parser import parse_options, run_script
 from steadytrain.core.options.shared import AdapterOptions, RunOptions
 from steadytrain.core.options.suggestions import suggest_flag
 
@@ -52,6 +52,8 @@ def test_every_spelling_of_a_flag():
     ("name", "text"),
     [
         ("a.toml", 'model = "m"\r\nrate = "1e-4"\r\nwidth = 3\r\n'),
+        ("a.toml", '[one]\nmodel = "m"\n[rate]\nrate = 1e-4\n[[many]]\nwidth = 3\n[[many]]\nwidth = 3\n'),
+        ("a.yaml", "model: m\r\nrate: 1e-4\r\nprompts:\r\nmore:\r\n  width: 3\r\n  flip: off\r\n"),
         ("a.JSON", '{"model": "m", "rate": "1e-4", "width": 3.0}'),
     ],
 )
@@ -72,7 +74,7 @@ def test_a_config_file_is_read_and_flags_win(tmp_path, name, text, encoding):
         ("--model m --rate 0", "--rate must be above 0"),
         ("--model m --width 2.5", "--width takes a whole number"),
         ("--model m --flip maybe", "--flip takes true or false"),
-        ("--model my model", "'model' belongs to no flag"),
+        ("--model my model", "A word after --model belongs to no flag"),
         ("--model m --risky", "--risky is not supported: it is risky"),
         ("--config nowhere.toml", "cannot read nowhere.toml"),
     ],
@@ -185,6 +187,8 @@ def test_a_trainer_keeps_its_token_to_itself():
         "--num_train_epochs=1e300",
         "--dataloader_num_workers=100000",
         f"--max_train_steps={10**20}",
+        f"--seed={2**64}",
+        f"--seed={-(2**63) - 1}",
         f"--gradient_accumulation_steps={10**20}",
         f"--lr_warmup_steps={10**400}",
     ],
@@ -193,6 +197,84 @@ def test_a_trainer_keeps_its_token_to_itself():
 def test_a_trainer_keeps_its_bounds(flag):
     with pytest.raises(InputError, match=f"{flag.partition('=')[0]} must be"):
         parse_options(Trainer, [flag])
+
+
+@pytest.mark.parametrize("flag", ["output_dir", "cache_dir", "init_lora", "resume_from_checkpoint", "config"])
+@pytest.mark.parametrize("value", ["", " "])
+def test_a_path_from_an_unset_variable_is_refused(flag, value):
+    with pytest.raises(InputError, match=f"--{flag} is empty"):
+        parse_options(Trainer, [f"--{flag}={value}"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--hub_token= @",
+        "--hub=@",
+        "--hub @",
+        "--hub_token:@",
+        "--hub_token@",
+        "--hub-token @",
+        "--hub_tokn=@",
+        "-hub_token=@",
+        "--hub_token x @",
+        "--hub_token~@",
+        "--rank 1 @",
+        "@",
+    ],
+)
+def test_no_slip_gets_a_token_shown(line):
+    with pytest.raises(InputError) as refusal:
+        parse_options(Trainer, [word.replace("~", " ") for word in line.replace("@", "hf_Secret9").split()])
+
+    assert "Secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("flag", ["--push_to_hub", "--seed", "--lr_scheduler", "--config"])
+def test_a_token_that_another_flag_gets_is_not_shown(flag):
+    with pytest.raises(InputError) as refusal:
+        parse_options(Trainer, [flag, "hf_" + "Secret" * 6])
+
+    assert "Secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.yaml", "rank: 1\nhub_token: Secret: x\n", "not valid YAML: see line 2"),
+        ("a.yaml", "hub_token: [Secret]\n", "takes text"),
+        ("a.json", '{"hub_token=Secret": 1}', "no option"),
+        ("a.yml", "seed: !!python/object/apply:os.getpid []\n", "not valid YAML"),
+        ("a.toml", "[a]\nrank = 1\n[b]\nrank = 2\n", "give rank different values"),
+    ],
+)
+def test_a_bad_file_of_any_format_names_the_cause_and_no_token(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+
+    with pytest.raises(InputError, match=message) as refusal:
+        parse_options(Trainer, [str(tmp_path / name)])
+    assert "Secret" not in str(refusal.value)
+
+
+def test_yaml_guesses_no_types(tmp_path):
+    (tmp_path / "a.yaml").write_text("mixed_precision: no\nseed: 010\ntracker_run_name: 2024-01-01\n")
+
+    options = parse_options(Trainer, [str(tmp_path / "a.yaml")])
+
+    assert (options.mixed_precision, options.seed, options.tracker_run_name) == ("no", 10, "2024-01-01")
+
+
+def test_advice_on_memory_names_the_flags_that_are_not_yet_set(monkeypatch, capsys):
+    def main(options):
+        raise MemoryError
+
+    monkeypatch.setattr(sys, "argv", ["script", "--gradient_checkpointing", "--quantize_base=fp8"])
+    monkeypatch.setattr("faulthandler.enable", lambda: None)
+    with pytest.raises(SystemExit, match="2"):
+        run_script(main, Trainer)
+
+    advice = [line.partition(",")[0].strip() for line in capsys.readouterr().err.splitlines() if line.startswith(" ")]
+    assert advice == ["--mixed_precision bf16", "--train_batch_size 1", "--use_8bit_adam", "--quantize_base nf4"]
 
 
 def test_a_deeply_nested_toml_file_is_refused(tmp_path):
@@ -205,7 +287,6 @@ def test_a_deeply_nested_toml_file_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("typed", "offer"),
     [
-        ("reg_data_dir", "--class_data_dir? Only the DreamBooth trainers take regularisation images, with --with"),
         ("train_data_dir", "--instance_data_dir?"),
         ("network_dim", "--rank?"),
         ("evl-data-dir", "--eval_data_dir?"),
@@ -214,10 +295,14 @@ def test_a_deeply_nested_toml_file_is_refused(tmp_path):
     ],
 )
 def test_only_a_flag_of_the_same_meaning_is_offered(typed, offer):
-    said = suggest_flag(typed, ["eval_data_dir", "instance_data_dir", "class_data_dir", "rank", "learning_rate"], "--")
+    said = suggest_flag(
+        typed,
+        ["eval_data_dir", "instance_data_dir", "class_data_dir", "rank", "learning_rate"],
+        {"network_dim": ("rank", "")},
+        "--",
+    )
 
     assert offer in said if offer else not said
-    assert "DreamBooth" in suggest_flag("reg_data_dir", ["eval_data_dir"])
 
 
 @pytest.mark.parametrize(

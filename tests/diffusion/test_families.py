@@ -25,7 +25,7 @@ from tests.support.training import ADAPTER, FLOW_TRAINERS, ROOT, run_command, sc
 FAMILIES = known_families()
 TRAINERS = {"sd": "lora", "sdxl": "sdxl", "sd3": "sd3"} | {name: name for name in FLOW_TRAINERS}
 SMALL = {"height": 16, "width": 16, "max_sequence_length": 64}
-STOCK_SETTINGS = {"sd3": {"max_sequence_length": 77}} | dict.fromkeys(FLOW_TRAINERS, SMALL)
+STOCK_SETTINGS = dict.fromkeys(FLOW_TRAINERS, SMALL)
 STOCK_SETTINGS["qwen_image"] = SMALL | {"negative_prompt": ""}
 UNGUIDED = {"flux": {}, "qwen_image": {"true_cfg_scale": 1}, "z_image": {"guidance_scale": 0}}
 PROMPTS = ["a cat", "a rather longer caption about a dog"]

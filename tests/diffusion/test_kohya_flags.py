@@ -1,13 +1,14 @@
 """One table answers kohya's flags on the command line, and is what the manual shows."""
 
+import json
 import re
 
 import pytest
 
 from steadytrain.core.errors import InputError
 from steadytrain.core.options.fields import option_types
-from steadytrain.core.options.kohya_flags import KOHYA_FLAGS
 from steadytrain.core.options.parser import parse_options
+from steadytrain.diffusion.kohya.flags import KOHYA_FLAGS
 from tests.support.training import ROOT, SCRIPTS, script_module
 
 ROWS = [row for rows in KOHYA_FLAGS.values() for row in rows]
@@ -59,6 +60,29 @@ def test_a_whole_command_line_is_answered_at_once(trainer):
     assert "a-secret" not in message
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.toml", "[network]\nnetwork_dim = 8\nseed = 1\n[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'x'\n"),
+        ("a.yaml", "network:\n  network_dim: 8\n  seed: 1\ndatasets:\n- subsets:\n  - image_dir: x\n"),
+    ],
+)
+def test_each_key_in_a_files_sections_is_answered(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+
+    answers = dict(re.findall(r"^  (\w+): (.+?\?)", refusal("lora", tmp_path / name), re.MULTILINE))
+
+    assert answers == {"network_dim": "Did you mean rank?", "image_dir": "Did you mean train_data_dir?"}
+
+
+@pytest.mark.parametrize("words", [["512,768"], ["512x768"], ["512", "768"], ["[512,", "768]"]])
+def test_two_sides_as_the_resolution_point_to_buckets(words, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"general": {"resolution": words}}))
+
+    assert "--aspect_buckets" in refusal("lora", "--resolution", *words)
+    assert "--aspect_buckets" in refusal("flux", tmp_path / "a.json")
+
+
 def test_a_config_file_and_a_trainer_without_the_counterpart_are_answered(tmp_path):
     (tmp_path / "kohya.toml").write_text("network_dim = 8\nxformers = true\n")
 
@@ -66,3 +90,5 @@ def test_a_config_file_and_a_trainer_without_the_counterpart_are_answered(tmp_pa
     assert refusal("full", "--network_dim=8") == "There is no option --network_dim. This trainer has nothing like it."
     assert "Give a folder" in refusal("lora", "--pretrained_model_name_or_path=m", "--dataset_config=data.toml")
     assert "--proportion_empty_prompts?" in refusal("controlnet", "--caption_dropout_rate=0.1")
+    assert "Only the DreamBooth trainers" in refusal("lora", "--class_prompt=a")
+    assert "Did you mean --class_data_dir?" in refusal("flux", "--reg_data_dir=a")

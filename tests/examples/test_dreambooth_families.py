@@ -119,7 +119,8 @@ def test_the_shift_is_the_schedulers_a_number_or_that_of_sampling(train, models,
     seen, stock = watch_predictions(monkeypatch), stock_pipeline(models, trainer)
     shifts = {"1": 1, "default": None, "2.5": 2.5, "auto": "auto"}
     for name, shift in shifts.items():
-        train(trainer, name, timestep_shift=shift, max_train_steps=1, resolution=32)
+        follows = "sampling" if trainer == "flux2_klein" else None
+        train(trainer, name, timestep_shift=shift, auto_shift=follows, max_train_steps=1, resolution=32)
     plain, default, numbered, auto = (call.level for call in seen)
 
     def shifted(factor):
@@ -138,7 +139,7 @@ def test_the_shift_is_the_schedulers_a_number_or_that_of_sampling(train, models,
 def test_the_adapter_its_checkpoints_and_its_export_have_the_trained_strength(train, models, monkeypatch, trainer):
     seen = watch_predictions(monkeypatch)
     run = {"rank": 16, "learning_rate": 0.05, "train_text_encoder": trainer == "flux" or None, "text_encoder_lr": 0}
-    output = train(trainer, export_kohya=True, checkpointing_steps=2, **run)
+    output = train(trainer, lora_alpha=4, export_kohya=True, checkpointing_steps=2, **run)
 
     trained = {name: layer for name, layer in seen[0].model.denoiser.named_modules() if hasattr(layer, "lora_A")}
     export = output / "kohya/out.safetensors"
@@ -165,13 +166,13 @@ def test_kleins_text_layers_can_be_chosen(train, capsys):
 def test_fluxs_guidance_counts_and_t5_reads_a_prompt_once(train, monkeypatch):
     loads = count_calls(monkeypatch, PretrainedPipeline, "load")
 
-    assert differ(train("flux", "usual"), train("flux", guidance_scale=1))
+    assert differ(train("flux", "usual"), train("flux", guidance_scale=3.5))
     assert "text_encoder_2" not in [call[1] for call in loads]  # it is read block by block, and then from the cache
 
 
 def test_qwens_captions_may_be_equally_long_and_a_final_prompt_may_stand_alone(train, capsys):
     final = {"final_validation_prompt": "x", "num_validation_images": 1, "validation_inference_steps": 2}
-    idle = {"offload": True, "pretrained_tokenizer_4_name_or_path": "x", "guidance_scale": 1}
+    idle = {"offload": True, "pretrained_tokenizer_4_name_or_path": "x", "guidance_scale": 2}
 
     output = train("qwen_image", caption_column="text", train_batch_size=1, **final, **idle)
 

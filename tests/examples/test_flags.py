@@ -12,7 +12,10 @@ from tests.support.training import ROOT, SCRIPTS, script_module, script_path
 
 
 def recorded(trainer):
-    """Flags with their defaults: `upstream`, those whose default we `changed`, and those `added`. Never remove one."""
+    """Flags with their defaults: `upstream`, those whose default we `changed`, and those `added`. Never remove one.
+
+    test_defaults.py has the defaults that depend on other flags or on the data.
+    """
     return json.loads((ROOT / "tests/data/flags" / f"{script_path(trainer).stem}.json").read_text())
 
 

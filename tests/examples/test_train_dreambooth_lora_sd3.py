@@ -24,7 +24,7 @@ def prior(tmp_path):
     return {"with_prior_preservation": True, "class_data_dir": folder, "class_prompt": "a thing", "num_class_images": 3}
 
 
-def assert_stock_conditioning(seen, model, length=77):
+def assert_stock_conditioning(seen, model, length=256):
     pipeline = StableDiffusion3Pipeline.from_pretrained(model)
     tokens, _, pooled, _ = pipeline.encode_prompt(
         seen.batch.captions, None, None, do_classifier_free_guidance=False, max_sequence_length=length

@@ -1,6 +1,7 @@
 """The ways in which a run ends early on purpose, each with its exit code."""
 
 import importlib
+import re
 import signal
 from types import ModuleType
 from typing import Any, Self
@@ -11,6 +12,9 @@ class RunError(Exception):
 
     exit_code = 1
     on_all_ranks = False
+
+    def __str__(self) -> str:
+        return masked_tokens(super().__str__())
 
 
 class InputError(RunError):
@@ -52,6 +56,11 @@ def import_extra(module: str, flag: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(f"{flag} needs {module} ({error}). Install it with `pip install {module}`.") from error
+
+
+def masked_tokens(text: str) -> str:
+    """Hide what has the form of a Hub token, which a slip can make the value of any flag."""
+    return re.sub(r"hf_[A-Za-z0-9]{20,}", "***", text)
 
 
 def without_token(error: Exception, token: str | None) -> str:

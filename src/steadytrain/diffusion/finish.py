@@ -44,6 +44,7 @@ def finish_image_run(
 ) -> None:
     """Save, export, validate a last time and upload. `trigger` is the prompt that calls up what was learned."""
     run.save_result()
+    samples = validator.finish() if options.load_best_model_at_end else None  # which decides what the result is
     folder = Path(options.output_dir)
     kohya, exports = kohya_file_name(folder), list[str]()
 
@@ -59,7 +60,8 @@ def finish_image_run(
         say(f"{folder / kohya} is from an earlier run.{advice}")
     if isinstance(options, ImageAdapterOptions) and options.kohya_copy:
         export(folder, options.kohya_copy, options.export_precision)
-    samples = validator.finish()  # whose evaluation may yet be the best
+    if samples is None:
+        samples = validator.finish()  # whose evaluation may yet be the best
     has_best = options.keep_best and run.ranks.on_main((folder / BEST_FOLDER).is_dir)
     if isinstance(options, ImageAdapterOptions) and options.export_kohya and has_best:
         export(folder / BEST_FOLDER, kohya_file_name(folder, BEST_FOLDER), options.export_precision)

@@ -9,9 +9,11 @@ from PIL import ImageColor
 from steadytrain.core.console import say, warn
 from steadytrain.core.errors import InputError
 from steadytrain.core.options.fields import Ignored, option
+from steadytrain.core.options.memory import Cost, Saver
 from steadytrain.core.options.optimizer import OptimizerOptions
 from steadytrain.core.options.shared import AdapterOptions, CacheOptions, RunOptions
 from steadytrain.core.options.suggestions import unknown_flags_message
+from steadytrain.diffusion.kohya.flags import KOHYA_ANSWERS
 from steadytrain.diffusion.prompt_files import names_prompt_file, with_files_read
 
 INTERPOLATIONS = ("bicubic", "bilinear", "box", "hamming", "lanczos", "nearest", "nearest_exact")
@@ -73,15 +75,25 @@ class TextEncoderOptions(OptimizerOptions):
 class ImageOptions(RunOptions, BaseModelOptions):
     """Images and captions."""
 
-    MEMORY_SAVERS: ClassVar[dict[str, str]] = RunOptions.MEMORY_SAVERS | {
-        "resolution": "lower",
-        "dry_run": "to see which flags fit each card",
-    }
+    FOREIGN_FLAGS: ClassVar[Mapping[str, tuple[str, str]]] = KOHYA_ANSWERS | dict.fromkeys(
+        ("class_data_dir", "class_prompt", "with_prior_preservation"),
+        ("", "Only the DreamBooth trainers take regularisation images."),
+    )
+    MEMORY_SAVERS: ClassVar[tuple[Saver, ...]] = (
+        *RunOptions.MEMORY_SAVERS,
+        Saver("no_cache", False, Cost.NONE),
+        Saver("sample_batch_size", 1, Cost.NONE, beside="with_prior_preservation"),
+        Saver("foreach_ema", False, Cost.TIME),
+        Saver("offload_ema", True, Cost.TIME, beside="use_ema"),
+        Saver("resolution", 768, Cost.RESULT),
+        Saver("resolution", 512, Cost.RESULT),
+    )
+    AFTER_RUNNING_OUT: ClassVar[str] = "--dry_run shows which flags fit each card."
     IGNORED_FLAGS: ClassVar[Mapping[str, str | Ignored]] = {
         "no_memory_check": Ignored("only --dry_run forecasts memory")
     }
 
-    dataset_name: str | None = option(None, "A data set on the Hub or on disk.")
+    dataset_name: str | None = option(None, "A data set on the Hub or on disk.", replaces=("instance_data_dir",))
     dataset_config_name: str | None = option(None, "Which of that data set's configurations to use.")
     image_column: str = option("image", "The column with the images.")
     caption_column: str | None = option("text", "The column with a caption, or a list to draw one from.")
@@ -97,13 +109,17 @@ class ImageOptions(RunOptions, BaseModelOptions):
     folder_repeats: bool | None = option(None, "Show the images in a folder 10_name ten times, by default as 'name'.")
     masked_loss: bool = option(False, "Weigh the loss by each image's alpha channel and its NAME-masklabel.png.")
     resolution: int = option(512, "Side of the square that the model sees, in pixels.", at_least=1, at_most=16384)
-    aspect_buckets: bool = option(False, "Keep each image's shape, at about the area of that square.")
+    aspect_buckets: bool = option(
+        False, "Keep each image's shape, at about the area of that square.", replaces=("use_aspect_ratio_buckets",)
+    )
     center_crop: bool = option(False, "Crop in the middle, rather than at a new place each time.")
     random_flip: bool = option(False, "Mirror half of the images left to right.")
     image_interpolation_mode: str = option("lanczos", "The filter for resizing.", choices=INTERPOLATIONS)
     background_color: str = option("white", "What shows through transparency: a name or #rrggbb.")
     skip_bad_samples: bool = option(False, "Train without broken, missing or uncaptioned images, rather than stop.")
-    dry_run: bool = option(False, "Check the data, print the plan, draw a contact sheet, forecast memory and stop.")
+    dry_run: bool = option(
+        False, "Check the data, print the plan, draw a contact sheet, forecast memory and stop.", per_launch=True
+    )
     cache_latents: bool = option(False, "Give each image one fixed crop, so that all its latents can be cached.")
 
     min_timestep: int = option(
@@ -114,14 +130,20 @@ class ImageOptions(RunOptions, BaseModelOptions):
     eval_steps: int | None = option(
         None, "Steps between measurements of eval_loss at fixed noise.", at_least=1, group="Seeing whether it learns"
     )
-    eval_data_dir: str | None = option(None, "A folder of held-out images for eval_loss.")
-    eval_fraction: float | None = option(None, "Share of the images to hold out for eval_loss.", above=0, below=1)
+    eval_data_dir: str | None = option(
+        None, "A folder of held-out images for eval_loss.", replaces=("eval_fraction", "eval_split")
+    )
+    eval_fraction: float | None = option(
+        None, "Share of the images to hold out for eval_loss.", above=0, below=1, replaces=("eval_data_dir",)
+    )
     eval_split: str | None = option(
         None,
         "What picks that share: each 'image' itself, or its 'position'. A resumed run keeps its way.",
         choices=("image", "position"),
     )
-    validation_prompt: str | None = option(None, "A prompt to generate sample images for.")
+    validation_prompt: str | None = option(
+        None, "A prompt to generate sample images for.", group="Sample images", per_launch=True
+    )
     validation_prompts: list[str] | None = option(None, "Several such prompts, or a .txt file with one a line.")
     num_validation_images: int = option(4, "Sample images for each prompt.", at_least=0, at_most=1000)
     validation_epochs: int = option(1, "Epochs between rounds of sample images; with 0, only the last is made.")
@@ -150,7 +172,7 @@ class ImageOptions(RunOptions, BaseModelOptions):
             raise InputError("--cache_latents and --no_cache contradict each other. Drop one.")
         if not self.dataset_name:
             if (self.dataset_config_name or "").lower().endswith((".toml", ".json")):  # kohya's flag abbreviates ours
-                raise InputError(f"There is {unknown_flags_message(['--dataset_config'], (), '--')}")
+                raise InputError(f"There is {unknown_flags_message(['--dataset_config'], (), KOHYA_ANSWERS, '--')}")
             self.note_unused("without --dataset_name", "dataset_config_name")
         if not self.shuffle_caption:
             self.note_unused("without --shuffle_caption", "keep_tokens")
@@ -231,8 +253,12 @@ class ImageOptions(RunOptions, BaseModelOptions):
 class ImageAdapterOptions(AdapterOptions):
     """The adapter."""
 
-    export_kohya: bool = option(False, "Also write the result and each checkpoint to kohya/, for ComfyUI and A1111.")
-    export_precision: str | None = option(None, "The type of those files; else fp32.", choices=("fp32", "fp16", "bf16"))
+    export_kohya: bool = option(
+        False, "Also write the result and each checkpoint to kohya/, for ComfyUI and A1111.", per_launch=True
+    )
+    export_precision: str | None = option(
+        None, "The type of those files; else fp32.", choices=("fp32", "fp16", "bf16"), per_launch=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

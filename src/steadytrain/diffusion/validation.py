@@ -68,10 +68,14 @@ class Validator:
 
     def finish(self) -> list[tuple[str, str]]:
         """Evaluate a finished run. Returns each sample's prompt and its path inside the output folder."""
-        if not self._run.finished:
+        run, prompts = self._run, self._options.final_prompts
+        if not run.finished:
             return []
-        self._measure_loss()
-        return self._generate_samples("test", self._options.final_prompts)
+        if run.checkpoints.step_of_result is None:  # otherwise, the models do not hold the weights of this step
+            self._measure_loss()
+        if run.use_best_step() is not None and prompts and not run.load_best_weights():
+            return []
+        return self._generate_samples("test", prompts)
 
     def _seed(self, number: int) -> int:
         return image_seed(self._run.seed, "sample", number)
@@ -107,7 +111,8 @@ class Validator:
 
     def _store(self, title: str, gallery: Gallery) -> list[tuple[str, str]]:
         run, options = self._run, self._options
-        stem, stored = f"samples/step-{run.step:06d}", []
+        step = run.step if run.checkpoints.step_of_result is None else run.checkpoints.step_of_result
+        stem, stored = f"samples/step-{step:06d}", []
         for row, (prompt, images) in enumerate(gallery):
             for column, image in enumerate(images):
                 stored.append((prompt, f"{stem}-prompt-{row}-{column}.png"))
@@ -116,7 +121,7 @@ class Validator:
             gallery[row][1].insert(0, image)
             save_png(image, Path(options.output_dir, f"{stem}-input-{row}.png"))
         save_png(labelled_grid(gallery), grid := Path(options.output_dir, f"{stem}.png"))
-        say(f"Step {run.step}: samples in {grid}")
+        say(f"Step {step}: samples in {grid}")
         run.trackers.each(lambda tracker: _send_gallery(tracker, title, gallery, run.step))
         return stored
 

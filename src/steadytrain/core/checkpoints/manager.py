@@ -5,6 +5,7 @@ from pathlib import Path
 
 from steadytrain.core.checkpoints.folder import OutputFolder
 from steadytrain.core.checkpoints.format import Checkpoint, Manifest
+from steadytrain.core.checkpoints.names import WEIGHTS_OF_STEP
 from steadytrain.core.checkpoints.progress import reaches_the_end
 from steadytrain.core.checkpoints.state import TrainingState
 from steadytrain.core.console import say, warn
@@ -62,8 +63,13 @@ class Checkpointer:
             manifest = self._manifest(state)
             return self._ranks.on_main(lambda: self._folder.add_best(state.write_result, manifest))
 
+    @property
+    def step_of_result(self) -> int | None:
+        """The step whose weights the result holds, if they are the best in place of the last."""
+        return self.result.options.get(WEIGHTS_OF_STEP) if self.result else None
+
     def make_best_the_result(self) -> None:
-        if result := self.result:
+        if (result := self.result) and self.step_of_result is None:
             self.result = self._ranks.on_main(lambda: self._folder.make_best_the_result(result))
 
     def save_last_state(self, state: TrainingState, as_checkpoint: bool) -> None:

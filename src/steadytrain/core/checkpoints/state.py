@@ -80,6 +80,11 @@ class TrainingState:
         with self.weights.ema_weights():
             self._save_additions(folder)
 
+    def load_weights(self, folder: Path) -> None:
+        self.weights.load(folder)
+        if self.weights.added:
+            Weights.load(self.weights, folder)  # see `_save_additions`
+
     def _save_additions(self, folder: Path) -> None:
         """A script's own subclass of `Weights` need not pass its calls on to the base class."""
         if self.weights.added and not (folder / EXTRA_FILE).exists():
@@ -87,9 +92,7 @@ class TrainingState:
 
     def _read(self, checkpoint: Checkpoint, optimizer: torch.optim.Optimizer) -> tuple[Any, Any]:
         """Load the weights in place, and return the optimizer's and the loss scaler's state."""
-        self.weights.load(checkpoint.path)
-        if self.weights.added:
-            Weights.load(self.weights, checkpoint.path)  # see `_save_additions`
+        self.load_weights(checkpoint.path)
         if not checkpoint.has_optimizer:
             return None, None
         saved = checkpoint.read(OPTIMIZER_FILE)

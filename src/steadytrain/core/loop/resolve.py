@@ -1,14 +1,18 @@
 """The one place in which a run changes its options: it fills in what the launcher, a file or chance decides."""
 
 import secrets
+from collections.abc import Mapping
 from typing import Any
 
 from accelerate import Accelerator
 
 from steadytrain.core.checkpoints.format import Checkpoint, Manifest
+from steadytrain.core.checkpoints.progress import Progress
+from steadytrain.core.data.sampler import StepPlan
 from steadytrain.core.engine.backends import resolve_engine_config
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.lora.adapters import settings_from_init_lora
+from steadytrain.core.options.resuming import catch_up, resume_records
 from steadytrain.core.options.shared import AdapterOptions, RunOptions
 
 
@@ -18,8 +22,14 @@ def resolve_options(
     runtime: Runtime,
     resumed: Checkpoint | None,
     earlier: Manifest | None,
-) -> None:
-    """`earlier` is the manifest of the run that this one continues, or trains again for want of its state."""
+) -> dict[str, Any]:
+    """Return the records with which a later run can take up these options.
+
+    `earlier` is the manifest of the run that this one continues, or trains again for want of its state.
+    """
+    records = resume_records(options)
+    if earlier or resumed:
+        _fill_in(options, catch_up(options, earlier.options if earlier else {}))
     decided: dict[str, Any] = {"mixed_precision": accelerator.mixed_precision}
     decided |= resolve_engine_config(accelerator, runtime, options)
     if isinstance(options, AdapterOptions):
@@ -27,4 +37,17 @@ def resolve_options(
     if options.seed is None:
         decided["seed"] = earlier.seed if earlier else runtime.ranks.on_main(lambda: secrets.randbelow(2**31))
     decided |= options.left_open(earlier.options if earlier else {})
-    vars(options).update(decided)
+    _fill_in(options, decided)
+    return records
+
+
+def resolve_length(options: RunOptions, plan: StepPlan, resumed: Checkpoint | None) -> Progress:
+    """Fill in the defaults that depend on the data, and lay out the run."""
+    _fill_in(options, options.resolve_length(plan.steps_per_epoch))
+    progress = Progress(options, plan, resumed)
+    _fill_in(options, options.resolve_warmup(progress.total_steps))
+    return progress
+
+
+def _fill_in(options: RunOptions, values: Mapping[str, Any]) -> None:
+    vars(options).update(values, given=options.given.union(values))

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 from accelerate import Accelerator
+from torch.distributed.tensor import DTensor
 from torch.utils.data import Dataset
 
 from steadytrain.core.checkpoints.evaluations import Evaluations
@@ -36,7 +37,7 @@ from steadytrain.core.loop.best import BestStep
 from steadytrain.core.loop.edits import EditWatch
 from steadytrain.core.loop.loader import load_steps
 from steadytrain.core.loop.losses import LossFunction, loss_sums, mean_losses, named_losses
-from steadytrain.core.loop.resolve import resolve_options
+from steadytrain.core.loop.resolve import resolve_length, resolve_options
 from steadytrain.core.loop.same_run import describe_inputs, require_same_start, review_changes
 from steadytrain.core.loop.step import DivergenceWatch, RankReport, Step
 from steadytrain.core.loop.stopping import Paced, StopSignals, TimeLimit
@@ -115,7 +116,8 @@ class Run:
             self.resumed = self.checkpoints.resumed
             if self.resumed:
                 require_same_start(options, self.resumed)
-            resolve_options(options, self.accelerator, self.runtime, self.resumed, self.checkpoints.earlier)
+            earlier = self.checkpoints.earlier
+            self._records = resolve_options(options, self.accelerator, self.runtime, self.resumed, earlier)
             cleanup.enter_context(options.read_only())
             self.seed = options.seed or 0
             seed_globally(self.seed)  # for the modules that a script creates
@@ -136,6 +138,8 @@ class Run:
                     warn(f"The steps after {self.checkpoints.saved_step} could not be saved. {failure}")
             elif not error and self._has_unsaved_steps and self.step % self.options.checkpointing_steps == 0:
                 self.checkpoints.save(self.state)  # the last step's, in a script that saves no result
+            if error is None or isinstance(error, OutOfTime):
+                self.use_best_step()
             if self.checkpoints.result and not isinstance(error, NumericalError):
                 self.checkpoints.prune()
         if "_best" in vars(self):
@@ -171,7 +175,8 @@ class Run:
         step_size = options.train_batch_size * options.gradient_accumulation_steps * self.ranks.count
         if self.resumed:
             say(f"Resuming from {self.resumed.path}, at step {self.resumed.step}.")
-        self.progress = Progress(options, StepPlan(samples, self.seed, step_size), self.resumed)
+        self.progress = resolve_length(options, StepPlan(samples, self.seed, step_size), self.resumed)
+        self.progress.records |= self._records
         if resumed := self.resumed:
             self.progress.records |= self.ranks.on_main(lambda: describe_inputs(self.progress, self.runtime, resumed))
             if self.ranks.on_main(lambda: review_changes(self.progress, resumed, self.progress.records)):
@@ -408,8 +413,26 @@ class Run:
         say(f"Saved the result of step {self.step} in {self._folder.path}.{overflows}")
         self.checkpoints.save_last_state(self.state, with_checkpoint)
 
+    def use_best_step(self) -> int | None:
+        """With `--load_best_model_at_end`, make the best weights a finished run's result. All ranks must call.
+
+        This comes after the last evaluation. Returns the step whose weights the result holds, if it is not the last.
+        """
+        if self.options.load_best_model_at_end and self.checkpoints.result and self.finished:
+            self.checkpoints.make_best_the_result()
+        return self.checkpoints.step_of_result
+
+    def load_best_weights(self) -> bool:
+        """Put the weights of `use_best_step` into the models, for the last samples. Sharded ones cannot take them."""
+        if any(isinstance(item, DTensor) for item in self.state.parameters.values()):
+            say("There are no samples of the result, as its model is sharded. `steadytrain sample` draws some.")
+            return False
+        self.state.load_weights(self._folder.path)
+        return True
+
     def publish(self, card: Callable[[], str], extra_files: Sequence[str] = ()) -> None:
         """With `--push_to_hub`, upload a finished run's result, its card and any further files of the output folder."""
+        self.use_best_step()
         if self.options.push_to_hub and self.finished and (result := self.checkpoints.result):
             with self._signals.interruptible(self.ranks.count == 1):
                 self.ranks.on_main(lambda: upload_result(self.options, [*result.files, *extra_files], card()))

@@ -40,7 +40,7 @@ def describe_inputs(progress: Progress, runtime: Runtime, resumed: Checkpoint | 
 
 def require_same_start(options: RunOptions, resumed: Checkpoint) -> None:
     """A checkpoint's weights take the place of `--init_lora`, so the flag may only repeat what the run began from."""
-    if not isinstance(options, AdapterOptions) or not options.init_lora:
+    if not isinstance(options, AdapterOptions) or not options.init_lora or "init_lora" in options.inherited:
         return
     before = resumed.manifest.options if resumed.manifest else {}
     began, checksum = before.get("init_lora"), before.get("init_lora_checksum")

@@ -5,14 +5,21 @@ import dataclasses
 import functools
 import inspect
 import math
+import re
 import sys
 import typing
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
 
 from steadytrain.core.console import say
 from steadytrain.core.errors import CallOrderError, InputError
+
+_PATH_NAME = re.compile(
+    r".*_(dir|path|folder|to_disk)|(train_|eval_)?dataset_name|"
+    r"resume_from_checkpoint|init_lora|single_file_config|hub_model_id"
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,9 @@ class OptionRules:
     secret: bool = False
     group: str = ""  # begins a heading of `--help`, which holds until the next one or the end of the class
     formerly: Any = ...  # what a run was trained with if its checkpoint lacks this option
+    # Whether a resumed run takes the default, and not its checkpoint's value. Beside `group`, it is for the heading.
+    per_launch: bool | None = None
+    replaces: tuple[str, ...] = ()  # fields that do not come from a config file or a checkpoint if this one is given
     positional: bool = False
     repeatable: bool = False  # a list that takes one value each time that its flag is given
     aliases: tuple[str, ...] = ()
@@ -53,7 +63,7 @@ class OptionRules:
 
 def option(default: Any, help: str, **rules: Any) -> Any:
     """Declare a flag. A default of `dataclasses.MISSING` makes it required; `rules` are those of `OptionRules`."""
-    return field(default=default, metadata={"rules": OptionRules(help, **rules)})
+    return field(default=default, repr=not rules.get("secret"), metadata={"rules": OptionRules(help, **rules)})
 
 
 class Ignored(NamedTuple):
@@ -71,17 +81,35 @@ def option_rules(options_class: type, name: str) -> OptionRules:
 def _rules_by_name(options_class: type) -> dict[str, OptionRules]:
     """A field stays under its first heading, and a subclass that only changes its default keeps its rules."""
     found: dict[str, OptionRules] = {}
+    launch_headings: set[str] = set()
     for owner in reversed(options_class.__mro__):
         fields = vars(owner).get("__dataclass_fields__", {})
         heading = (owner.__doc__ or "").partition("\n")[0].rstrip(".")
         for name in filter(fields.__contains__, inspect.get_annotations(owner)):
-            rules = fields[name].metadata.get("rules")
-            heading = (rules and rules.group) or heading
-            inherited = found.get(name, OptionRules("", group=heading))
-            found[name] = dataclasses.replace(rules or inherited, group=inherited.group)
+            own = fields[name].metadata.get("rules")
+            if own and own.group:
+                heading = own.group
+                launch_headings |= {heading} if own.per_launch else set()
+            first = found.get(name, OptionRules("", group=heading, per_launch=heading in launch_headings))
+            rules = own or dataclasses.replace(first, formerly=...)
+            per_launch = first.per_launch if rules.per_launch is None else rules.per_launch
+            found[name] = dataclasses.replace(rules, group=first.group, per_launch=per_launch)
     return found
 
 
+def is_path_name(name: str) -> bool:
+    """Tell by its name whether an option names a file, a folder or a repository."""
+    return bool(_PATH_NAME.fullmatch(name))
+
+
+def storable(value: Any) -> Any:
+    """Return an option's value as JSON can hold it."""
+    if isinstance(value, list):
+        return list(map(storable, value))
+    return str(value) if isinstance(value, Path) else value
+
+
+@functools.cache
 def option_types(options_class: type) -> dict[str, Any]:
     """Map each flag's field name to its annotation."""
     hints = typing.get_type_hints(options_class)
@@ -97,9 +125,19 @@ class BaseOptions:
     # Flag name to reason, for flags that old command lines carry and that have no field. A class adds to its parents'.
     IGNORED_FLAGS: ClassVar[Mapping[str, str | Ignored]] = {}
     REFUSED_FLAGS: ClassVar[Mapping[str, str]] = {}
+    # Another trainer's flag, to the flags here that may do its job and a note.
+    FOREIGN_FLAGS: ClassVar[Mapping[str, tuple[str, str]]] = {}
 
-    # The fields that the command line or a config file set, even if to their defaults.
+    # The fields that were set by the command line, a config file or a checkpoint, even if to their defaults.
     given: frozenset[str] = field(default=frozenset(), init=False, repr=False, compare=False)
+    inherited: frozenset[str] = field(default=frozenset(), init=False, repr=False, compare=False)  # the checkpoint's
+    given_values: dict[str, Any] = field(init=False, repr=False, compare=False)  # their values, before any code ran
+
+    def __new__(cls, *_: Any, **arguments: Any) -> Self:
+        """Note what is given here already, so that `__post_init__` can tell it from the defaults."""
+        options = super().__new__(cls)
+        options.given, options.given_values = frozenset(arguments), arguments
+        return options
 
     def __init_subclass__(cls) -> None:
         for table in ("IGNORED_FLAGS", "REFUSED_FLAGS"):
@@ -155,10 +193,10 @@ class BaseOptions:
     def note_unused(self, reason: str, *names: str) -> None:
         """Say so if any of these options was set although it cannot matter."""
         for name in names:
-            if self.changed(name):
+            if self.changed(name) and getattr(self, name) != option_rules(type(self), name).formerly:
                 say(f"{self.flag(name)} has no effect {reason}.")
 
     def public_values(self) -> dict[str, Any]:
         """Return every option but the secrets, by flag name, as `--config` reads them."""
         names = [name for name in option_types(type(self)) if not option_rules(type(self), name).secret]
-        return {self.key(name): getattr(self, name) for name in names}
+        return {self.key(name): storable(getattr(self, name)) for name in names}

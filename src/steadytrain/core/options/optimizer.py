@@ -8,6 +8,7 @@ from steadytrain.core.errors import InputError, import_extra
 from steadytrain.core.launcher import launcher_uses
 from steadytrain.core.options.fields import BaseOptions, option
 
+USUAL_WARMUP = 500
 SCHEDULE_NAMES = (
     "constant",
     "constant_with_warmup",
@@ -23,10 +24,17 @@ SCHEDULE_NAMES = (
 class OptimizerOptions(BaseOptions):
     """Optimizer and learning rate."""
 
-    learning_rate: float = option(1e-4, "The learning rate at the top of the schedule.", at_least=0)
+    learning_rate: float = option(
+        1e-4, "The learning rate at the top of the schedule; unless given, 1 for Prodigy.", at_least=0, formerly=1e-4
+    )
     scale_lr: bool = option(False, "Multiply the learning rate by the samples in a step, over all devices.")
     lr_scheduler: str = option("constant", "How the learning rate changes.", choices=SCHEDULE_NAMES)
-    lr_warmup_steps: int = option(500, "Steps of warm-up from zero; 'constant' has none.", at_least=0)
+    lr_warmup_steps: int = option(
+        USUAL_WARMUP,
+        "Steps of warm-up from zero; unless given, at most a tenth of the run. 'constant' has none.",
+        at_least=0,
+        formerly=USUAL_WARMUP,
+    )
     lr_num_cycles: int = option(1, "Cycles of the 'cosine_with_restarts' schedule.", at_least=1)
     lr_power: float = option(1.0, "Exponent of the 'polynomial' schedule.", at_least=0)
     adam_beta1: float = option(0.9, "Decay of the running mean of gradients.", at_least=0, below=1)
@@ -64,6 +72,8 @@ class OptimizerOptions(BaseOptions):
             self.note_unused(reason, *(name for name in vars(self) if name.startswith("prodigy_")))
             return
         import_extra("prodigyopt", "--optimizer prodigy")
+        if "learning_rate" not in self.given and self.learning_rate <= 0.1:
+            self.learning_rate = 1.0
         if not self.learning_rate:
             raise InputError("Prodigy needs a --learning_rate above 0. It expects 1.")
         if self.learning_rate <= 0.1:
@@ -90,6 +100,12 @@ class OptimizerOptions(BaseOptions):
         if self.lr_scheduler == "constant" and self.lr_warmup_steps:
             reason = f"with {self.flag('lr_scheduler')} constant; constant_with_warmup uses it"
             self.note_unused(reason, "lr_warmup_steps")
+
+    def resolve_warmup(self, total_steps: int) -> dict[str, Any]:
+        """Fit the default to the run. It is recorded, so that it stays when the run is extended."""
+        if "lr_warmup_steps" in self.given or self.lr_warmup_steps != USUAL_WARMUP:
+            return {}
+        return {"lr_warmup_steps": 0 if self.lr_scheduler == "constant" else min(USUAL_WARMUP, total_steps // 10)}
 
     def warmup_steps(self, total_steps: int) -> int:
         return self.lr_warmup_steps

@@ -3,30 +3,32 @@
 import argparse
 import dataclasses
 import faulthandler
-import json
-import os
 import re
 import reprlib
 import sys
-import tomllib
 import types
 import typing
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from steadytrain.core.console import escape_unprintable, say
-from steadytrain.core.errors import InputError, RunError, Stopped
-from steadytrain.core.options.fields import BaseOptions, Ignored, option_rules, option_types
+from steadytrain.core.errors import InputError, RunError, Stopped, masked_tokens
+from steadytrain.core.launcher import launcher_uses, process_count, process_rank
+from steadytrain.core.options.config_file import CONFIG_FORMATS, read_config_file
+from steadytrain.core.options.fields import BaseOptions, Ignored, is_path_name, option_rules, option_types
+from steadytrain.core.options.memory import Cost, spelled
+from steadytrain.core.options.resuming import find_stored_options, inherited_values
 from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.options.suggestions import unknown_flags_message
 from steadytrain.core.stages import is_out_of_memory, stage_of
-from steadytrain.core.text import EncodingError, read_lines
 
 ParsedOptions = TypeVar("ParsedOptions", bound=BaseOptions)
 
-TRUTH_WORDS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0"], False)
+TRUTH_WORDS = dict.fromkeys(["true", "t", "yes", "y", "on", "1"], True)
+TRUTH_WORDS |= dict.fromkeys(["false", "f", "no", "n", "off", "0"], False)
 KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+FLAG_WORD = re.compile(r"--[A-Za-z][\w-]*|-[a-z][a-z_]*(?==|$)")
 ScriptOptions = TypeVar("ScriptOptions", bound=RunOptions)
 
 
@@ -36,51 +38,114 @@ def parse_options(
     description: str | None = None,
     program: str | None = None,
 ) -> ParsedOptions:
-    """Read `arguments` (by default the process's own). Flags win over the config file."""
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
-    kinds = option_types(options_class)
-    fields_by_flag = {options_class.key(name): name for name in kinds}
-    parser = _build_parser(options_class, description, program)
-    if _positionals(options_class):
-        namespace, unknown = parser.parse_known_intermixed_args(arguments)
-    else:
-        if arguments and not arguments[0].startswith("-") and arguments[0].lower().endswith((".json", ".toml")):
-            arguments.insert(0, "--config")
-        namespace, unknown = parser.parse_known_args(arguments)
-    if unknown:
-        _refuse_unknown_arguments(unknown, fields_by_flag)
-    flags = vars(namespace)
+    """Read `arguments` (by default the process's own). Flags win over the config file, and both over a checkpoint."""
+    flags = _read_flags(options_class, list(sys.argv[1:] if arguments is None else arguments), description, program)
     config_file = flags.pop("config", None)
-    settings = _read_config_file(Path(config_file), flags.get("text_encoding")) if config_file else {}
-
-    accepted = {*fields_by_flag, *options_class.IGNORED_FLAGS, *options_class.REFUSED_FLAGS}
-    if unknown := [flag for flag in settings if flag not in accepted]:
-        raise InputError(f"{config_file}: there is {unknown_flags_message(unknown, fields_by_flag)}")
-
-    values = {}
-    for flag, raw in (settings | flags).items():
-        source = f"--{flag}" if flag in flags else f"{config_file}: {flag}"
-        if flag in fields_by_flag:
-            name = fields_by_flag[flag]
-            values[name] = _convert_setting(raw, kinds[name], options_class.flag(name) if flag in flags else source)
-        elif flag in options_class.IGNORED_FLAGS:
-            _note_ignored(source, raw, options_class.IGNORED_FLAGS[flag])
+    settings = {} if config_file is None else _read_settings(options_class, config_file, flags.get("text_encoding"))
+    names, values = _fields_by_key(options_class), dict[str, Any]()
+    for key in flags.keys() & names.keys():
+        for name in option_rules(options_class, names[key]).replaces:
+            settings.pop(options_class.key(name), None)
+    for key, raw in (settings | flags).items():
+        source = options_class.flag(names.get(key, key)) if key in flags else f"{config_file}: {key}"
+        if key in names:
+            values[names[key]] = _field_value(options_class, names[key], raw, source)
+            if is_path_name(names[key]) or isinstance(values[names[key]], Path):
+                _refuse_empty_path(raw, source)
+        elif key in options_class.IGNORED_FLAGS:
+            _note_ignored(source, raw, options_class.IGNORED_FLAGS[key])
         elif not _is_switched_off(raw):
-            raise InputError(f"{source} is not supported: {options_class.REFUSED_FLAGS[flag]}.")
+            raise InputError(f"{source} is not supported: {options_class.REFUSED_FLAGS[key]}.")
 
+    inherited = _from_checkpoint(options_class, values) if issubclass(options_class, RunOptions) else {}
+    values |= inherited
     for item in dataclasses.fields(options_class):
-        if item.default is dataclasses.MISSING and item.name not in values:
+        if item.init and item.default is dataclasses.MISSING and item.name not in values:
             raise InputError(f"{options_class.flag(item.name)} is required. See --help.")
         if values.get(item.name) and option_rules(options_class, item.name).secret:
             _hide_from_argv(values[item.name])
     options = options_class(**values)
-    options.given = frozenset(values)
+    options.inherited = frozenset(inherited)
     return options
+
+
+def _fields_by_key(options_class: type[BaseOptions]) -> dict[str, str]:
+    return {options_class.key(name): name for name in option_types(options_class)}
+
+
+def _read_flags(
+    options_class: type[BaseOptions], arguments: list[str], description: str | None, program: str | None
+) -> dict[str, Any]:
+    """Only flags are named in errors, as any other word may be a token."""
+    parser, known = _build_parser(options_class, description, program), _fields_by_key(options_class)
+    if _positionals(options_class):
+        namespace, unknown = parser.parse_known_intermixed_args(arguments)
+    else:
+        if arguments and not arguments[0].startswith("-") and Path(arguments[0]).suffix.lower() in CONFIG_FORMATS:
+            arguments.insert(0, "--config")
+        namespace, unknown = parser.parse_known_args(arguments)
+    if not unknown:
+        return vars(namespace)
+    if FLAG_WORD.match(unknown[0]):
+        flags = [flag for word in unknown if (flag := _flag_in(word, options_class))]
+        raise InputError(f"There is {unknown_flags_message(flags, known, options_class.FOREIGN_FLAGS, '--')}")
+    # Of equal words, the last is the likeliest to be the stray one.
+    before = arguments[: max(place for place, word in enumerate(arguments) if word == unknown[0])]
+    flag = next(filter(None, (_flag_in(word, options_class) for word in reversed(before))), "")
+    raise InputError(
+        f"{f'A word after {flag}' if flag else f'Word {len(before) + 1}'} belongs to no flag. Put straight quotes "
+        f"around a value that has spaces, and no space after =.{_foreign_note(options_class, flag[2:])}"
+    )
+
+
+def _flag_in(word: str, options_class: type[BaseOptions]) -> str | None:
+    """Return a word's flag without its value, which may follow a secret's flag without a sign between."""
+    if not (match := FLAG_WORD.match(word)):
+        return None
+    secrets = (name for name in option_types(options_class) if option_rules(options_class, name).secret)
+    glued = (flag for flag in map(options_class.flag, secrets) if re.match(f"{flag}[A-Za-z0-9]+_?[A-Z0-9]", match[0]))
+    return next((f"{flag}***" for flag in glued), match[0])
+
+
+def _foreign_note(options_class: type[BaseOptions], key: str) -> str:
+    """Say how a flag here differs from another trainer's of the same name."""
+    ours, note = options_class.FOREIGN_FLAGS.get(key, ("", ""))
+    return f" {note}" if note and ours == key else ""
+
+
+def _read_settings(options_class: type[BaseOptions], path: str, encoding: str | None) -> dict[str, Any]:
+    _refuse_empty_path(path, "--config")
+    known, others = _fields_by_key(options_class), {*options_class.IGNORED_FLAGS, *options_class.REFUSED_FLAGS}
+    pairs = read_config_file(Path(path), encoding, whole=others)
+    if unknown := [re.split(r"[=\s]", key)[0] for key, _ in pairs if key not in known and key not in others]:
+        raise InputError(f"{path}: there is {unknown_flags_message(unknown, known, options_class.FOREIGN_FLAGS)}")
+    settings = dict(pairs)
+    if twice := next((key for key, value in pairs if value is not settings[key] and value != settings[key]), None):
+        raise InputError(f"{path}: its sections give {twice} different values, and a run has only one.")
+    return settings
+
+
+def _from_checkpoint(options_class: type[RunOptions], given: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {item.name: item.default for item in dataclasses.fields(options_class)}
+    values = {name: value for name, value in defaults.items() if value is not dataclasses.MISSING} | dict(given)
+    wanted = options_class.checkpoint_wanted(values)
+    if not (wanted and "output_dir" in values and (found := find_stored_options(values["output_dir"], wanted))):
+        return {}
+    place, stored = found
+    inherited = inherited_values(options_class, given, stored)
+    unusual = {name: value for name, value in inherited.items() if value != defaults[name]}
+    for name, value in unusual.items():
+        inherited[name] = _field_value(options_class, name, value, f"{place}: {options_class.flag(name)}")
+    if unusual:
+        listed = ", ".join(f"{options_class.flag(name)} {value!r}" for name, value in unusual.items())
+        say(f"The run goes on with what {place} was trained with: {listed}.")
+    return inherited
 
 
 class _FlagParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See --help.")
+        without_values = re.sub(r"=.*(?= could match)|(?<=explicit argument) .*", "", message, flags=re.DOTALL)
+        raise InputError(f"{without_values}. See --help.")
 
 
 def _positionals(options_class: type[BaseOptions]) -> list[str]:
@@ -99,7 +164,7 @@ def _build_parser(
         argument_default=argparse.SUPPRESS,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--config", metavar="FILE", help="A TOML or JSON file of options. Flags win over it.")
+    parser.add_argument("--config", metavar="FILE", help="A TOML, YAML or JSON file of options. Flags win over it.")
     groups: dict[str, Any] = {}
     for name, annotation in kinds.items():
         rules, key = option_rules(options_class, name), options_class.key(name)
@@ -138,26 +203,40 @@ def _element_type(annotation: Any) -> tuple[type, bool]:
     return typing.get_args(annotation)[0] if is_list else annotation, is_list
 
 
-def _convert_setting(raw: Any, annotation: Any, source: str) -> Any:
+def _field_value(options_class: type[BaseOptions], name: str, raw: Any, source: str) -> Any:
+    annotation, rules = option_types(options_class)[name], option_rules(options_class, name)
     kind, is_list = _element_type(annotation)
-    if raw is None and type(None) in typing.get_args(annotation):
+    # The word unsets an option that a checkpoint or a config file has set, unless it might be meant as text.
+    says_none = str(raw).lower() == "none" and (kind is not str or bool(rules.choices) or is_path_name(name))
+    if type(None) in typing.get_args(annotation) and (raw is None or (says_none and raw not in rules.choices)):
         return None
-    if is_list:
-        return [_convert_setting(item, kind, source) for item in (raw if isinstance(raw, list) else [raw])]
     try:
-        if raw is None or isinstance(raw, list | dict):
-            raise ValueError(raw)
-        if kind is int and isinstance(raw, float) and raw.is_integer():
-            return int(raw)
-        return TRUTH_WORDS[str(raw).lower()] if kind is bool else kind(str(raw))
+        if is_list:
+            return [_converted(item, kind) for item in (raw if isinstance(raw, list) else [raw])]
+        return _converted(raw, kind)
     except (KeyError, ValueError):
-        raise InputError(f"{source} takes {KIND_NAMES[kind]}, not {reprlib.repr(raw)}.") from None
+        shown = "" if rules.secret else f", not {reprlib.repr(masked_tokens(raw) if isinstance(raw, str) else raw)}"
+        note = _foreign_note(options_class, options_class.key(name))
+        raise InputError(f"{source} takes {KIND_NAMES[kind]}{shown}.{note}") from None
+
+
+def _converted(raw: Any, kind: type) -> Any:
+    if raw is None or isinstance(raw, list | dict):
+        raise ValueError(raw)
+    if kind is int and isinstance(raw, float) and raw.is_integer():
+        return int(raw)
+    return TRUTH_WORDS[str(raw).lower()] if kind is bool else kind(str(raw))
+
+
+def _refuse_empty_path(raw: Any, source: str) -> None:
+    if not str(raw).strip():
+        raise InputError(f"{source} is empty, perhaps because a variable is not set. Give a value, or leave it out.")
 
 
 def _note_ignored(source: str, raw: Any, ignored: str | Ignored) -> None:
     if isinstance(ignored, str):
         say(f"{source} is ignored: {ignored}.")
-    elif raw not in (ignored.default, [str(ignored.default)]):
+    elif raw not in (ignored.default, [str(ignored.default)], str(ignored.default).lower()):
         say(f"{source} has no effect: {ignored.reason}.")
 
 
@@ -167,40 +246,6 @@ def _is_switched_off(raw: Any) -> bool:
     if isinstance(value, list | dict):
         return False
     return value is None or str(value).lower() in ("", "false", "no", "none", "0", "0.0")
-
-
-def _refuse_unknown_arguments(unknown: list[str], known: Collection[str]) -> NoReturn:
-    # Only the flag is echoed: the word after a mistyped one may be a token.
-    if unknown[0].startswith("-"):
-        flags = [word.partition("=")[0] for word in (unknown[0], *(word for word in unknown if word.startswith("--")))]
-        raise InputError(f"There is {unknown_flags_message(flags, known, '--')}")
-    raise InputError(f"{unknown[0]!r} belongs to no flag. Put straight quotes around a value that has spaces.")
-
-
-def _read_config_file(path: Path, encoding: str | None) -> dict[str, Any]:
-    try:
-        text = _config_text(path, encoding)
-        settings = tomllib.loads(text) if path.suffix.lower() == ".toml" else json.loads(text)
-    except InputError as error:
-        raise InputError(f"--config: {error}") from error
-    except RecursionError:
-        raise InputError(f"--config: {path} is nested too deeply. It must map option names to values.") from None
-    except ValueError as error:
-        raise InputError(f"--config: {path} is not valid TOML or JSON, as its ending promises: {error}.") from error
-    if not isinstance(settings, dict):
-        raise InputError(f'--config: {path} must map option names to values, as in {{"seed": 1}}.')
-    return {key.removeprefix("--"): value for key, value in settings.items()}
-
-
-def _config_text(path: Path, encoding: str | None) -> str:
-    """A file that is not Unicode may name its own encoding."""
-    try:
-        return "".join(read_lines(path, encoding))
-    except EncodingError:
-        own = path.is_file() and re.search(rb"""text_encoding"?\s*[=:]\s*["']?(?!null)([\w-]+)""", path.read_bytes())
-        if encoding or not own:
-            raise
-        return "".join(read_lines(path, own[1].decode()))
 
 
 def _hide_from_argv(secret: str) -> None:
@@ -217,9 +262,10 @@ def run_script(
     """Call `main` with the command line's options, and turn expected failures into a message and an exit code."""
     escape_unprintable()
     faulthandler.enable()  # a crash in native code would otherwise leave no trace of where it happened
+    options = None
     try:
         options = parse_options(options_class, description=description)
-        if (seed := getattr(options, "seed", None)) is not None:
+        if isinstance(options, RunOptions) and (seed := options.seed) is not None:
             from accelerate.utils import set_seed  # slow, and only needed here
 
             set_seed(~seed % 2**32)  # for what a script creates before its run, which seeds with other numbers
@@ -229,17 +275,28 @@ def run_script(
     except RunError as error:
         _exit_with(error.exit_code, f"error: {error}")
     except Exception as error:
-        if not is_out_of_memory(error):
+        if options is None or not is_out_of_memory(error):
             raise
-        savers = dict(options_class.MEMORY_SAVERS)
-        if "true" in (os.environ.get(f"ACCELERATE_USE_{name}", "").lower() for name in ("DEEPSPEED", "FSDP")):
-            savers.pop("use_8bit_adam", None)  # it is refused there
-        advice = "".join(f"\n  {options_class.flag(name)} {how}" for name, how in savers.items())
-        _exit_with(InputError.exit_code, f"error: out of memory{stage_of(error)}. These would help:{advice}\n{error}")
+        _exit_with(InputError.exit_code, f"error: out of memory{stage_of(error)}. {_memory_advice(options)}\n{error}")
+
+
+def _memory_advice(options: RunOptions) -> str:
+    is_sharded = launcher_uses("DEEPSPEED") or launcher_uses("FSDP")
+    refused = {"use_8bit_adam": is_sharded, "quantize_base": launcher_uses("FSDP")}
+    lines = [
+        spelled(options.flag(name), value)
+        + (f", with a higher {options.flag('gradient_accumulation_steps')}" if name == "train_batch_size" else "")
+        + (", which changes what is learned" if cost == Cost.RESULT else "")
+        for name, value, cost, _ in options.memory_savers()
+        if not refused.get(name)
+    ]
+    return "\n  ".join(
+        [*["These would help, the least costly first:"] * bool(lines), *lines, options.AFTER_RUNNING_OUT]
+    ).strip()
 
 
 def _exit_with(code: int, message: str) -> NoReturn:
     # Every rank speaks, since the launcher ends the others as soon as the first has left.
-    rank = f"[rank {os.environ['RANK']}] " if int(os.environ.get("WORLD_SIZE", "1")) > 1 else ""
+    rank = f"[rank {process_rank()}] " if process_count() > 1 else ""
     sys.stderr.write(f"{rank}{message}\n")
     sys.exit(code)

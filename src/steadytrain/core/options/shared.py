@@ -4,10 +4,12 @@ import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.options.fields import BaseOptions, Ignored, option
+from steadytrain.core.options.memory import Cost, Saver
 from steadytrain.core.options.optimizer import OptimizerOptions
 from steadytrain.core.options.quantization import QUANTIZED_KINDS, Quantization
 from steadytrain.core.text import require_text_encoding
@@ -21,7 +23,13 @@ MOST_WORKERS = 1024
 class CacheOptions(BaseOptions):
     """Downloads and the cache."""
 
-    hub_token: str | None = option(None, "Hub access token. HF_TOKEN keeps it off the command line.", secret=True)
+    hub_token: str | None = option(
+        None,
+        "Hub access token. HF_TOKEN keeps it off the command line.",
+        secret=True,
+        group="Downloads and the cache",
+        per_launch=True,
+    )
     cache_dir: str | None = option(None, "Folder for downloads and encoded data, instead of Hugging Face's cache.")
     cache_limit_gb: float = option(20.0, "Disk space that encoded data may take.", at_least=0)
 
@@ -34,25 +42,37 @@ class RunOptions(CacheOptions, OptimizerOptions):
         "local_rank": Ignored("the rank is read from the environment", -1)
     }
     CAN_SHARD: ClassVar[bool] = True  # whether the trainer runs under FSDP2
-    # Fields that are worth a try after running out of memory, and how to set them.
-    MEMORY_SAVERS: ClassVar[dict[str, str]] = {
-        "train_batch_size": "lower",
-        "gradient_accumulation_steps": "higher, to keep the step's size",
-        "gradient_checkpointing": "on",
-        "mixed_precision": "in half precision",
-        "use_8bit_adam": "on",
-    }
+    AFTER_RUNNING_OUT: ClassVar[str] = ""  # what to do besides trying these flags
+    MEMORY_SAVERS: ClassVar[tuple[Saver, ...]] = (
+        Saver("mixed_precision", "bf16", Cost.NONE),
+        Saver("train_batch_size", 1, Cost.TIME),
+        Saver("gradient_checkpointing", True, Cost.TIME),
+        Saver("use_8bit_adam", True, Cost.RESULT),
+        Saver("quantize_base", "fp8", Cost.RESULT),
+        Saver("quantize_base", "nf4", Cost.RESULT),
+    )
 
     train_batch_size: int = option(
         16, "Samples that one device works on at a time.", at_least=1, group="Batches and length of the run"
     )
     gradient_accumulation_steps: int = option(1, "Batches on each device that make up one step.", at_least=1)
     num_train_epochs: float = option(
-        100, "Passes over the data, unless a step count is given.", at_least=0, at_most=MOST_STEPS
+        100,
+        "Passes over the data, unless a step count is given.",
+        at_least=0,
+        at_most=MOST_STEPS,
+        replaces=("max_train_steps",),
     )
     max_train_steps: int | None = option(None, "Optimizer steps in the whole run.", at_least=0, at_most=MOST_STEPS)
-    max_train_minutes: float | None = option(None, "Write a checkpoint and stop before this time is up.", above=0)
-    seed: int | None = option(None, "Source of all randomness. Without it one is drawn, printed and stored.")
+    max_train_minutes: float | None = option(
+        None, "Write a checkpoint and stop before this time is up.", above=0, per_launch=True
+    )
+    seed: int | None = option(
+        None,
+        "Source of all randomness. Without it one is drawn, printed and stored.",
+        at_least=-(2**63),
+        at_most=2**64 - 1,
+    )
 
     text_encoding: str | None = option(
         None,
@@ -67,7 +87,10 @@ class RunOptions(CacheOptions, OptimizerOptions):
     )
 
     output_dir: str = option(
-        "output", "Folder for the result, checkpoints, metrics and samples.", group="Output and checkpoints"
+        "output",
+        "Folder for the result, checkpoints, metrics and samples.",
+        group="Output and checkpoints",
+        per_launch=True,
     )
     checkpointing_steps: int = option(500, "Steps between checkpoints.", at_least=1)
     checkpoints_total_limit: int | None = option(None, "Keep only this many of the newest checkpoints.", at_least=1)
@@ -81,9 +104,15 @@ class RunOptions(CacheOptions, OptimizerOptions):
     early_stopping_patience: int | None = option(
         None, "End the run after this many evaluations in a row without a lower eval_loss.", at_least=1
     )
+    load_best_model_at_end: bool | None = option(
+        None, "Keep the best weights, and make them the result. Early stopping implies it.", formerly=False
+    )
 
     report_to: str = option(
-        "tensorboard", "Trackers, joined by commas: tensorboard, wandb and so on; all; or none.", group="Tracking"
+        "tensorboard",
+        "Trackers, joined by commas: tensorboard, wandb and so on; all; or none.",
+        group="Tracking",
+        per_launch=True,
     )
     logging_dir: str = option("logs", "TensorBoard's folder, inside the output folder unless the path is absolute.")
     logging_steps: int = option(1, "Steps between reports to trackers. metrics.jsonl gets every step.", at_least=1)
@@ -94,9 +123,14 @@ class RunOptions(CacheOptions, OptimizerOptions):
         None,
         "Precision of the forward pass. Without it, accelerate's setting holds.",
         choices=("no", "fp16", "bf16"),
-        group="Precision, speed and memory",
+        group="Precision",
     )
-    gradient_checkpointing: bool = option(False, "Recompute activations in the backward pass: less memory, more time.")
+    gradient_checkpointing: bool = option(
+        False,
+        "Recompute activations in the backward pass: less memory, more time.",
+        group="Speed and memory",
+        per_launch=True,
+    )
     allow_tf32: bool = option(False, "Let float32 matrix products use TF32 on NVIDIA GPUs that have it.")
     deterministic: bool = option(
         False, "Use only reproducible GPU kernels, and encode each image and caption alone. Slower."
@@ -117,6 +151,11 @@ class RunOptions(CacheOptions, OptimizerOptions):
         require_text_encoding(self.text_encoding)
         if self.max_train_steps is not None and self.max_train_steps > 0:
             self.note_unused(f"beside {self.flag('max_train_steps')}", "num_train_epochs")
+        if self.load_best_model_at_end is None and self.early_stopping_patience is not None:
+            self.load_best_model_at_end = True
+            if not self.keep_best and "keep_best" in self.given:
+                say("Early stopping implies --keep_best. --load_best_model_at_end false turns that off.")
+        self.keep_best |= bool(self.load_best_model_at_end)
         self.output_dir = os.path.expanduser(self.output_dir)  # noqa: PTH111 - Path raises for an unknown user
         if not self.push_to_hub:
             self.note_unused("without --push_to_hub", "hub_model_id")
@@ -126,6 +165,23 @@ class RunOptions(CacheOptions, OptimizerOptions):
         """The encoding of the data's files that are not Unicode."""
         return self.text_encoding or ("cp1252" if self.data_rules == 1 else None)
 
+    @classmethod
+    def checkpoint_wanted(cls, values: Mapping[str, Any]) -> str | None:
+        """Tell from the fields' values, before there are options, what the run is to resume from."""
+        return values["resume_from_checkpoint"]
+
+    def memory_savers(self) -> list[Saver]:
+        """List the flags that this run could still set, the least costly first."""
+        values = vars(self)
+        own = (
+            item for item in self.MEMORY_SAVERS if item.name in values and (not item.beside or values.get(item.beside))
+        )
+        return sorted((item for item in own if item.improves_on(values[item.name])), key=lambda item: item.cost)
+
+    def resolve_length(self, steps_per_epoch: int) -> dict[str, Any]:
+        """Decide a length that depends on the data."""
+        return {}
+
     @property
     def watches_eval_loss(self) -> bool:
         return self.keep_best or self.early_stopping_patience is not None
@@ -133,7 +189,8 @@ class RunOptions(CacheOptions, OptimizerOptions):
     def require_evaluations(self, remedy: str) -> None:
         """Call this for a run that will measure no eval_loss."""
         if self.watches_eval_loss:
-            flag = self.flag("keep_best" if self.keep_best else "early_stopping_patience")
+            asked = "load_best_model_at_end" if self.load_best_model_at_end else "keep_best"
+            flag = self.flag("early_stopping_patience" if self.early_stopping_patience else asked)
             raise InputError(f"{flag} goes by eval_loss, which this run does not measure. {remedy}")
 
     def tracker_key(self, metric: str) -> str:

@@ -1,9 +1,9 @@
 """What to offer for a flag that a script does not have."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
-from steadytrain.core.options.kohya_flags import find_kohya_flag
+ForeignFlags = Mapping[str, tuple[str, str]]
 
 # Flags of different trainers that do one job. The first that a script has is offered.
 FLAG_SYNONYMS = (
@@ -20,29 +20,26 @@ FLAG_SYNONYMS = (
     ("mixed_precision", "dtype"),
     ("caption_dropout", "proportion_empty_prompts"),
 )
-PRIOR_PRESERVATION_FLAGS = ("class_data_dir", "class_prompt", "with_prior_preservation")
 
 
-def suggest_flag(typed: str, known: Collection[str], prefix: str = "") -> str:
+def suggest_flag(typed: str, known: Collection[str], foreign: ForeignFlags, prefix: str = "") -> str:
     """Return a sentence that offers a flag of the same meaning, or nothing: a wrong offer gets followed."""
     flag = typed.replace("-", "_").lower()
-    if flag in PRIOR_PRESERVATION_FLAGS and "class_data_dir" not in known:
-        return " Only the DreamBooth trainers take regularisation images."
-    kohya = None if flag in known else find_kohya_flag(flag)
-    meant = kohya.ours.split() if kohya else [flag]
-    alike = [name for group in FLAG_SYNONYMS if set(meant) & set(group) for name in group]
-    offers = [name for name in (*meant, *alike) if name in known or (kohya and name == "config")]
-    if not kohya:
+    is_foreign = flag in foreign and flag not in known
+    ours, note = foreign[flag] if is_foreign else (flag, "")
+    alike = [name for group in FLAG_SYNONYMS if set(ours.split()) & set(group) for name in group]
+    offers = [name for name in (*ours.split(), *alike) if name in known or (is_foreign and name == "config")]
+    if not is_foreign:
         offers += [name for name in difflib.get_close_matches(flag, known, n=5) if _is_slip_for(flag, name)]
     answer = f" Did you mean {prefix}{offers[0]}?" if offers else ""
-    if kohya and meant and not offers:
+    if is_foreign and ours and not offers:
         answer = " This trainer has nothing like it."
-    return f"{answer} {kohya.note}" if kohya and kohya.note else answer
+    return f"{answer} {note}" if note else answer
 
 
-def unknown_flags_message(typed: Iterable[str], known: Collection[str], prefix: str = "") -> str:
+def unknown_flags_message(typed: Iterable[str], known: Collection[str], foreign: ForeignFlags, prefix: str = "") -> str:
     """Answer them all at once: a command line from another trainer has a dozen."""
-    answers = {flag: suggest_flag(flag.lstrip("-"), known, prefix) for flag in typed}
+    answers = {flag: suggest_flag(flag.lstrip("-"), known, foreign, prefix) for flag in typed}
     if len(answers) == 1:
         ((flag, answer),) = answers.items()
         return f"no option {flag if prefix else repr(flag)}.{answer}"

@@ -30,9 +30,11 @@ class FlowModelOptions(BaseModelOptions):
     """The base model."""
 
     max_sequence_length: int = option(512, "Tokens of a prompt that the model reads.", at_least=1, at_most=1024)
-    guidance_scale: float = option(3.5, "The guidance that a model with such an input is told while it trains.")
+    guidance_scale: float = option(
+        1.0, "The guidance that a model with such an input is told while it trains.", formerly=3.5
+    )
     timestep_shift: str | None = option(
-        None, "Favour high noise by this factor, or with 'auto' as sampling does at that size. Else as the scheduler."
+        None, "Favour high noise by this factor, or with 'auto' by the model's own at that size. Else as the scheduler."
     )
 
     def __post_init__(self) -> None:

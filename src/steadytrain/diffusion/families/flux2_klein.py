@@ -47,12 +47,20 @@ class Flux2KleinOptions(FlowModelOptions):
     """The base model."""
 
     text_encoder_out_layers: list[int] | None = option(
-        None, "The text encoder's layers to read; else 9 18 27, as sampling does.", at_least=0
+        None, "The text encoder's layers to read; else 9 18 27, as sampling does.", at_least=0, formerly=[10, 20, 30]
+    )
+    auto_shift: str = option(
+        "training",
+        "What --timestep_shift auto follows: the shift that klein was trained with, or the higher one of sampling.",
+        choices=("training", "sampling"),
+        formerly="sampling",
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.text_encoder_out_layers = self.text_encoder_out_layers or list(KLEIN_TEXT_LAYERS)
+        if self.timestep_shift != "auto":
+            self.note_unused("without --timestep_shift auto", "auto_shift")
 
 
 class StandardisedPatches(LatentSpace):
@@ -129,7 +137,9 @@ class Flux2Klein(FlowFamily):
 
     def sampling_mu(self, tokens: int) -> float:
         home = importlib.import_module(import_pipeline_class(self.pipeline_class).__module__)
-        return float(home.compute_empirical_mu(tokens, KLEIN_SAMPLING_STEPS))
+        if self.options.auto_shift == "sampling":
+            return float(home.compute_empirical_mu(tokens, KLEIN_SAMPLING_STEPS))
+        return super().sampling_mu(tokens)  # FLUX.1's rule, which klein's scheduler holds and its pipeline passes over
 
     def pipeline_components(self) -> dict[str, Any]:
         """Even to return latents the pipeline applies its VAE's statistics, so it gets some that change nothing."""

@@ -51,9 +51,11 @@ _SD3_CLIP_PROJECTION = "text_encoders.clip_l.transformer.text_projection.weight"
 class SD3Options(BaseModelOptions):
     """Stable Diffusion 3."""
 
-    max_sequence_length: int = option(77, "Tokens that T5 reads of a prompt.", at_least=1, at_most=512)
+    max_sequence_length: int = option(256, "Tokens that T5 reads of a prompt.", at_least=1, at_most=512, formerly=77)
     lora_blocks: str | None = option(None, "Numbers of the transformer blocks to adapt, joined by commas.")
-    recover_checkpoint: bool = option(False, "Resume from what survives in a checkpoint that has lost text encoders.")
+    recover_checkpoint: bool = option(
+        False, "Resume from what survives in a checkpoint that has lost text encoders.", per_launch=True
+    )
 
 
 def _restore_clip_projection(pipeline: Any, file: Any, guessed_config: bool) -> None:

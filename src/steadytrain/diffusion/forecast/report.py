@@ -1,11 +1,12 @@
 """Print a dry run's forecast of memory, and the flags that fit each card."""
 
 import importlib.util
-import os
 from collections.abc import Callable
 from typing import Any
 
 from steadytrain.core.console import warn
+from steadytrain.core.launcher import launcher_compiles, launcher_uses
+from steadytrain.core.options.memory import spelled
 from steadytrain.core.tracking.reporter import print_table
 from steadytrain.diffusion.forecast.process import NoForecast, simulations
 from steadytrain.diffusion.forecast.savers import Advice, room_on
@@ -17,8 +18,8 @@ CARD_SIZES = (8, 12, 16, 24, 48)  # as they are sold: in units of 2**30 bytes
 
 def left_out_of_forecast(options: ImageOptions) -> list[str]:
     """Name what the run uses, may lower its peak and is not simulated."""
-    compiles = options.compile or os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
-    used = {"DeepSpeed": _is_set("ACCELERATE_USE_DEEPSPEED"), "FSDP": _is_set("ACCELERATE_USE_FSDP")}
+    compiles = options.compile or launcher_compiles()
+    used = {"DeepSpeed": launcher_uses("DEEPSPEED"), "FSDP": launcher_uses("FSDP")}
     return [name for name, is_used in (used | {"compiling": compiles}).items() if is_used]
 
 
@@ -44,8 +45,7 @@ def describe_forecast(forecast: Forecast) -> str:
 
 
 def spelled_flags(advice: Advice, options: ImageOptions) -> str:
-    words = ((options.flag(name), value) for name, value in advice.flags.items())
-    return " ".join(flag if value is True else f"{flag} {str(value).lower()}" for flag, value in words)
+    return " ".join(spelled(options.flag(name), value) for name, value in advice.flags.items())
 
 
 def _card_row(advice: Advice | None, options: ImageOptions) -> str:
@@ -60,7 +60,3 @@ def _untried_savers() -> str:
 
 def _in_gb(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB" if size >= 1e7 else f"{size / 1e6:.1f} MB"
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("true", "1")

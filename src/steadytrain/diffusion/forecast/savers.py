@@ -11,7 +11,6 @@ from steadytrain.diffusion.options import ImageOptions
 # Beside tensors, a card holds CUDA's context, the kernels' workspaces and the allocator's gaps.
 CUDA_CONTEXT_BYTES, GAPS_SHARE = 0.6e9, 0.08
 LEAST_SAVING = 0.01  # as a share of a stage's peak
-LOWER_RESOLUTIONS = (768, 512)
 
 FlagValues = dict[str, Any]
 
@@ -35,25 +34,15 @@ def room_on(card_bytes: float) -> float:
 
 
 def savers_in_order(options: ImageOptions, given: Forecast) -> Iterator[tuple[str, Any]]:
-    """First those that cost nothing, then those that cost time, and last those that change what is learned."""
-    if given.precision == "no":
-        yield "mixed_precision", "bf16"
-    yield "no_cache", False
-    if CLASS_STAGE in given.peaks:
-        yield "sample_batch_size", 1
-    if given.batch_size > 1:
-        yield "train_batch_size", 1
-    yield "gradient_checkpointing", True
-    if getattr(options, "use_ema", False):
-        yield "foreach_ema", False
-        yield "offload_ema", True
-    if given.step.optimizer > LEAST_SAVING * given.step.resting:
-        yield "use_8bit_adam", True
-    if getattr(options, "quantize_base", None) is None:
-        yield "quantize_base", "fp8"
-    yield "quantize_base", "nf4"
-    if not options.bucket_list:
-        yield from (("resolution", side) for side in LOWER_RESOLUTIONS if side < options.resolution)
+    """Leave out those that the forecast shows to be of no use, as each try takes seconds."""
+    is_useful = {
+        "mixed_precision": given.precision == "no",
+        "sample_batch_size": CLASS_STAGE in given.peaks,
+        "train_batch_size": given.batch_size > 1,
+        "use_8bit_adam": given.step.optimizer > LEAST_SAVING * given.step.resting,
+        "resolution": not options.bucket_list,
+    }
+    return ((name, value) for name, value, *_ in options.memory_savers() if is_useful.get(name, True))
 
 
 class SaverSearch:
@@ -82,7 +71,7 @@ class SaverSearch:
 
     def _climb(self, name: str, value: Any) -> None:
         last = self._rungs[-1]
-        if getattr(self._options, name, value) != value and (forecast := self._try(last.flags | {name: value})):
+        if forecast := self._try(last.flags | {name: value}):
             saved = {stage: peak - forecast.peaks.get(stage, peak) for stage, peak in last.forecast.peaks.items()}
             if any(saved[stage] > LEAST_SAVING * peak for stage, peak in last.forecast.peaks.items()):
                 self._rungs.append(Rung(last.flags | {name: value}, forecast, name, saved))

@@ -13,6 +13,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
 from steadytrain.core.models.precision import COMPUTE_DTYPES
 from steadytrain.core.options.fields import Ignored, option
+from steadytrain.core.options.shared import MOST_STEPS
 from steadytrain.diffusion.class_images import ClassImages
 from steadytrain.diffusion.data.check import check_training_images
 from steadytrain.diffusion.data.sources import ImageSet
@@ -22,6 +23,8 @@ from steadytrain.diffusion.families.caption_limit import caption_limit
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.options import ImageAdapterOptions, ImageOptions, TextEncoderOptions
 from steadytrain.diffusion.pretrained.placement import load_quantized
+
+LEAST_STEPS = 500  # one epoch of a few photos teaches nothing
 
 
 @dataclass(kw_only=True)
@@ -33,7 +36,9 @@ class DreamBoothOptions(TextEncoderOptions, ImageAdapterOptions, ImageOptions):
     }
 
     instance_prompt: str = option(MISSING, "The prompt for pictures without a caption, as in 'a photo of sks dog'.")
-    instance_data_dir: str | None = option(None, "A folder of pictures of the subject.")
+    instance_data_dir: str | None = option(
+        None, "A folder of pictures of the subject.", replaces=("dataset_name", "dataset_config_name")
+    )
     caption_files: bool = option(
         True, "Read their .txt captions, and put that prompt before any that lacks it.", formerly=False
     )
@@ -45,7 +50,7 @@ class DreamBoothOptions(TextEncoderOptions, ImageAdapterOptions, ImageOptions):
     class_prompt: str | None = option(None, "Their prompt, as in 'a photo of a dog'.")
     num_class_images: int = option(100, "How many of them to use.", at_least=0, at_most=1_000_000)
     prior_loss_weight: float = option(1.0, "Weight of their loss.", at_least=0)
-    sample_batch_size: int = option(4, "How many to generate at a time on each device.", at_least=1)
+    sample_batch_size: int = option(4, "How many to generate at a time on each device.", at_least=1, per_launch=True)
     prior_generation_precision: str | None = option(
         None,
         "Precision for generating them; else the run's if that is half, else fp16 on a GPU.",
@@ -59,7 +64,14 @@ class DreamBoothOptions(TextEncoderOptions, ImageAdapterOptions, ImageOptions):
 
     caption_column: str | None = None
     train_batch_size: int = 4
-    num_train_epochs: float = 1
+    num_train_epochs: float = option(
+        1,
+        f"Passes over the data. If no length is given, a run also takes at least {LEAST_STEPS} steps.",
+        at_least=0,
+        at_most=MOST_STEPS,
+        replaces=("max_train_steps",),
+        formerly=1,
+    )
     adam_weight_decay: float = 1e-4
     validation_epochs: int = 50
 
@@ -84,6 +96,10 @@ class DreamBoothOptions(TextEncoderOptions, ImageAdapterOptions, ImageOptions):
     @property
     def reads_caption_files(self) -> bool:
         return self.caption_files and self.caption_column is None
+
+    def resolve_length(self, steps_per_epoch: int) -> dict[str, Any]:
+        is_open = self.max_train_steps is None and self.num_train_epochs == 1 and "num_train_epochs" not in self.given
+        return {"max_train_steps": LEAST_STEPS} if is_open and steps_per_epoch < LEAST_STEPS else {}
 
     def group_settings(self, role: str) -> dict[str, Any]:
         decay = {"weight_decay": self.adam_weight_decay_text_encoder} if role.startswith("text_encoder") else {}

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
-from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.options.fields import Ignored, option
 from steadytrain.core.options.quantization import Quantization, read_bnb_config
@@ -34,11 +33,15 @@ class FlowDreamBoothOptions(FlowOptions, DreamBoothOptions, FlowModelOptions):
     )
     use_aspect_ratio_buckets: bool = option(False, "The same as --aspect_buckets.")
     aspect_ratio_buckets: str | None = option(None, "The buckets' sizes, each as height,width: '1024,1024;768,1360'.")
-    final_validation_prompt: str | None = option(None, "The prompt for the samples of the finished adapter.")
-    skip_final_inference: bool = option(False, "Make no samples of the finished adapter.")
+    final_validation_prompt: str | None = option(
+        None, "The prompt for the samples of the finished adapter.", per_launch=True
+    )
+    skip_final_inference: bool = option(False, "Make no samples of the finished adapter.", per_launch=True)
     bnb_quantization_config_path: str | None = option(None, "A JSON file of bitsandbytes' settings for the base.")
 
-    lora_alpha: float | None = option(4, "The update is scaled by alpha / rank.", above=0)
+    lora_alpha: float | None = option(
+        None, "The update is scaled by alpha / rank. Equals the rank if unset.", above=0, formerly=4
+    )
     image_interpolation_mode: str = "bilinear"
     validation_inference_steps: int = 50
 
@@ -50,8 +53,6 @@ class FlowDreamBoothOptions(FlowOptions, DreamBoothOptions, FlowModelOptions):
         super().__post_init__()
         if self.skip_final_inference:
             self.note_unused("beside --skip_final_inference", "final_validation_prompt")
-        if not self.changed("lora_alpha") and self.rank != self.lora_alpha:
-            say(f"--lora_alpha is 4 whatever the rank, so the adapter is scaled by 4 / {self.rank}.")
 
     @property
     def final_prompts(self) -> list[str]:

@@ -20,7 +20,9 @@ class PairedImageOptions(TextToImageOptions):
     """The second image."""
 
     conditioning_image_column: str = option("conditioning_image", "The column with the image that the model is given.")
-    validation_image: list[str] | None = option(None, "Such images to generate samples from: one, or one a prompt.")
+    validation_image: list[str] | None = option(
+        None, "Such images to generate samples from: one, or one a prompt.", per_launch=True
+    )
     validation_prompt: list[str] | None = option(None, "Prompts for sample images: one, or one an image.")  # type: ignore[assignment]
 
     def __post_init__(self) -> None:

@@ -172,7 +172,7 @@ def choose_prepared_set(folder: Path, split: str, assets: ParlerAssets, options:
     still_pads = ("max_description_token_length", "max_prompt_token_length") if options.pad_to_max_length else ()
     unused = [name for name in preparation_settings(split) if name not in still_pads]
     options.note_unused(f"on {split} data that is already prepared", *unused, "overwrite_cache")
-    if "keep_bad_clips" in options.given:
+    if "keep_bad_clips" in options.given_values.keys() - options.inherited:
         say(f"--keep_bad_clips has no effect on {split} data that is already prepared.")
     return fitting[0]
 

@@ -13,6 +13,7 @@ from steadytrain.core.options.fields import BaseOptions, option
 from steadytrain.core.options.shared import MOST_WORKERS
 from steadytrain.parler.modeling.assets import PLAIN_DESCRIPTION
 
+HELD_OUT_FLAGS = ("eval_dataset_name", "eval_dataset_config_name", "eval_split_name", "eval_metadata_dataset_name")
 MOST_TOKENS = 2**16  # --pad_to_max_length would allocate any more
 
 
@@ -40,11 +41,15 @@ class SpeechDataOptions(BaseOptions):
     train_split_name: str = option("train", "The split of each data set.")
     train_metadata_dataset_name: str | None = option(None, "For each data set, another whose texts replace its own.")
     train_dataset_samples: str | None = option(None, "How many rows to take from the start of each data set.")
-    eval_dataset_name: str | None = option(None, "Held-out data. Without it, the training data's other split.")
+    eval_dataset_name: str | None = option(
+        None, "Held-out data. Without it, the training data's other split.", replaces=("eval_fraction",)
+    )
     eval_dataset_config_name: str | None = option(None, "The config of each held-out data set.")
     eval_split_name: str = option("test", "The split of each held-out data set.")
     eval_metadata_dataset_name: str | None = option(None, "Texts for each held-out data set.")
-    eval_fraction: float | None = option(None, "Share of the training clips to hold out instead.", above=0, below=1)
+    eval_fraction: float | None = option(
+        None, "Share of the training clips to hold out instead.", above=0, below=1, replaces=HELD_OUT_FLAGS
+    )
     target_audio_column_name: str = option("audio", "The column that holds the sound.")
     prompt_column_name: str | None = option(None, "The column of spoken words, unless it is 'text' or 'transcript'.")
     description_column_name: str | None = option(None, "The column that describes the voice, unless 'description'.")
@@ -71,15 +76,23 @@ class SpeechDataOptions(BaseOptions):
     save_to_disk: str | None = option(
         None, "Folder for the prepared data, instead of the cache.", group="Encoding and batching"
     )
-    temporary_save_to_disk: str | None = option(None, "Folder for each clip's codes, instead of the cache.")
-    overwrite_cache: bool = option(False, "Encode every clip again.")
-    preprocessing_only: bool = option(False, "Prepare the data and stop.")
-    dry_run: bool = option(False, "Prepare the data, print the plan, write the first clips to listen to, and stop.")
-    preprocessing_num_workers: int | None = option(
-        None, "Threads that decode and resample sound.", at_least=1, at_most=MOST_WORKERS
+    temporary_save_to_disk: str | None = option(
+        None, "Folder for each clip's codes, instead of the cache.", per_launch=True
     )
-    audio_encoder_per_device_batch_size: int = option(8, "Clips that a GPU encodes at a time.", at_least=1)
-    save_codec_steps: int | None = option(500, "Encoded batches that are held in memory between writes.", at_least=1)
+    overwrite_cache: bool = option(False, "Encode every clip again.", per_launch=True)
+    preprocessing_only: bool = option(False, "Prepare the data and stop.", per_launch=True)
+    dry_run: bool = option(
+        False, "Prepare the data, print the plan, write the first clips to listen to, and stop.", per_launch=True
+    )
+    preprocessing_num_workers: int | None = option(
+        None, "Threads that decode and resample sound.", at_least=1, at_most=MOST_WORKERS, per_launch=True
+    )
+    audio_encoder_per_device_batch_size: int = option(
+        8, "Clips that a GPU encodes at a time.", at_least=1, per_launch=True
+    )
+    save_codec_steps: int | None = option(
+        500, "Encoded batches that are held in memory between writes.", at_least=1, per_launch=True
+    )
     group_by_length: bool = option(False, "Put clips of like length into the same step.")
     pad_to_multiple_of: int | None = option(
         2, "Round the padded length of texts up to a multiple of this.", at_least=1, at_most=4096
@@ -89,8 +102,7 @@ class SpeechDataOptions(BaseOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        held_out = ("eval_dataset_name", "eval_dataset_config_name", "eval_split_name", "eval_metadata_dataset_name")
-        if self.eval_fraction and (other := next(filter(self.changed, held_out), None)):
+        if self.eval_fraction and (other := next(filter(self.changed, HELD_OUT_FLAGS), None)):
             raise InputError(f"Give --{other} or --eval_fraction, not both.")
         if any(count is not None and count % 1 for count in self.row_counts()):
             say(

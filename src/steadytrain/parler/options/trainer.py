@@ -15,6 +15,7 @@ from steadytrain.core.checkpoints.names import CHECKPOINT_NAME, OPTIONS_FILE
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError, import_extra
 from steadytrain.core.options.fields import Ignored, option
+from steadytrain.core.options.memory import Cost, Saver
 from steadytrain.core.options.shared import MOST_STEPS, AdapterOptions, RunOptions
 from steadytrain.parler.modeling.tensors import PretrainedFiles, holds_model_weights
 from steadytrain.parler.options.data import SpeechDataOptions, same_place
@@ -45,12 +46,13 @@ class ParlerOptions(AdapterOptions, RunOptions, SpeechDataOptions):
     CAN_SHARD: ClassVar[bool] = False
     IGNORED_FLAGS: ClassVar[Mapping[str, str | Ignored]] = PARLER_IGNORED_FLAGS
     REFUSED_FLAGS: ClassVar[Mapping[str, str]] = PARLER_REFUSED_FLAGS
-    MEMORY_SAVERS: ClassVar[dict[str, str]] = RunOptions.MEMORY_SAVERS | {
-        "freeze_text_encoder": "on",
-        "use_lora": "on",
-        "max_duration_in_seconds": "lower",
-        "audio_encoder_per_device_batch_size": "lower, if it happened while encoding",
-    }
+    MEMORY_SAVERS: ClassVar[tuple[Saver, ...]] = (
+        Saver("use_lora", True, Cost.RESULT),
+        Saver("freeze_text_encoder", True, Cost.RESULT),
+        *RunOptions.MEMORY_SAVERS,
+        Saver("audio_encoder_per_device_batch_size", 1, Cost.TIME),
+        Saver("max_duration_in_seconds", 20, Cost.RESULT),
+    )
 
     max_train_steps: int | None = option(
         -1, "Optimizer steps in the whole run; -1 leaves it to the epochs.", at_most=MOST_STEPS
@@ -60,17 +62,26 @@ class ParlerOptions(AdapterOptions, RunOptions, SpeechDataOptions):
         None,
         "Precision of the forward pass. Without it, accelerate's setting holds.",
         choices=(*PRECISION_OF_DTYPE, *PRECISION_OF_DTYPE.values()),
+        replaces=("fp16", "bf16"),
     )
 
     optim: str = option("adamw_torch", "adamw_torch, or adamw_bnb_8bit, which is short for --use_8bit_adam.")
-    fp16: bool = option(False, "Short for --dtype float16.")
-    bf16: bool = option(False, "Short for --dtype bfloat16.")
-    warmup_ratio: float = option(0.0, "--warmup_steps as a share of the run.", at_least=0, at_most=1)
-    overwrite_output_dir: bool = option(False, "Start afresh, and not from the output folder's newest checkpoint.")
-    torch_compile: bool = option(False, "Compile the whole model, as accelerate's --dynamo_backend does.")
-    torch_compile_backend: str | None = option(None, "The backend for that, instead of inductor.")
-    torch_compile_mode: str | None = option(None, "Its mode.", choices=("default", "reduce-overhead", "max-autotune"))
-    use_cpu: bool = option(False, "Train on the CPU although there is a GPU.")
+    fp16: bool = option(False, "Short for --dtype float16.", replaces=("mixed_precision", "bf16"))
+    bf16: bool = option(False, "Short for --dtype bfloat16.", replaces=("mixed_precision", "fp16"))
+    warmup_ratio: float = option(
+        0.0, "--warmup_steps as a share of the run.", at_least=0, at_most=1, replaces=("lr_warmup_steps",)
+    )
+    overwrite_output_dir: bool = option(
+        False, "Start afresh, and not from the output folder's newest checkpoint.", per_launch=True
+    )
+    torch_compile: bool = option(
+        False, "Compile the whole model, as accelerate's --dynamo_backend does.", per_launch=True
+    )
+    torch_compile_backend: str | None = option(None, "The backend for that, instead of inductor.", per_launch=True)
+    torch_compile_mode: str | None = option(
+        None, "Its mode.", choices=("default", "reduce-overhead", "max-autotune"), per_launch=True
+    )
+    use_cpu: bool = option(False, "Train on the CPU although there is a GPU.", per_launch=True)
 
     model_name_or_path: str = option(
         dataclasses.MISSING, "A Parler-TTS model: a folder, or a name on the Hub.", group="The model"
@@ -90,12 +101,13 @@ class ParlerOptions(AdapterOptions, RunOptions, SpeechDataOptions):
     do_train: bool | None = option(None, "Train. This is implied, unless --do_eval is given.", group="Evaluation")
     do_eval: bool = option(False, "Measure the loss on held-out data.")
     eval_steps: int | None = option(None, "Steps between evaluations, instead of one an epoch.", at_least=1)
-    load_best_model_at_end: bool = option(False, "Make the weights with the lowest eval_loss the result.")
-    metric_for_best_model: str | None = option(None, "What decides that. It can only be eval_loss.")
+    metric_for_best_model: str | None = option(None, "What decides the best weights. It can only be eval_loss.")
     greater_is_better: bool | None = option(None, "It can only be false, as a lower loss is better.")
     eval_on_start: bool = option(False, "Also evaluate before the first step.")
     per_device_eval_batch_size: int = option(8, "Held-out clips that one device works on at a time.", at_least=1)
-    predict_with_generate: bool = option(False, "Also speak the held-out texts, save the sound and score it.")
+    predict_with_generate: bool = option(
+        False, "Also speak the held-out texts, save the sound and score it.", group="Generated speech", per_launch=True
+    )
     eval_generation_steps: int | None = option(None, "Steps between those, instead of every evaluation.", at_least=1)
     do_sample: bool = option(True, "Draw each token at random, rather than take the likeliest.")
     temperature: float = option(1.0, "Above 1 makes the draws bolder, below 1 more careful.", above=0)
@@ -109,6 +121,7 @@ class ParlerOptions(AdapterOptions, RunOptions, SpeechDataOptions):
     def __post_init__(self) -> None:
         if (self.checkpoints_total_limit or 0) <= 0:  # as in transformers, that keeps them all
             self.checkpoints_total_limit = None
+        self._resolve_tasks()
         super().__post_init__()
         if not self.use_lora:
             self.note_unused("without --use_lora", "adapter_only_checkpoints", *AdapterOptions.__annotations__)
@@ -152,6 +165,13 @@ class ParlerOptions(AdapterOptions, RunOptions, SpeechDataOptions):
         elif not self.preprocessing_only:
             self._resolve_evaluation_folder()
 
+    @classmethod
+    def checkpoint_wanted(cls, values: Mapping[str, Any]) -> str | None:
+        """A command that trains continues the run in its folder unasked."""
+        trains = not values["do_eval"] if values["do_train"] is None else values["do_train"]
+        is_unasked = trains and not (values["overwrite_output_dir"] or values["preprocessing_only"])
+        return values["resume_from_checkpoint"] or ("latest" if is_unasked else None)
+
     @property
     def trains(self) -> bool:
         return bool(self.do_train) and not self.preprocessing_only
@@ -180,7 +200,7 @@ class ParlerOptions(AdapterOptions, RunOptions, SpeechDataOptions):
             backend = backend or "inductor"
         return backend, self.torch_compile_mode or mode
 
-    def _resolve_evaluation(self) -> None:
+    def _resolve_tasks(self) -> None:
         if self.do_train is None:
             self.do_train = not self.do_eval
             if self.do_eval:
@@ -190,7 +210,9 @@ class ParlerOptions(AdapterOptions, RunOptions, SpeechDataOptions):
             self.note_unused("without --do_eval", "eval_steps", "eval_on_start", "predict_with_generate")
         if not (self.do_train and self.do_eval):
             self.note_unused("without both --do_train and --do_eval", "load_best_model_at_end")
-            self.load_best_model_at_end = False
+            self.load_best_model_at_end = None if self.early_stopping_patience is None else False
+
+    def _resolve_evaluation(self) -> None:
         if not self.load_best_model_at_end:
             self.note_unused("without --load_best_model_at_end", "metric_for_best_model", "greater_is_better")
         elif self.metric_for_best_model not in (None, "loss", "eval_loss") or self.greater_is_better:
@@ -201,7 +223,6 @@ class ParlerOptions(AdapterOptions, RunOptions, SpeechDataOptions):
             )
         if not self.predict_with_generate:
             self.note_unused("without --predict_with_generate", "eval_generation_steps")
-        self.keep_best |= self.load_best_model_at_end
         if not self.do_eval:
             self.require_evaluations("Hold some clips out with --eval_fraction, or add --do_train --do_eval.")
         elif not self.do_train:

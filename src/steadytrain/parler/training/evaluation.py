@@ -8,7 +8,6 @@ from typing import Any
 import soundfile
 import torch
 
-from steadytrain.core.checkpoints.names import WEIGHTS_OF_STEP
 from steadytrain.core.console import warn, with_progress
 from steadytrain.core.loop.losses import LossFunction
 from steadytrain.core.loop.run import Run
@@ -45,9 +44,8 @@ class SpeechEvaluator:
     def evaluate_if_due(self, loss_of: LossFunction) -> None:
         """After the last evaluation, `--load_best_model_at_end` replaces the result, which must be saved by then."""
         run, options = self.run, self.options
-        result = run.checkpoints.result
         # A result that was replaced has been evaluated, and its weights are not those of the present step.
-        if run.out_of_time or (result and WEIGHTS_OF_STEP in result.options):
+        if run.out_of_time or run.checkpoints.step_of_result is not None:
             return
         if run.step == 0 or run.finished:
             loss_is_due = speech_is_due = run.finished or options.eval_on_start
@@ -60,16 +58,21 @@ class SpeechEvaluator:
         if loss_is_due or speech_is_due:
             losses = run.evaluate(loss_of, self.samples, options.per_device_eval_batch_size)
             run.log(losses | (self.speech_metrics() if speech_is_due else {}))
-        if options.load_best_model_at_end and run.finished:
-            run.checkpoints.make_best_the_result()
+        best = run.use_best_step()
+        if best is not None and speech_is_due and not run.ranks.on_main(self._folder_of(best).exists):
+            run.load_best_weights()
+            self.speech_metrics(best)
+
+    def _folder_of(self, step: int) -> Path:
+        return Path(self.options.output_dir, "samples", f"step-{step:06}")
 
     @stage("generating speech")
-    def speech_metrics(self) -> dict[str, float]:
+    def speech_metrics(self, of_step: int | None = None) -> dict[str, float]:
         """Each rank speaks and scores its share of the held-out texts."""
         run, size = self.run, self.options.per_device_eval_batch_size
         batches = [range(start, min(start + size, len(self.samples))) for start in range(0, len(self.samples), size)]
         mine = batches[run.ranks.index :: run.ranks.count]
-        folder = Path(self.options.output_dir, "samples", f"step-{run.step:06}")
+        folder = self._folder_of(run.step if of_step is None else of_step)
         with run.evaluating():
             try:
                 in_time = run.paced(with_progress(mine, "Speaking"))

@@ -13,15 +13,18 @@ class KohyaFlag(NamedTuple):
 
 KOHYA_FLAGS = {
     "Data": (
-        KohyaFlag("train_data_dir", "train_data_dir instance_data_dir", "Add --folder_repeats for 10_name folders."),
         KohyaFlag(
-            "reg_data_dir",
+            "train_data_dir image_dir", "train_data_dir instance_data_dir", "Add --folder_repeats for 10_name folders."
+        ),
+        KohyaFlag(
+            "reg_data_dir is_reg",
             "class_data_dir",
             "Only the DreamBooth trainers take regularisation images, with --with_prior_preservation and "
             "--class_prompt.",
         ),
-        KohyaFlag("dataset_repeats", "repeats folder_repeats"),
-        KohyaFlag("dataset_config in_json", "", "Give a folder, with .txt captions or a metadata table."),
+        KohyaFlag("dataset_repeats num_repeats", "repeats folder_repeats"),
+        KohyaFlag("class_tokens", "instance_prompt caption_prefix"),
+        KohyaFlag("dataset_config in_json metadata_file", "", "Give a folder, with .txt captions or a metadata table."),
         KohyaFlag("caption_extension caption_extention", "", "Not needed: .txt and .caption files are both read."),
         KohyaFlag("caption_dropout_rate", "caption_dropout"),
         KohyaFlag("max_token_length", "max_token_length max_sequence_length"),
@@ -87,7 +90,7 @@ KOHYA_FLAGS = {
         KohyaFlag("torch_compile", "compile"),
     ),
     "Output": (
-        KohyaFlag("config_file", "config", "Its keys are the flags here, without sections."),
+        KohyaFlag("config_file", "config", "Its keys are the flags here, in any sections."),
         KohyaFlag("output_config log_config", "", "Not needed: every run writes options.json."),
         KohyaFlag("output_name", "output_dir", "The file of --export_kohya is named after that folder."),
         KohyaFlag("save_precision", "export_precision"),
@@ -145,7 +148,6 @@ KOHYA_FLAGS = {
         ),
     ),
 }
-
-
-def find_kohya_flag(name: str) -> KohyaFlag | None:
-    return next((row for rows in KOHYA_FLAGS.values() for row in rows if name in row.theirs.split()), None)
+KOHYA_ANSWERS = {
+    name: (row.ours, row.note) for rows in KOHYA_FLAGS.values() for row in rows for name in row.theirs.split()
+}
