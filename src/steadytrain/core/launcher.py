@@ -22,3 +22,8 @@ def process_rank() -> int:
 
 def process_count() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def local_process_count() -> int:
+    """Count the processes on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", process_count()))

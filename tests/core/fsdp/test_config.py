@@ -8,7 +8,7 @@ import pytest
 from accelerate.commands.launch import launch_command_parser
 
 from steadytrain.core.engine.accelerator import take_over_fsdp
-from steadytrain.core.engine.fsdp_config import REFUSED_FSDP_SETTINGS, FsdpConfig
+from steadytrain.core.engine.fsdp_config import REFUSED_FSDP_SETTINGS, FsdpConfig, read_fsdp_config
 from steadytrain.core.errors import InputError
 from tests.core.fsdp.conftest import fsdp
 from tests.support.image_models import tiny_unet
@@ -49,8 +49,8 @@ def test_a_config_file_of_accelerate_shards_on_a_cpu_and_class_images_are_made_i
         ({"version": 1}, "FSDP1 is not supported. Set fsdp_version: 2"),
         ({"offload_params": "true"}, "fsdp_offload_params: true is not supported"),
         ({"activation_checkpointing_offload": "true"}, "fsdp_activation_checkpointing_offload: true is not"),
-        ({"sharding_strategy": "HYBRID_SHARD"}, "fsdp_sharding_strategy: HYBRID_SHARD is not supported"),
-        ({"reshard_after_forward": "full_shard"}, "fsdp_reshard_after_forward must be true or false"),
+        ({"sharding_strategy": "NO_SHARD"}, "fsdp_sharding_strategy: NO_SHARD is not supported"),
+        ({"reshard_after_forward": "sometimes"}, "fsdp_reshard_after_forward must be true or false"),
         ({"auto_wrap_policy": "NO_WRAP"}, "fsdp_auto_wrap_policy: NO_WRAP is not supported"),
         ({"auto_wrap_policy": "SIZE_BASED_WRAP", "min_num_params": "many"}, "must be a whole number"),
         ({"ignored_modules": "("}, "fsdp_ignored_modules must be a regular expression"),
@@ -64,12 +64,32 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(train, monkeypatch
         train("full")
 
 
+@pytest.mark.parametrize(
+    ("settings", "is_hybrid", "reshards"),
+    [
+        ({"sharding_strategy": "FULL_SHARD"}, False, True),
+        ({"sharding_strategy": "shard_grad_op"}, False, False),
+        ({"sharding_strategy": "HYBRID_SHARD"}, True, True),
+        ({"sharding_strategy": 4, "reshard_after_forward": "false"}, True, False),
+        ({"sharding_strategy": "_HYBRID_SHARD_ZERO2", "reshard_after_forward": "true"}, True, False),
+        ({"sharding_strategy": "None", "reshard_after_forward": "hybrid_shard"}, True, True),
+    ],
+)
+def test_fsdp1s_strategies_are_read_by_name_or_number(monkeypatch, settings, is_hybrid, reshards):
+    for name, value in fsdp(**settings).items():
+        monkeypatch.setenv(name, value)
+
+    config = read_fsdp_config()
+
+    assert (config.is_hybrid, config.reshard_after_forward) == (is_hybrid, reshards)
+
+
 def test_every_setting_of_the_launcher_is_read_and_the_unused_ones_say_so(monkeypatch, capsys):
     unused = {"backward_prefetch": "BACKWARD_PRE", "forward_prefetch": "true", "use_orig_params": "false"}
     unused |= {"sync_module_states": "false", "state_dict_type": "SHARDED_STATE_DICT", "min_num_params": "7"}
     unused |= {"cpu_ram_efficient_loading": "true"}
     honoured = {"version", "reshard_after_forward", "auto_wrap_policy", "transformer_layer_cls_to_wrap"}
-    honoured |= {"activation_checkpointing", "ignored_modules"}
+    honoured |= {"activation_checkpointing", "ignored_modules", "sharding_strategy"}
     for name, value in fsdp(**unused).items():
         monkeypatch.setenv(name, value)
 

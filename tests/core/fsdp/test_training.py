@@ -1,5 +1,6 @@
 """Sharded runs give what one process gives, and each rank holds only its part."""
 
+import functools
 import gc
 import json
 import os
@@ -212,6 +213,30 @@ def test_settings_precisions_and_additions_on_three_ranks_whose_rows_are_uneven(
         assert_same_run(tmp_path / name, alone(plan[name], 3), tolerance)
         tensors = [item for file in stored(tmp_path / name).values() for item in file.values()]
         assert {item.dtype for item in tensors} == {torch.float32}
+
+
+@pytest.mark.slow
+def test_hybrid_shard_on_two_machines_of_two_ranks_matches_one_process_and_resumes(play, scenario, alone, tmp_path):
+    hybrid = FEW_BLOCKS | fsdp(sharding_strategy="HYBRID_SHARD") | {"LOCAL_WORLD_SIZE": "2"}
+    halves, short = functools.partial(demand_shards, over=2), SHORT | {"checkpointing_steps": 1}
+    whole = TRAINERS["full"] | short
+    plan = {
+        "whole": scenario("full", "whole", hybrid, halves, **whole),
+        "adapter": scenario("lora", "adapter", hybrid, halves, **short),
+    }
+    resumed = scenario("full", "resumed", hybrid, resume_from_checkpoint=tmp_path / "whole/checkpoint-1", **whole)
+    uneven = scenario("lora", "uneven", hybrid | {"LOCAL_WORLD_SIZE": "3"})
+
+    outcomes = play(ranks=4, **plan, resumed=resumed, uneven=uneven)
+
+    codes, output = outcomes.pop("uneven")
+    assert (codes, "the same number of processes on each machine" in output) == ([2] * 4, True)
+    assert_success(outcomes)
+    assert "over 2 devices on each of 2 machines" in outcomes["whole"][1]
+    for name, played in plan.items():
+        assert_same_run(tmp_path / name, alone(played, 4))
+    ends = (stored(tmp_path / name / "checkpoint-2") for name in ("resumed", "whole"))
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
 
 
 def demand_that_the_painter_is_gone(patch):

@@ -9,13 +9,16 @@ from typing import NamedTuple, Self
 from torch.nn import Module
 
 from steadytrain.core.console import say
+from steadytrain.core.engine.ranks import Ranks
 from steadytrain.core.errors import InputError
+from steadytrain.core.launcher import local_process_count
 
 FSDP_SWITCH = "ACCELERATE_USE_FSDP"
 
+# FSDP1's names, in the order of their numbers. FSDP2 has a mesh and `reshard_after_forward` in their place.
+STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2")
 # For each setting: the values that ask for nothing, and what is said of any other.
 REFUSED_FSDP_SETTINGS = {
-    "sharding_strategy": (("full_shard", "1"), "It is FSDP1's; FSDP2 has fsdp_reshard_after_forward."),
     "offload_params": (("false",), "Set it to false, and use more devices or --gradient_checkpointing."),
     "activation_checkpointing_offload": (("false",), "Set it to false."),
 }
@@ -35,6 +38,16 @@ class FsdpConfig(NamedTuple):
     block_classes: tuple[str, ...] = ()  # without them or a size, the blocks are those that the models name
     block_size: int | None = None
     ignored_modules: str | None = None  # a regular expression for their names
+    is_hybrid: bool = False  # whether each machine shards a copy of its own
+
+    def mesh_shape(self, ranks: Ranks) -> dict[str, int]:
+        """Return the number of ranks along each of the mesh's dimensions. All ranks must call."""
+        if not self.is_hybrid:
+            return {"shard": ranks.count}
+        local, *others = set(ranks.gather(local_process_count()))
+        if others or ranks.count % local:
+            raise InputError("HYBRID_SHARD needs the same number of processes on each machine. Or use FULL_SHARD.")
+        return {"replicate": ranks.count // local, "shard": local}
 
     def blocks(self, model: Module) -> list[Module]:
         """List the parts of a model that are gathered one at a time, inner ones first."""
@@ -96,12 +109,26 @@ def read_fsdp_config() -> FsdpConfig:
         re.compile(given.get("ignored_modules", ""))
     except re.error as error:
         raise InputError(f"fsdp_ignored_modules must be a regular expression: {error}.") from error
+    if given.get("reshard_after_forward", "").upper() in STRATEGIES:  # where `accelerate config` puts it for FSDP1
+        given["sharding_strategy"] = given.pop("reshard_after_forward")
+    strategy = _fsdp_strategy(given.get("sharding_strategy", "FULL_SHARD"))
     return FsdpConfig(
-        _fsdp_truth(given, "reshard_after_forward", True),
+        _fsdp_truth(given, "reshard_after_forward", True) and strategy not in ("SHARD_GRAD_OP", "HYBRID_SHARD_ZERO2"),
         _fsdp_truth(given, "activation_checkpointing", False),
         *_fsdp_wrapping(given),
         given.get("ignored_modules"),
+        strategy.startswith("HYBRID"),
     )
+
+
+def _fsdp_strategy(value: str) -> str:
+    by_number = {str(number): name for number, name in enumerate(STRATEGIES, 1)}
+    strategy = by_number.get(value, value.upper().removeprefix("_"))
+    if strategy not in STRATEGIES or strategy == "NO_SHARD":
+        raise InputError(
+            f"fsdp_sharding_strategy: {value} is not supported. Use FULL_SHARD or HYBRID_SHARD, or launch without FSDP."
+        )
+    return strategy
 
 
 def _fsdp_truth(given: Mapping[str, str], name: str, default: bool) -> bool:

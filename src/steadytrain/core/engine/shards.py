@@ -43,8 +43,8 @@ class ShardedModels:
         self._unfinished: set[Any] = set()  # the models whose call has begun and not returned
         self._check_for_stop: Callable[[], None] | None = None  # it is set while the models may be called
 
-        count = 0
-        mesh = init_device_mesh(device.type, (ranks.count,))
+        count, shape = 0, config.mesh_shape(ranks)
+        mesh = init_device_mesh(device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
         for model in models:
             kept = {item for item in model.parameters() if item in whole or not item.dim()}
             kept |= {item for module in config.ignored(model) for item in module.parameters()}
@@ -57,7 +57,8 @@ class ShardedModels:
                 unit.register_forward_pre_hook(torch.compiler.disable(check), prepend=True)  # before FSDP gathers
             model.register_forward_hook(torch.compiler.disable(lambda done, *_: self._unfinished.discard(done)))
         names = first_few([type(model).__name__ for model in models])
-        say(f"FSDP2 has sharded {count:,} parameters of the {names} over {ranks.count} devices.")
+        machines = f" on each of {shape['replicate']} machines" if shape["shard"] < ranks.count else ""
+        say(f"FSDP2 has sharded {count:,} parameters of the {names} over {shape['shard']} devices{machines}.")
 
     def reshard(self) -> None:
         """Drop all gathered weights. Whoever changes the shards must call this, or those would go stale."""
