@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from tests.support.watching import watch_passes
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has workers by default")
 def test_other_processes_read_by_default_and_need_no_shared_memory(train, monkeypatch):
     batch, passes = TrainingImages.batch, watch_passes(monkeypatch)
-    monkeypatch.setattr(TrainingImages, "batch", lambda *given: batch(*given)._replace(names=[os.getpid()]))
+    monkeypatch.setattr(TrainingImages, "batch", lambda *given: replace(batch(*given), names=[os.getpid()]))
 
     output = train(dataloader_num_workers=None)
 

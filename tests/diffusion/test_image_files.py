@@ -7,7 +7,7 @@ import numpy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 from steadytrain.diffusion.data import decode as image_files
 from steadytrain.diffusion.data.decode import BadImageError, decode_image, image_size, image_size_in_file, verify_image
@@ -86,6 +86,43 @@ def test_floating_point_grey_must_lie_between_0_and_1():
 def test_cmyk(profile):
     data = encoded(Image.new("CMYK", (1, 1), (0, 255, 255, 0)), "JPEG", icc_profile=profile)
     assert first_row(data) == [(255, 0, 0)]
+
+
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+
+
+def display_p3():
+    """The profile of sRGB, whose curves it shares, with its own primaries."""
+    profile = bytearray(SRGB)
+    primaries = {b"r": (0.5151, 0.2412, -0.0011), b"g": (0.2920, 0.6922, 0.0419), b"b": (0.1571, 0.0666, 0.7841)}
+    for colour, values in primaries.items():
+        (start,) = struct.unpack_from(">I", profile, profile.index(colour + b"XYZ") + 4)
+        struct.pack_into(">3i", profile, start + 8, *(round(value * 65536) for value in values))
+    return bytes(profile)
+
+
+@pytest.mark.parametrize(("mode", "kind"), [("RGB", "PNG"), ("RGB", "TIFF"), ("RGBA", "PNG"), ("P", "PNG")])
+def test_display_p3_is_converted_to_srgb(mode, kind):
+    srgb_red = (234, 51, 35)  # in Display P3
+    image = Image.new("RGB", (1, 1), srgb_red).convert(mode, palette=Image.Palette.ADAPTIVE)
+    data = encoded(image, kind, icc_profile=display_p3())
+    assert first_row(data)[0] == pytest.approx((255, 0, 0), abs=4)
+    assert first_row(data, to_srgb=False) == [srgb_red]
+
+
+@pytest.mark.parametrize("profile", [SRGB, b"not a profile"], ids=["sRGB", "damaged"])
+def test_a_profile_that_says_nothing_new_changes_no_pixel(profile):
+    assert decode_image(encoded(NOISE, icc_profile=profile), "x").tobytes() == NOISE.tobytes()
+
+
+def test_16_bit_colour_is_known_by_its_depth():
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header, row = struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0), struct.pack(">B3H", 0, 16000, 9000, 500)
+    parts = (b"IHDR" + header, b"IDAT" + zlib.compress(row), b"IEND")
+    facts = verify_image(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, parts)), "x")
+    assert (facts.has_16_bits, facts.is_dark) == (True, True)
 
 
 def png_header(width, height):

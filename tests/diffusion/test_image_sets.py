@@ -15,10 +15,10 @@ from steadytrain.core.errors import InputError
 from steadytrain.diffusion.data import check as image_report
 from steadytrain.diffusion.data import folders as image_sets
 from steadytrain.diffusion.data.buckets import assign_buckets
-from steadytrain.diffusion.data.check import check_images
 from steadytrain.diffusion.data.decode import BadImageError, decode_image, image_size
 from steadytrain.diffusion.data.folders import open_image_folder
-from steadytrain.diffusion.data.hf_dataset import open_image_dataset
+from steadytrain.diffusion.data.hf_dataset import open_image_dataset, plain_image_folder
+from steadytrain.diffusion.options import ImageOptions
 
 
 def png(width=4):
@@ -34,6 +34,11 @@ def fill(root, files):
     return root
 
 
+def check_images(images, skip_bad, resolution=1, by_area=False):
+    flags = {"skip_bad_samples": skip_bad, "resolution": resolution, "aspect_buckets": by_area}
+    return image_report.check_images(images, ImageOptions(pretrained_model_name_or_path="none", **flags))
+
+
 def from_folder(root, **options):
     return open_image_folder(str(root), flag="--train_data_dir", **options)
 
@@ -42,7 +47,13 @@ def from_folder(root, **options):
 def from_dataset(tmp_path_factory):
     defaults = {"config_name": None, "data_dir": None, "image_column": "image", "caption_column": "text", "token": None}
     cache = str(tmp_path_factory.mktemp("datasets"))
-    return lambda name, **options: open_image_dataset(str(name), **defaults | {"cache_dir": cache} | options)
+
+    def open_it(name, **options):
+        if folder := plain_image_folder(str(name), options.pop("data_dir", None)):
+            return from_folder(folder, **options)
+        return open_image_dataset(str(name), **defaults | {"cache_dir": cache} | options)
+
+    return open_it
 
 
 def contents(images):
@@ -135,7 +146,7 @@ def test_one_report_names_every_fault_before_training(flawed, capsys):
     assert "broken (1):\n    cut.png: cannot be decoded" in report
     assert "the metadata lists them (1): gone.png" in report
     assert "empty captions, trained on as they are (1): blank.png" in report
-    assert "without a metadata row or caption file (1): unlisted.png" in report
+    assert "without a row in the table (add them to it) (1): unlisted.png" in report
     assert "PNG or JPEG) (1): raw.DNG" in report
 
 
@@ -145,6 +156,8 @@ def test_skipping_leaves_the_usable_images(flawed):
 
 
 def test_only_the_selected_images_are_checked(flawed):
+    for name in ("unlisted.png", "raw.DNG"):
+        (flawed / name).unlink()
     images = from_folder(flawed)
     assert len(check_images(images.select([4, 0]), skip_bad=False)) == 2
     with pytest.raises(InputError, match=r"1 of 2 images .*: gone\.png"):
@@ -159,7 +172,7 @@ def test_an_unreadable_caption_file_is_a_bad_sample(photos, capsys):
     assert "b.txt, line 1" in capsys.readouterr().out
 
 
-def test_a_large_set_is_reported_without_opening_an_image(flawed, monkeypatch, capsys):
+def test_a_large_sets_broken_images_are_left_for_when_they_are_read(flawed, monkeypatch, capsys):
     monkeypatch.setattr(image_report, "MAX_IMAGES_CHECKED_AT_START", 4)
     usable = check_images(from_folder(flawed), skip_bad=True)
     assert [usable.name(index) for index in range(len(usable))] == ["a.png", "blank.png", "cut.png", "z.png"]
@@ -310,10 +323,10 @@ def test_images_that_get_the_default_caption_are_named(photos, most_checked, mon
 def test_small_and_nearly_black_images_are_counted(tmp_path, by_area, small, capsys):
     for name, size in {"icon.png": (12, 12), "strip.png": (400, 20), "fine.jpg": (64, 64)}.items():
         Image.new("RGB", size, "navy").save(tmp_path / name)
-    for name, bits in {"10.png": 10, "12.tif": 12, "16.png": 16}.items():
+    for name, bits in {"10.png": 10, "12.tif": 12, "16.png": 16, "16.tif": 16}.items():
         Image.fromarray(numpy.linspace(0, 2**bits - 1, 64 * 64).astype("uint16").reshape(64, 64)).save(tmp_path / name)
     images = from_folder(tmp_path, caption_column=None, default_caption="x")
-    assert len(check_images(images, skip_bad=False, resolution=64, by_area=by_area)) == 6
+    assert len(check_images(images, skip_bad=False, resolution=64, by_area=by_area)) == 7
     report = capsys.readouterr().out
     assert f"smaller than --resolution 64 {small}" in report
     assert re.search(r"nearly black.*\(2\): 10\.png, 12\.tif\n", report)

@@ -1,7 +1,6 @@
 """Folders as kohya's and OneTrainer's users keep them: counts in their names, tags, long captions and masks."""
 
 import json
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -11,18 +10,15 @@ from torch.nn.functional import avg_pool2d
 
 from steadytrain.core.data.sampler import StepPlan
 from steadytrain.core.errors import InputError
-from steadytrain.core.options.parser import parse_options
 from steadytrain.core.randomness import Draw
-from steadytrain.diffusion.data.splits import open_captioned_images, split_image_data
 from steadytrain.diffusion.encoders.latents import CachedVAE
+from tests.support.image_data import epoch, opened, write_folder
 from tests.support.training import (
     DREAMBOOTH_TRAINERS,
     FLOW_TRAINERS,
-    as_flags,
     assert_identical,
     metrics,
     run_file,
-    script_module,
     script_path,
 )
 from tests.support.watching import count_calls, watch_passes
@@ -32,30 +28,7 @@ OTHER_TRAINERS = [pytest.param(name, marks=pytest.mark.slow) for name in ("full"
 
 @pytest.fixture
 def folder(tmp_path):
-    """Write a picture for each name, with its caption unless that is None."""
-
-    def write(captions, root="data"):
-        for number, (name, caption) in enumerate(captions.items()):
-            (path := tmp_path / root / name).parent.mkdir(parents=True, exist_ok=True)
-            shape = (16, 24, 3) if number % 2 == 0 else (24, 16, 3)
-            Image.fromarray(np.random.default_rng(number).integers(0, 256, shape, dtype=np.uint8)).save(path)
-            if caption is not None:
-                path.with_suffix(".txt").write_text(caption)
-        return tmp_path / root
-
-    return write
-
-
-def opened(root, sizes=((16, 16),), **settings):
-    words = as_flags({"pretrained_model_name_or_path": "none", "train_data_dir": root, "resolution": 16} | settings)
-    options = parse_options(script_module("lora").Options, words)
-    return split_image_data(open_captioned_images(options, 1), options, list(sizes))
-
-
-def epoch(samples):
-    """Count each name and caption in one pass."""
-    batches = [samples.batch([Draw(index, index)]) for index in range(len(samples))]
-    return Counter((batch.names[0], batch.captions[0]) for batch in batches)
+    return lambda captions, root="data": write_folder(tmp_path / root, captions)
 
 
 def data_flag(trainer, root):
@@ -69,7 +42,7 @@ def test_folder_names_give_counts_and_missing_captions(folder, capsys):
         | {"img/0_off/d.png": "off", "loose.png": "loose", "bare.png": None, "reg/1_man/e.png": "a man"}
     )
 
-    assert epoch(opened(root, folder_repeats=True).training) == {
+    assert epoch(opened(root, folder_repeats=True, skip_bad_samples=True).training) == {
         ("img/3_ohwx man/a.png", "own"): 3,
         ("img/3_ohwx man/2023_trip/b.png", "ohwx man"): 3,
         ("img/2_red_hat/c.png", "red_hat"): 2,

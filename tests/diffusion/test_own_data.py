@@ -1,5 +1,6 @@
 """Folders as people have them train with no preparation."""
 
+import errno
 import shutil
 
 import datasets
@@ -86,6 +87,15 @@ def test_a_dry_run_prints_the_plan_and_draws_a_sheet_without_loading_a_model(tra
     assert "100; 3 an epoch" in capsys.readouterr().out
     assert Image.open(output / "samples" / "contact-sheet.png").width > 5 * 224
     assert not (output / ADAPTER).exists()
+
+
+def test_a_contact_sheet_that_cannot_be_written_is_a_clear_error(train, monkeypatch):
+    def fill_up(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("steadytrain.diffusion.data.contact_sheet.write_atomically", fill_up)
+    with pytest.raises(InputError, match=r"contact-sheet\.png: No space left"):
+        train(dry_run=True)
 
 
 def test_in_a_large_set_a_bad_image_is_named_when_met_and_the_steps_before_it_are_saved(

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import struct
 
 import pytest
 import torch
@@ -226,6 +227,29 @@ def test_class_images_are_generated_once_and_an_interrupted_round_goes_on(train,
     assert len(painted) == 1
     assert contents(tmp_path / "generated") == contents(complete)
     assert len(set(contents(complete).values())) == 3
+
+
+def test_only_class_images_of_this_prompt_and_base_and_the_users_own_are_used(train, models, tmp_path, monkeypatch):
+    (folder := tmp_path / "class").mkdir()
+    for name in ("mine.png", "class-00000.png"):  # the second was generated before there were records
+        Image.new("RGB", (16, 16), "red").save(folder / name)
+    other_base = shutil.copytree(models["sd3"], tmp_path / "base")
+    with next((other_base / "transformer").glob("*.safetensors")).open("r+b") as file:
+        file.seek(-4, 2)
+        file.write(struct.pack("f", 0.5))
+    monkeypatch.setattr("steadytrain.diffusion.class_images.CLASS_IMAGE_STEPS", 1)
+    passes = watch_passes(monkeypatch)
+
+    def used(prompt, **changes):
+        run = {"with_prior_preservation": True, "class_data_dir": folder, "num_class_images": 2, "max_train_steps": 1}
+        train("sd3", f"out-{len(passes)}", class_prompt=prompt, train_batch_size=5, **run, **changes)
+        return set(passes[-1].batch.names[5:]) - {"mine.png"}
+
+    assert used("a dog") == {"class-00001.png"}
+    assert used("a woman") == {"class-00002.png"}
+    assert used("a dog", pretrained_model_name_or_path=other_base) == {"class-00003.png"}
+    assert used("a woman") == {"class-00002.png"}
+    assert used("a cat", data_rules=1) == {"class-00000.png"}
 
 
 def test_impossible_settings_are_refused(train, pictures):

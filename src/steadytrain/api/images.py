@@ -4,7 +4,8 @@
 from diffusers.training_utils import compute_dream_and_update_latents, compute_loss_weighting_for_sd3
 
 from steadytrain.diffusion.data.batch import ImageBatch
-from steadytrain.diffusion.data.splits import ImageData, write_contact_sheet
+from steadytrain.diffusion.data.contact_sheet import write_contact_sheet
+from steadytrain.diffusion.data.splits import ImageData
 from steadytrain.diffusion.dry_run import with_memory_forecast
 from steadytrain.diffusion.encoders.latents import LatentSpace
 from steadytrain.diffusion.encoders.text import BlockwiseTextEncoder, CachedTextEncoder

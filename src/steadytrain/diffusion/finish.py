@@ -8,7 +8,7 @@ from steadytrain.core.checkpoints.names import BEST_FOLDER
 from steadytrain.core.console import say
 from steadytrain.core.loop.run import Run
 from steadytrain.core.uploads import model_card, verbatim
-from steadytrain.diffusion.data.captions import with_caption_prefix
+from steadytrain.diffusion.data.captions import finished_caption
 from steadytrain.diffusion.families.family import imported_families
 from steadytrain.diffusion.kohya.export import export_adapter
 from steadytrain.diffusion.kohya.format import kohya_file_name
@@ -72,7 +72,7 @@ def image_model_card(
     options: ImageOptions, samples: Sequence[tuple[str, str]], trigger: str | None, card: CardText | None = None
 ) -> str:
     card = card or (ADAPTER_CARD if isinstance(options, ImageAdapterOptions) else PIPELINE_CARD)
-    trigger = with_caption_prefix(trigger or "", options) or None
+    trigger = finished_caption(trigger or "", options) or None
     metadata: dict[str, Any] = {
         "library_name": "diffusers",
         "pipeline_tag": "text-to-image",

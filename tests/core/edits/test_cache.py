@@ -53,7 +53,7 @@ EDITS = {
         +decode = data.training._decode
         +data.training._decode = lambda *file: decode(*file).rotate(random.uniform(0, 90))
         """,
-    "replaced pixels": "-latents = ...\n+latents = model.encode_images(batch._replace(pixels=batch.pixels.flip(-2)))",
+    "replaced pixels": "-latents = ...\n+batch.pixels = batch.pixels.flip(-2)\n+latents = model.encode_images(batch)",
     "pixels changed in place": "-latents = ...\n+batch.pixels[0] //= 2\n+latents = model.encode_images(batch)",
     "a pixel loss": " errors = ...\n+errors = errors * (batch.pixels / 255).flatten(1).mean(dim=1)",
 }

@@ -61,7 +61,8 @@ def test_augmentations_of_a_script_do_not_depend_on_the_workers(edit, run):
         f"""
          data = ...
         +read = data.training.batch
-        +data.training.batch = lambda draws: read(draws)._replace(weights=torch.tensor([{ANY_DRAW} for _ in draws]))
+        +from dataclasses import replace
+        +data.training.batch = lambda draws: replace(read(draws), weights=torch.tensor([{ANY_DRAW} for _ in draws]))
         """,
     )
 

@@ -112,9 +112,17 @@ def open_dataset_split(
         cause = " ".join(without_token(part, token) for part in (error, error.__cause__) if isinstance(part, Exception))
         if "codec can't decode" in cause or "Invalid encoding" in cause:
             raise InputError(f"{flag}: {name} has a table that is not UTF-8. Save it as UTF-8. {cause}") from error
+        if "Dataset scripts are no longer supported" in cause:
+            fetch = (
+                "" if isinstance(place, Path) else f"run `hf download {name} --repo-type dataset --local-dir data`, "
+            )
+            raise InputError(
+                f"{flag}: {name} is loaded by a Python script, and the `datasets` library no longer runs those. Name a "
+                f"copy in parquet, or {fetch}unpack the archives beside the table, and give that folder as {flag}."
+            ) from error
+        login = "" if isinstance(place, Path) else "; for a private or gated data set, run `hf auth login`"
         raise InputError(
-            f"{flag}: {name} cannot be loaded as a data set: {cause}\nCheck the name or path, and the config; for a "
-            "private or gated data set, run `hf auth login`."
+            f"{flag}: {name} cannot be loaded as a data set: {cause}\nCheck the name or path, and the config{login}."
         ) from error
     wanted = split_name(split)
     if not isinstance(splits, dict):

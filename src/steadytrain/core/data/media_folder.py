@@ -58,6 +58,11 @@ class MediaFolder:
         """Give the file's path inside the folder, with forward slashes."""
         return os.fsdecode(self._names[index].as_py())
 
+    def matching(self, pattern: str) -> list[int]:
+        """Give the samples in whose names a regular expression is found."""
+        found = pyarrow.compute.match_substring_regex(self._names, pattern)
+        return pyarrow.compute.indices_nonzero(found).to_pylist()
+
     def path(self, index: int) -> Path:
         """Give the path to open."""
         return self.root / self.name(index)

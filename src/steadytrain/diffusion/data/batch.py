@@ -2,11 +2,12 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import torch
 import xxhash
+from torch.utils.data._utils.pin_memory import pin_memory as pin_tensors
 
 from steadytrain.core.errors import InputError
 from steadytrain.core.models.transfer import to_device
@@ -18,7 +19,10 @@ from steadytrain.diffusion.options import TIMESTEP_SCALE
 BATCH_SOURCES: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-class _ImageBatchFields(NamedTuple):
+@dataclass
+class ImageBatch:
+    """Each row comes either as pixels or, from the cache, already encoded. `CachedVAE` puts them together."""
+
     draws: list[Draw]
     names: list[str]
     captions: list[str]
@@ -26,36 +30,37 @@ class _ImageBatchFields(NamedTuple):
     weights: torch.Tensor  # each row's part in the batch's loss
     cache_keys: list[str | None]  # None for a view that is not worth storing
     is_cached: list[bool]
-    pixels: torch.Tensor | None  # uint8, for the rows that are not cached
+    fresh_pixels: torch.Tensor | None  # uint8, for the rows that are not cached
     moments: torch.Tensor | None  # for those that are
-    fixed_levels: list[float] | None  # noise levels in [0, 1), in evaluation only
-    columns: Mapping[str, Any] = {}  # the further columns that the script asked for
+    fixed_levels: list[float] | None = None  # noise levels in [0, 1), in evaluation only
+    columns: Mapping[str, Any] = field(default_factory=dict)  # the further columns that the script asked for
     checksums: Sequence[int] = ()  # of the pixels that the cache keys stand for
     source: int = 0  # in BATCH_SOURCES
     timestep_range: tuple[int, int] = (0, TIMESTEP_SCALE)
-    masks: torch.Tensor | None = None  # uint8 with one channel, under --masked_loss
+    loss_masks: torch.Tensor | None = None
+    masks_were_read: bool = False
 
-
-class ImageBatch(_ImageBatchFields):
-    """Each row comes either as pixels or, from the cache, already encoded. `CachedVAE` puts them together."""
-
-    @cached_property
+    @property
     def pixels(self) -> torch.Tensor:
-        """Every row in uint8. Those that came from the cache are read only now."""
-        if (held := self.pixels_at_hand()) is not None and len(held) == len(self.draws):
-            return held
-        source, fresh = BATCH_SOURCES[self.source], iter(() if held is None else held)
-        rows = enumerate(self.is_cached)
-        return torch.stack([source.pixels_of(self.draws, row) if cached else next(fresh) for row, cached in rows])
+        """Every row in uint8. Those that came from the cache are read only now, as few losses need them."""
+        if self.fresh_pixels is not None and not any(self.is_cached):
+            return self.fresh_pixels
+        source, fresh = BATCH_SOURCES[self.source], iter(() if self.fresh_pixels is None else self.fresh_pixels)
+        rows = [
+            source.pixels_of(self.draws, row) if cached else next(fresh) for row, cached in enumerate(self.is_cached)
+        ]
+        self.pixels = pixels = torch.stack(rows)
+        return pixels
 
-    @cached_property
+    @pixels.setter
+    def pixels(self, pixels: torch.Tensor) -> None:
+        self.fresh_pixels, self.is_cached, self.moments = pixels, [False] * len(pixels), None
+
+    @property
     def masks(self) -> torch.Tensor | None:
-        """Cached only so that `mean` can tell whether the script has looked at them."""
-        return super().masks
-
-    def pixels_at_hand(self) -> torch.Tensor | None:
-        """Return every row's pixels if they have been read, and otherwise those of the rows that are not cached."""
-        return vars(self).get("pixels", super().pixels)
+        """In uint8 with one channel, under --masked_loss."""
+        self.masks_were_read = True
+        return self.loss_masks
 
     def pixel_values(self, device: torch.device) -> torch.Tensor:
         """Return the images in [-1, 1], as the VAE takes and gives them."""
@@ -74,15 +79,15 @@ class ImageBatch(_ImageBatchFields):
 
     def mean(self, losses: torch.Tensor) -> torch.Tensor:
         """Reduce one loss a row to the batch's. Class images count by the prior's weight, on top of the others."""
-        if super().masks is not None and "masks" not in vars(self):
+        if self.loss_masks is not None and not self.masks_were_read:
             raise InputError("--masked_loss: this script's loss uses no mask. Pass `batch.masks` to `squared_error`.")
         if losses.shape not in ((), self.weights.shape):  # it would broadcast, and add up all its elements
             losses = losses.flatten(1).mean(dim=1) if len(losses) == len(self.weights) else losses
         return (losses * to_device(self.weights, losses.device)).sum()
 
-    def _replace(self, **changes: Any) -> Self:
-        changes.setdefault("pixels", self.pixels_at_hand())
-        return super()._replace(**changes)
+    def pin_memory(self) -> Self:
+        """torch's loader calls this, as it does not look into a dataclass itself."""
+        return replace(self, **pin_tensors(vars(self)))
 
 
 def pixel_checksum(pixels: torch.Tensor) -> int:

@@ -2,8 +2,8 @@
 
 import math
 import os
-import sys
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
@@ -11,184 +11,208 @@ from typing import NamedTuple
 import numpy
 
 from steadytrain.core.console import first_few, say, with_progress
+from steadytrain.core.data.tally import NAMES_KEPT_PER_REASON, Tally
+from steadytrain.core.data.walk import folded_stem, folder_prefix
 from steadytrain.core.errors import InputError
-from steadytrain.diffusion.data.captions import CaptionLimit, with_caption_prefix
+from steadytrain.diffusion.data.captions import (
+    CaptionLimit,
+    captions_to_draw_from,
+    finished_caption,
+    require_clear_captions,
+)
 from steadytrain.diffusion.data.columns import PairedImage
-from steadytrain.diffusion.data.decode import BadImageError, ImageFacts, verify_image
+from steadytrain.diffusion.data.decode import BadImageError, ImageFacts, decode_hint, has_alpha, verify_image
 from steadytrain.diffusion.data.masks import MASK_ENDING, mask_extremes, mask_stem
-from steadytrain.diffusion.data.sources import ImageSet
+from steadytrain.diffusion.data.sources import ImageSet, ImageSurvey
 from steadytrain.diffusion.options import ImageOptions
 
 MAX_IMAGES_CHECKED_AT_START = 10_000
-_NAMES_IN_REPORT = 20
+IMAGES_CHECKED_OF_A_LARGER_SET = 100  # for the faults that a whole set has
+_UNSCALED = "nearly black, as 10- to 14-bit data in a 16-bit file is; scale it to the full range, or to 8 bits"
 
 
-class _Findings(NamedTuple):
-    broken: dict[int, str]  # with the cause
-    uncaptioned: list[int]
-    sizes: dict[int, tuple[int, int]]
-    dark: list[int]
-    mask_ranges: dict[int, tuple[int, int]]  # the darkest and the lightest of each mask
+class _Inspected(NamedTuple):
+    image: ImageFacts
+    paired: list[ImageFacts]
+    lacks_caption: bool
+    mask_range: tuple[int, int] | None  # its darkest and lightest value
 
 
 def check_images(
-    images: ImageSet,
-    *,
-    skip_bad: bool,
-    resolution: int = 0,
-    by_area: bool = False,
-    masked: bool = False,
-    needs_a_mask: bool = False,
-    limit: CaptionLimit | None = None,
+    images: ImageSet, options: ImageOptions, limit: CaptionLimit | None = None, needs_a_mask: bool = False
 ) -> ImageSet:
     """Print what is wrong with a set, and give the images that can be used.
 
-    Images are too small if their short side is below `resolution`, or with `by_area` their area below its square's.
-    Of a set above MAX_IMAGES_CHECKED_AT_START no file is opened, so reading from it may still raise BadImageError.
+    Of a set above MAX_IMAGES_CHECKED_AT_START few files are opened, so reading from it may still raise BadImageError.
     """
-    survey = images.survey()
-    missing = set(survey.missing)
-    checked = len(images) <= MAX_IMAGES_CHECKED_AT_START
-    if checked:
-        found = _inspect_images(images, [index for index in range(len(images)) if index not in missing], masked)
-    else:
-        found = _Findings({}, [index for index in survey.empty_captions if index not in missing], {}, [], {})
-    broken = found.broken
-    bad = sorted(missing | broken.keys())
+    survey, is_strict = images.survey(), options.data_rules > 1
+    present = numpy.delete(numpy.arange(len(images)), list(survey.missing))
+    is_large = len(images) > MAX_IMAGES_CHECKED_AT_START
+    stride = max(1, len(present) // IMAGES_CHECKED_OF_A_LARGER_SET) if is_large else 1
+    found, broken = _inspect_images(images, present[::stride].tolist(), options)
+    inspected, unscaled = list(found), _unscaled(images, found) if is_strict else {}
+    if is_large:
+        if 2 * len(unscaled) > len(found):
+            raise InputError(f"Most images in {images.description} are like {next(iter(unscaled.values()))}.")
+        found, broken = {}, {}
+    elif is_strict:
+        broken |= unscaled | (_masks_of_others(images, found) if survey.default_caption else {})
+    found = {index: facts for index, facts in found.items() if index not in broken}
+    bad = sorted({*survey.missing, *broken})
 
-    lines = [f"Images in {images.description}: {len(images) - len(bad):,} usable"]
+    report = f"Images in {images.description}: {len(images) - len(bad):,} usable"
     if broken:
-        lines.append(f"  broken ({len(broken):,}):")
-        lines += [f"    {cause}" for cause in list(broken.values())[:_NAMES_IN_REPORT]]
-        if len(broken) > _NAMES_IN_REPORT:
-            lines.append(f"    and {len(broken) - _NAMES_IN_REPORT:,} more")
-    if missing:
-        lines.append(
-            f"  missing, though the metadata lists them ({len(missing):,}): {_image_names(images, survey.missing)}"
-        )
-    sides = {index: math.sqrt(math.prod(size)) if by_area else min(size) for index, size in found.sizes.items()}
-    small = sorted((index for index, side in sides.items() if side < resolution), key=sides.__getitem__)
-    uncaptioned = "empty captions, trained on as they are"
-    if survey.default_caption:
-        uncaptioned = f"without a caption, trained on with {survey.default_caption!r}"
-    unmasked = [index for index, (darkest, _) in found.mask_ranges.items() if darkest == 255]
-    doubts = {
-        uncaptioned: found.uncaptioned,
-        f"enlarged, as they are smaller than --resolution {resolution}": small,
-        "nearly black (10- to 14-bit data in a 16-bit file must be scaled to the full range)": found.dark,
-        "without a mask, so that all of the image counts": unmasked,
-        "with a black mask, so that nothing is learned": [i for i, (_, top) in found.mask_ranges.items() if not top],
-    }
-    if limit:
-        cut = f"cut at {limit.tokens} tokens" + (f" ({limit.remedy})" if limit.remedy else "")
-        doubts[f"captions {cut}"] = _with_cut_captions(images, list(found.sizes), limit)
-    for doubt, indices in doubts.items():
-        if indices:
-            sizes = found.sizes if indices is small else None
-            lines.append(f"  {doubt} ({len(indices):,}): {_image_names(images, indices, sizes=sizes)}")
-    for reason, names in survey.left_out.items():
-        if names:
-            lines.append(f"  left out, {reason} ({len(names):,}): {first_few(names, _NAMES_IN_REPORT)}")
-    for reason, names in (survey.unread | _unread_masks(images, survey.mask_files, masked)).items():
-        lines.append(f"  not read, {reason} ({len(names):,}): {first_few(names)}")
-    lines += [f"  {notice}" for notice in survey.notices]
-    if not checked:
-        lines.append(f"  with more than {MAX_IMAGES_CHECKED_AT_START:,} images, each file is checked when it is read")
-        lines += [f"  long captions are not counted, but are {cut}"] if limit else []
-    encoding = sys.stdout.encoding or "utf-8"  # which may be unable to spell a file's name
-    say("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
+        report += f"\n  broken ({len(broken):,}):"
+        report += "".join(f"\n    {cause}" for cause in list(broken.values())[:NAMES_KEPT_PER_REASON])
+        if len(broken) > NAMES_KEPT_PER_REASON:
+            report += f"\n    and {len(broken) - NAMES_KEPT_PER_REASON:,} more"
+    uncaptioned = [index for index, facts in found.items() if facts.lacks_caption]
+    if is_large:
+        uncaptioned = sorted(set(survey.empty_captions) - set(survey.missing))
+    report += _doubts(images, survey, uncaptioned, found, options, limit).lines()
+    report += Tally(survey.overlooked | survey.left_out).lines("left out, ")
+    report += Tally(survey.unread | _unread_masks(images, survey.mask_files, options.masked_loss)).lines(
+        "not read, ", 5
+    )
+    report += "".join(f"\n  {notice}" for notice in survey.notices)
+    if is_large:
+        report += f"\n  with more than {MAX_IMAGES_CHECKED_AT_START:,} images, each file is checked when it is read"
+        report += f"\n  long captions are not counted, but are {_cut_at(limit)}" if limit else ""
+    say(report)
 
-    if needs_a_mask and unmasked and len(unmasked) == len(found.mask_ranges):
+    if needs_a_mask and found and all(facts.mask_range and facts.mask_range[0] == 255 for facts in found.values()):
         raise InputError(
             f"--masked_loss: no image in {images.description} has a mask. Save them with an alpha channel, put a "
             f"NAME{MASK_ENDING} beside each, or drop the flag."
         )
-    if not bad:
-        return images
+    if bad:
+        _require_leave_to_skip(images, bad, broken, options.skip_bad_samples)
+    if is_strict and (overlooked := Tally(survey.overlooked)) and not options.skip_bad_samples:
+        raise InputError(
+            f"{len(overlooked):,} of the images in {images.description} would be left out:{overlooked.lines(shown=5)}\n"
+            "Mend that, move them away, or pass --skip_bad_samples to train without them."
+        )
+    if is_strict:
+        require_clear_captions(images, inspected, options)
+    return images.select(numpy.delete(numpy.arange(len(images)), bad)) if bad else images
+
+
+def _require_leave_to_skip(images: ImageSet, bad: Sequence[int], broken: Mapping[int, str], skip: bool) -> None:
     summary = f"{len(bad):,} of {len(images):,} images in {images.description} are broken or missing"
-    summary += f": {_image_names(images, bad, shown=5)}."
+    summary += f": {first_few([images.name(index) for index in bad])}."
+    example = f"\n  {next(iter(broken.values()))}" if broken else ""
     if len(bad) == len(images):
         raise InputError(
-            f"{summary} --skip_bad_samples would leave nothing to train on; repair the files or the paths."
+            f"{summary} --skip_bad_samples would leave nothing to train on; repair the files or the paths.{example}"
         )
-    if not skip_bad:
-        raise InputError(f"{summary} Repair or remove them, or pass --skip_bad_samples to train without them.")
-    return images.select(numpy.delete(numpy.arange(len(images)), bad))
+    if not skip:
+        raise InputError(f"{summary} Repair or remove them, or pass --skip_bad_samples to train without them.{example}")
 
 
-def check_training_images(
-    images: ImageSet, options: ImageOptions, limit: CaptionLimit | None = None, needs_a_mask: bool = False
-) -> ImageSet:
-    """Check a set as the flags ask."""
-    with_prefix = limit and limit._replace(
-        count_tokens=lambda texts: limit.count_tokens([with_caption_prefix(text, options) for text in texts])
-    )
-    return check_images(
-        images,
-        skip_bad=options.skip_bad_samples,
-        resolution=options.resolution,
-        by_area=options.aspect_buckets,
-        masked=options.masked_loss,
-        needs_a_mask=needs_a_mask,
-        limit=with_prefix,
-    )
+def _doubts(
+    images: ImageSet,
+    survey: ImageSurvey,
+    uncaptioned: Iterable[int],
+    found: Mapping[int, _Inspected],
+    options: ImageOptions,
+    limit: CaptionLimit | None,
+) -> Tally:
+    without_caption = "empty captions, trained on as they are"
+    if survey.default_caption:
+        without_caption = f"without a caption, trained on with {survey.default_caption!r}"
+    masks = {index: facts.mask_range for index, facts in found.items() if facts.mask_range}
+    doubts = {
+        "missing, though the metadata lists them": survey.missing,
+        without_caption: uncaptioned,
+        "nearly black": [index for index, facts in found.items() if facts.image.is_dark],
+        "without a mask, so that all of the image counts": [index for index, (low, _) in masks.items() if low == 255],
+        "with a black mask, so that nothing is learned": [index for index, (_, high) in masks.items() if not high],
+    }
+    if limit:
+        doubts[f"captions {_cut_at(limit)}"] = _with_cut_captions(images, found, options, limit)
+    tally = Tally({doubt: map(images.name, indices) for doubt, indices in doubts.items()})
+    sizes = {index: facts.image.size for index, facts in found.items()}
+    sides = {
+        index: math.sqrt(math.prod(size)) if options.aspect_buckets else min(size) for index, size in sizes.items()
+    }
+    for index in sorted((index for index in sides if sides[index] < options.resolution), key=sides.__getitem__):
+        doubt = f"enlarged, as they are smaller than --resolution {options.resolution}"
+        tally.add(doubt, images.name(index), "{}x{}".format(*sizes[index]))
+    return tally
 
 
-def _with_cut_captions(images: ImageSet, indices: Sequence[int], limit: CaptionLimit) -> list[int]:
-    texts = list({text for index in indices for text in images.captions(index)})
+def _cut_at(limit: CaptionLimit) -> str:
+    return f"cut at {limit.tokens} tokens" + (f" ({limit.remedy})" if limit.remedy else "")
+
+
+def _with_cut_captions(
+    images: ImageSet, indices: Iterable[int], options: ImageOptions, limit: CaptionLimit
+) -> list[int]:
+    captions = {
+        index: [finished_caption(text, options) for text in captions_to_draw_from(images, index, options)]
+        for index in indices
+    }
+    texts = list({text for choices in captions.values() for text in choices})
     counts = dict(zip(texts, limit.count_tokens(texts) if texts else [], strict=True))
-    return [index for index in indices if any(counts.get(text, 0) > limit.tokens for text in images.captions(index))]
+    return [index for index, choices in captions.items() if any(counts[text] > limit.tokens for text in choices)]
 
 
 def _unread_masks(images: ImageSet, masks: Mapping[str, str], masked: bool) -> dict[str, list[str]]:
-    if masks and not masked:
+    if not masked:
         return {"masks, which --masked_loss applies": list(masks.values())}
     stems = {mask_stem(images.name(index)) for index in range(len(images))} if masks else set()
-    orphans = [name for stem, name in masks.items() if stem not in stems]
-    return {"masks without a training image of their name": orphans} if orphans else {}
+    return {"masks without a training image of their name": [name for stem, name in masks.items() if stem not in stems]}
 
 
-def _inspect_images(images: ImageSet, indices: Sequence[int], masked: bool) -> _Findings:
-    found = _Findings({}, [], {}, [], {})
+def _unscaled(images: ImageSet, found: Mapping[int, _Inspected]) -> dict[int, str]:
+    """One dark picture among a column's 16-bit ones is a night scene. If most are dark, the scale is wrong."""
+    causes = {}
+    for place, owner in enumerate(["", *(f"its '{column}' is " for column in images.extra.images)]):
+        column = {index: [facts.image, *facts.paired][place] for index, facts in found.items()}
+        deep = [index for index, facts in column.items() if facts.has_16_bits]
+        if 2 * len(dark := [index for index in deep if column[index].is_dark]) > len(deep):
+            causes |= {index: f"{images.name(index)}: {owner}{_UNSCALED}" for index in dark}
+    return causes
+
+
+def _masks_of_others(images: ImageSet, found: Mapping[int, _Inspected]) -> dict[int, str]:
+    """Find, whatever it is called, a folder of black and white images that have the names and sizes of photos."""
+    twins = {index: (folded_stem(images.name(index)), facts.image.size) for index, facts in found.items()}
+    photos = {twins[index] for index, facts in found.items() if not facts.image.is_black_and_white}
+    folders = defaultdict(list)
+    for index in found:
+        folders[folder_prefix(images.name(index))].append(index)
+
+    def is_mask(index: int) -> bool:
+        return found[index].image.is_black_and_white and twins[index] in photos and not images.has_caption_file(index)
+
+    masks = (index for indices in folders.values() if all(map(is_mask, indices)) for index in indices)
+    return {index: f"{images.name(index)}: it looks like the mask of a photo of its name" for index in masks}
+
+
+def _inspect_images(
+    images: ImageSet, indices: Sequence[int], options: ImageOptions
+) -> tuple[dict[int, _Inspected], dict[int, str]]:
+    """Give what was found in the sound images, and the cause for each broken one."""
     pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))  # decoders release the interpreter's lock
     try:
-        results = with_progress(
-            pool.map(partial(_inspect_image, images, masked), indices), "Checking images", len(indices)
-        )
-        for index, result in zip(indices, results, strict=True):
-            if isinstance(result, str):
-                found.broken[index] = result
-                continue
-            facts, is_captioned, mask_range = result
-            if mask_range:
-                found.mask_ranges[index] = mask_range
-            found.sizes[index] = facts.size
-            if facts.is_dark:
-                found.dark.append(index)
-            if not is_captioned:
-                found.uncaptioned.append(index)
+        results = pool.map(partial(_inspect_image, images, options), indices)
+        outcomes = dict(zip(indices, with_progress(results, "Checking images", len(indices)), strict=True))
     finally:
         pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the rest
-    return found
+    broken = {index: outcome for index, outcome in outcomes.items() if isinstance(outcome, str)}
+    return {index: outcome for index, outcome in outcomes.items() if not isinstance(outcome, str)}, broken
 
 
-def _inspect_image(images: ImageSet, masked: bool, index: int) -> tuple[ImageFacts, bool, tuple[int, int] | None] | str:
+def _inspect_image(images: ImageSet, options: ImageOptions, index: int) -> _Inspected | str:
     try:
-        facts = verify_image(data := images.read(index), name := images.name(index))
+        facts, paired = verify_image(data := images.read(index), name := images.name(index)), []
         for column, cell in images.columns(index).items():
             if isinstance(cell, PairedImage):
-                verify_image(cell.data, f"{name}: its '{column}', {cell.name}")
-        extremes = mask_extremes(PairedImage(name, data), images.mask_file(index)) if masked else None
-        return facts, not images.lacks_caption(index), extremes
+                paired.append(verify_image(cell.data, title := f"{name}: its '{column}', {cell.name}"))
+                if column == options.hint_column and has_alpha(cell.data, title):
+                    decode_hint(cell.data, title)
+        extremes = mask_extremes(PairedImage(name, data), images.mask_file(index)) if options.masked_loss else None
+        return _Inspected(facts, paired, images.lacks_caption(index), extremes)
     except BadImageError as error:
         return str(error)
-
-
-def _image_names(
-    images: ImageSet,
-    indices: Sequence[int],
-    shown: int = _NAMES_IN_REPORT,
-    sizes: Mapping[int, tuple[int, int]] | None = None,
-) -> str:
-    names = [images.name(index) + (" ({}x{})".format(*sizes[index]) if sizes else "") for index in indices[:shown]]
-    return first_few(names + [""] * (len(indices) - len(names)), shown)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,15 +18,16 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.randomness import Draw, derive_seed, global_random_state
 from steadytrain.diffusion.data.batch import BATCH_SOURCES, ImageBatch, collate_columns, pixel_checksum
 from steadytrain.diffusion.data.buckets import assign_buckets, group_by_bucket
-from steadytrain.diffusion.data.captions import shuffled_tags, with_caption_prefix
+from steadytrain.diffusion.data.captions import captions_to_draw_from, finished_caption
 from steadytrain.diffusion.data.columns import PairedImage
 from steadytrain.diffusion.data.crops import Size, View, choose_view, crop_slack
-from steadytrain.diffusion.data.decode import BadImageError, decode_image, image_size
+from steadytrain.diffusion.data.decode import BadImageError, decode_hint, decode_image, image_size
 from steadytrain.diffusion.data.masks import decode_mask, mask_layers
 from steadytrain.diffusion.data.sources import ImageSet
 from steadytrain.diffusion.options import ImageOptions
 
 MOST_BAD_IMAGES_IN_A_ROW = 100
+MOST_SAMPLES_BY_REPEATS = 100_000_000  # an epoch's order is held in memory
 LEAST_EVALUATION_SAMPLES = 32
 LEAST_SHRINKING_STORED = 2  # by area; a smaller file decodes about as fast as its resized copy is read
 
@@ -76,6 +77,11 @@ class TrainingImages(Samples[ImageBatch]):
         counted = options.folder_repeats and not self.is_evaluation
         self._counts = np.fromiter(map(images.repeats, range(len(images))), np.int64) if counted else None
         self._ends = None if self._counts is None else self._counts.cumsum()
+        if (shown := self._shown() * repeats) > max(MOST_SAMPLES_BY_REPEATS, len(images)) and not self.is_evaluation:
+            raise InputError(
+                f"With --repeats and the counts in folders' names, an epoch would have {shown:,} samples. The limit "
+                f"is {MOST_SAMPLES_BY_REPEATS:,}. Lower them, and set the run's length with --max_train_steps."
+            )
         self._source = id(self)
         BATCH_SOURCES[self._source] = self
         store = None if options.no_cache else cache_root(options)
@@ -130,14 +136,13 @@ class TrainingImages(Samples[ImageBatch]):
             weights=torch.tensor(weights) / len(draws),
             cache_keys=[row.key for row in rows],
             is_cached=[row.is_cached for row in rows],
-            pixels=torch.stack(pixels) if pixels else None,
+            fresh_pixels=torch.stack(pixels) if pixels else None,
             moments=torch.stack(moments) if moments else None,
-            fixed_levels=None,
             columns=collate_columns([row.columns for row in rows[: len(draws)]]),
             checksums=[row.checksum for row in rows],
             source=self._source,
             timestep_range=(self.options.min_timestep, self.options.max_timestep),
-            masks=torch.stack(masks) if (masks := [row.mask for row in rows if row.mask is not None]) else None,
+            loss_masks=torch.stack(masks) if (masks := [row.mask for row in rows if row.mask is not None]) else None,
         )
 
     def pixels_of(self, draws: Sequence[Draw], row: int) -> torch.Tensor:
@@ -164,7 +169,9 @@ class TrainingImages(Samples[ImageBatch]):
     def all_captions(self) -> list[str]:
         """List the captions, in the order in which their parts were written."""
         rows = ((images, index) for images in self._sets() for index in range(len(images)))
-        captions = [self._worded(images, caption) for images, index in rows for caption in images.captions(index)]
+        captions = [
+            self._worded(images, caption) for images, index in rows for caption in self._captions(images, index)
+        ]
         return [*captions, *([""] if self.options.caption_dropout else [])]
 
     def _shown(self) -> int:
@@ -184,16 +191,17 @@ class TrainingImages(Samples[ImageBatch]):
         if self.class_images:
             yield from ((self.class_images, draw._replace(seed=derive_seed(draw.seed, "class"))) for draw in draws)
 
+    def _captions(self, images: ImageSet, index: int) -> Sequence[str]:
+        return captions_to_draw_from(images, index, self.options) if images is self.images else images.captions(index)
+
     def _caption(self, images: ImageSet, index: int, draw: Draw) -> str:
         dropped = draw.rng("caption dropout").random() < self.options.caption_dropout
-        return "" if dropped else self._worded(images, draw.rng("caption").choice(images.captions(index)), draw)
+        return "" if dropped else self._worded(images, draw.rng("caption").choice(self._captions(images, index)), draw)
 
     def _worded(self, images: ImageSet, caption: str, draw: Draw | None = None) -> str:
         if images is not self.images:  # with the trigger word, class images would teach that it means nothing
             return caption
-        if draw and self.options.shuffle_caption:
-            caption = shuffled_tags(caption, self.options, draw.rng("shuffle"))
-        return with_caption_prefix(caption, self.options)
+        return finished_caption(caption, self.options, draw.rng("shuffle") if draw else None)
 
     def _view(self, original: Size, index: int, draw: Draw) -> tuple[View, int]:
         """Choose the view, and count those that it was chosen from."""
@@ -243,7 +251,8 @@ class TrainingImages(Samples[ImageBatch]):
         columns = images.columns(index)
         for column in images.extra.images:
             name, data = columns[column]
-            columns[column] = self._pixels(images, data, name, view, recurs=True)
+            layer = "hint" if column == self.options.hint_column else "picture"
+            columns[column] = self._pixels(images, data, name, view, True, layer)
         return columns
 
     def _pixels(
@@ -276,12 +285,14 @@ class TrainingImages(Samples[ImageBatch]):
         return image
 
     def _layer(self, data: bytes, name: str, layer: str) -> Image.Image:
+        if layer == "hint":
+            return decode_hint(data, name)
         is_mask = layer not in ("picture", "colours")
         return decode_mask(data, name, layer) if is_mask else self._decode(data, name, layer == "picture")
 
     def _decode(self, data: bytes, name: str, on_background: bool = True) -> Image.Image:
         red, green, blue, *_ = ImageColor.getrgb(self.options.background_color)
-        return decode_image(data, name, (red, green, blue) if on_background else None)
+        return decode_image(data, name, (red, green, blue) if on_background else None, self.options.data_rules > 1)
 
 
 class EvaluationImages(TrainingImages):
@@ -293,10 +304,10 @@ class EvaluationImages(TrainingImages):
         super().__init__(images, options, sizes, repeats=max(2, -(-LEAST_EVALUATION_SAMPLES // len(images))))
 
     def batch(self, draws: Sequence[Draw]) -> ImageBatch:
-        return super().batch(draws)._replace(fixed_levels=[(draw.sample + 0.5) / len(self) for draw in draws])
+        return replace(super().batch(draws), fixed_levels=[(draw.sample + 0.5) / len(self) for draw in draws])
 
     def _caption(self, images: ImageSet, index: int, draw: Draw) -> str:
-        return self._worded(images, draw.rng("caption").choice(images.captions(index)))
+        return self._worded(images, draw.rng("caption").choice(self._captions(images, index)))
 
     def _view(self, original: Size, index: int, draw: Draw) -> tuple[View, int]:
         return choose_view(original, self.shape(draw.sample), None, flipped=False), 1

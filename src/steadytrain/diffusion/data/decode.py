@@ -5,11 +5,11 @@ import io
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import BinaryIO, NamedTuple
 
 import numpy
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageChops, ImageCms
 
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import is_lfs_pointer
@@ -69,13 +69,28 @@ def image_size_in_file(file: BinaryIO, name: str) -> tuple[int, int]:
         return (height, width) if _exif_orientation(image) >= 5 else (width, height)
 
 
-def decode_image(data: bytes, name: str, background: tuple[int, int, int] | None = (255, 255, 255)) -> Image.Image:
-    """Give the image upright and in RGB, laid on any background. Of an animation, this is the first frame."""
+def decode_image(
+    data: bytes, name: str, background: tuple[int, int, int] | None = (255, 255, 255), to_srgb: bool = True
+) -> Image.Image:
+    """Give the image upright and in RGB, laid on any background. Of an animation, this is the first frame.
+
+    Without `to_srgb`, the values are taken as they are, whatever colour profile the file has.
+    """
     with _opened_image(io.BytesIO(data), name) as image:
         turn = _TURN_BY_ORIENTATION.get(_exif_orientation(image))
-        pixels = _as_rgb(image, background)
+        pixels = _as_rgb(image, background, to_srgb)
     pixels.info.clear()  # or whatever saves or shows the result would turn it a second time
     return pixels if turn is None else pixels.transpose(turn)
+
+
+def decode_hint(data: bytes, name: str) -> Image.Image:
+    """Read an image as diffusers' `load_image` will at inference, which drops transparency and colour profiles."""
+    hint = decode_image(data, name, None, to_srgb=False)
+    if hint.getcolors(1) and not decode_alpha(data, name).getcolors(1):
+        raise BadImageError(
+            f"{name}: it is drawn only in its transparency, which diffusers drops from a hint; lay it on a background"
+        )
+    return hint
 
 
 def has_alpha(data: bytes, name: str) -> bool:
@@ -94,18 +109,24 @@ def decode_alpha(data: bytes, name: str) -> Image.Image:
 
 class ImageFacts(NamedTuple):
     size: tuple[int, int]  # as stored, whichever way up
+    has_16_bits: bool
     is_dark: bool
+    is_black_and_white: bool  # as a mask is
 
 
 def verify_image(data: bytes, name: str) -> ImageFacts:
     """Raise what `decode_image` would. A JPEG is read to its end at an eighth of its size, which is faster."""
     with _opened_image(io.BytesIO(data), name) as image:
         size = image.size
+        # Pillow opens 16-bit colour as plain RGB, and only the decoder's arguments still tell.
+        has_16_bits = image.mode.startswith("I") or ";16" in str(getattr(image, "tile", ""))
         if image.format in ("JPEG", "MPO"):
             image.draft(None, (1, 1))
-        # 12 bits of data in a 16-bit file come to 16 of 255, and 14 bits to 64. Pillow shows the depth only of grey.
-        limit = 64 if image.mode.startswith("I") else 16
-        return ImageFacts(size, bool(numpy.max(_as_rgb(image, (255, 255, 255)).getextrema()) <= limit))
+        counts = numpy.reshape(_as_rgb(image, (255, 255, 255), to_srgb=False).histogram(), (3, 256))
+    shares = counts.sum(axis=0) / counts.sum()
+    # 12 bits of data in a 16-bit file come to 16 of 255, and 14 bits to 64. A sensor has a few hot pixels.
+    is_dark = shares[65 if has_16_bits else 17 :].sum() < 1e-4
+    return ImageFacts(size, has_16_bits, is_dark, (counts == counts[0]).all() and shares[32:224].sum() < 0.15)
 
 
 def _plain_jpeg_size(start: bytes) -> tuple[int, int] | None:
@@ -177,23 +198,33 @@ def _exif_orientation(image: Image.Image) -> int:
     return orientation if orientation in _TURN_BY_ORIENTATION else 1
 
 
-def _as_rgb(image: Image.Image, background: tuple[int, int, int] | None) -> Image.Image:
+def _as_rgb(image: Image.Image, background: tuple[int, int, int] | None, to_srgb: bool) -> Image.Image:
     image.load()
+    profile = image.info.get("icc_profile")
     if image.mode.startswith(("I", "F")):
         image = _deep_grey_in_8_bits(image)
-    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        # Inks are far from the ideal ones that a plain conversion assumes.
-        with suppress(ImageCms.PyCMSError):
-            srgb = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
-    if not image.has_transparency_data:
-        return image.convert("RGB")
-    layer = image.convert("RGBA")
-    if background is None:
-        return layer.convert("RGB")
+    layer = image.convert("RGBA") if image.has_transparency_data else None
+    mode = image.mode if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"
+    # Inks are far from the ideal ones that a plain conversion assumes, so their profile always counts.
+    transform = isinstance(profile, bytes) and (to_srgb or mode == "CMYK") and _transform_to_srgb(profile, mode)
+    colours = transform.apply((layer or image).convert(mode)) if transform else (layer or image).convert("RGB")
+    if layer is None or background is None:
+        return colours
     canvas = Image.new("RGB", image.size, background)
-    canvas.paste(layer, mask=layer)
+    canvas.paste(colours, mask=layer)
     return canvas
+
+
+@lru_cache(maxsize=16)
+def _transform_to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """Give None for a damaged profile, and for one that is sRGB already, whose transform would only add rounding."""
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError:
+        return None
+    probe = Image.frombytes(mode, (256, 1), numpy.random.default_rng(0).bytes(256 * len(mode)))
+    changes = numpy.asarray(ImageChops.difference(transform.apply(probe), probe.convert("RGB")))
+    return transform if changes.mean() > 0.5 else None
 
 
 def _deep_grey_in_8_bits(image: Image.Image) -> Image.Image:

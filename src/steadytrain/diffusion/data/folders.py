@@ -2,50 +2,45 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
 from typing import BinaryIO
 
+import numpy
+
 from steadytrain.core.console import first_few
-from steadytrain.core.data.listing import NO_TEXTS_WANTED
-from steadytrain.core.data.media_folder import MediaFolder, open_media_folder
+from steadytrain.core.data.listing import NO_TEXTS_WANTED, TextSources
+from steadytrain.core.data.media_folder import MediaFolder, open_media_folder, prefixes_inside
 from steadytrain.core.data.tables import Column
 from steadytrain.core.data.tally import Tally
-from steadytrain.core.data.walk import file_suffix
+from steadytrain.core.data.walk import file_suffix, folded_stem, folder_prefix
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import existing_folder, sampled_checksum, stamp_of_files
 from steadytrain.diffusion.data.columns import ExtraColumns, PairedImage, require_same_shape
-from steadytrain.diffusion.data.decode import (
-    IMAGE_SUFFIXES,
-    MAX_IMAGE_BYTES,
-    BadImageError,
-    image_size_in_file,
-)
+from steadytrain.diffusion.data.decode import IMAGE_SUFFIXES, MAX_IMAGE_BYTES, BadImageError, image_size_in_file
 from steadytrain.diffusion.data.masks import MASK_ENDING, mask_files, mask_stem
+from steadytrain.diffusion.data.side_images import ANY_SIDE_IMAGE, find_side_images
 from steadytrain.diffusion.data.sources import ImageSet, ImageSurvey
 from steadytrain.diffusion.kohya.folder_names import CountedFolder, FolderNames
 
 MOST_FILES_KNOWN_BY_CONTENT = 50_000  # opening more would hold up each start
 _UNREAD_IMAGE_SUFFIXES = {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".jxl", ".exr", ".svg"}
-CAPTION_ADVICE = "to train on captions, add --caption_column with their column's name, or with `text` for .txt files"
+_UNREAD_FORMAT = "in a format that is not read (convert them to PNG or JPEG)"
+CAPTION_ADVICE = "to train on their captions, add --caption_column with the column's name"
 
 
 class _FolderImages(ImageSet):
-    def __init__(self, folder: MediaFolder, description: str, captioned: bool, default_caption: str | None) -> None:
+    def __init__(
+        self, folder: MediaFolder, description: str, captioned: bool, survey: ImageSurvey, names: FolderNames
+    ) -> None:
+        """`survey` still lacks the empty captions."""
         self.description = description
-        self._folder = folder
-        self._captioned = captioned
-        self._default_caption = default_caption or ""
+        self._folder, self._captioned, self._survey = folder, captioned, survey
         self._start = os.path.join(folder.root, "")  # noqa: PTH118 - for millions of files, strings are faster
-        self._masks = mask_files(folder.other_files)
-        self._counts: dict[str, CountedFolder | None] = {}
-        self._notices: list[str] = []
-        self._left_out: dict[str, list[str]] = {}
-
-    def follow(self, names: FolderNames, left_out: dict[str, list[str]]) -> None:
-        """Take counts and captions from the folders' names."""
-        self._counts = {prefix: names.applied(prefix) for prefix in self._folder.prefixes}
-        self._notices, self._left_out = names.notices(self._folder.prefixes), left_out
+        self._counts = {prefix: names.applied(prefix) for prefix in folder.prefixes}
 
     def __len__(self) -> int:
         return len(self._folder)
@@ -55,18 +50,21 @@ class _FolderImages(ImageSet):
 
     def captions(self, index: int) -> tuple[str, ...]:
         return (self._captioned and self._own_captions(index)) or (
-            self._folder_caption(index) or self._default_caption,
+            self._folder_caption(index) or self._survey.default_caption,
         )
 
     def lacks_caption(self, index: int) -> bool:
-        is_missing = not self._own_captions(index) if self._captioned else not self._default_caption
+        is_missing = not self._own_captions(index) if self._captioned else not self._survey.default_caption
         return is_missing and not self._folder_caption(index)
+
+    def has_caption_file(self, index: int) -> bool:
+        return self._folder.text_file(index) is not None
 
     def repeats(self, index: int) -> int:
         return counted.repeats if (counted := self._counted_folder(index)) else 1
 
     def mask_file(self, index: int) -> PairedImage | None:
-        if not (name := self._masks.get(mask_stem(self.name(index)))):
+        if not (name := self._survey.mask_files.get(mask_stem(self.name(index)))):
             return None
         with self._opened_file(name) as file:
             mask = PairedImage(name, file.read())
@@ -74,8 +72,7 @@ class _FolderImages(ImageSet):
         return mask
 
     def _counted_folder(self, index: int) -> CountedFolder | None:
-        name = self.name(index)
-        return self._counts.get(name[: name.rfind("/") + 1])
+        return self._counts.get(folder_prefix(self.name(index)))
 
     def _folder_caption(self, index: int) -> str:
         return counted.caption if (counted := self._counted_folder(index)) else ""
@@ -116,19 +113,10 @@ class _FolderImages(ImageSet):
             return sampled_checksum(file)
 
     def survey(self) -> ImageSurvey:
-        folder = self._folder
-        unread = [name for name in folder.other_files if file_suffix(name) in _UNREAD_IMAGE_SUFFIXES]
-        left_out = {
-            "images without a metadata row or caption file": folder.without_text,
-            "images in a format that is not read (convert them to PNG or JPEG)": unread,
-            "folders and tables outside the train split": folder.other_splits,
-            **self._left_out,
-        }
-        empty = folder.with_empty_cell().tolist() if self._captioned else []
+        empty = self._folder.with_empty_cell().tolist() if self._captioned else []
         if any(self._counts.values()):
             empty = [index for index in empty if not self._folder_caption(index)]
-        facts = (folder.unread, self._default_caption, self._notices, self._masks)
-        return ImageSurvey(folder.missing.tolist(), empty, left_out, *facts)
+        return replace(self._survey, empty_captions=empty)
 
     def _opened(self, index: int) -> AbstractContextManager[BinaryIO]:
         return self._opened_file(self.name(index))
@@ -150,21 +138,29 @@ def open_image_folder(
     flag: str,
     image_column: str = "image",
     caption_column: str | None = "text",
+    caption_files: bool = False,
     default_caption: str | None = None,
     text_encoding: str | None = None,
     caption_advice: str = CAPTION_ADVICE,
     extra: ExtraColumns = ImageSet.extra,
     folder_repeats: bool | None = None,
+    without: Sequence[Path] = (),
+    data_rules: int = 2,
 ) -> ImageSet:
-    """List a folder's images, with captions from metadata tables or text files. No image is opened.
+    """List a folder's images, except those in the folders `without`, with their captions. No image is opened.
 
-    With `caption_column=None` every image gets `default_caption`; otherwise that stands in for empty captions and
-    absent caption files. `caption_advice` is what the report says of captions that are then not read.
+    With `caption_column=None` no table is read, and text files only with `caption_files`; `caption_advice` is what
+    the report says of those that are not. `default_caption` stands in for empty and absent captions.
     With `folder_repeats=None` the names of folders mean nothing; otherwise they are read as `FolderNames` says.
     """
     # `datasets` calls the column `file_name` "image", and the column `x_file_name` "x".
     names = ("file_name", "image_file_name") if image_column == "image" else (image_column, f"{image_column}_file_name")
-    captions = [] if caption_column is None else [Column(caption_column, "--caption_column")]
+    captions = [Column(caption_column or "text", "--caption_column")] if caption_column or caption_files else []
+    # The table of the original ControlNet's tutorial.
+    titles = {"file_name": "target", "text": "prompt", "conditioning_image": "source"}
+    sources = TextSources(json_files=True, further_tables=dict.fromkeys(["prompt.json", "prompt.jsonl"], titles))
+    if caption_files or data_rules == 1:
+        sources = TextSources(tables=not caption_files)
     root = existing_folder(path, flag)
     folder_names = FolderNames(root, bool(folder_repeats))
 
@@ -181,6 +177,7 @@ def open_image_folder(
         keep_without_text=has_a_caption_anyway,
         text_encoding=text_encoding,
         companions=(MASK_ENDING,),
+        sources=sources,
     )
     folder = list_folder()
     left_out = {} if folder_repeats is None else folder_names.left_out(folder.prefixes)
@@ -190,27 +187,76 @@ def open_image_folder(
         folder.unread[f"{NO_TEXTS_WANTED} ({caption_advice})"] = folder.unread.pop(NO_TEXTS_WANTED)
     for place, column in enumerate(extra.table_columns(), len(captions)):
         if len(folder.with_empty_cell(place)) == len(folder) and (len(folder) or folder.without_text):
-            titles = ", ".join(repr(title) for title in (names[0], *(item.name for item in captions), column.name))
+            wanted = ", ".join(repr(title) for title in (names[0], *(item.name for item in captions), column.name))
             raise InputError(
                 f"{flag}: no image in {path} has a '{column.name}'. Give each a row in a metadata.csv or "
-                f"metadata.jsonl with the columns {titles}."
+                f"metadata.jsonl with the columns {wanted}."
             )
-    if len(folder):
-        images = _FolderImages(folder, path, caption_column is not None, default_caption)
-        images.extra = extra
-        if folder_repeats is not None:
-            images.follow(folder_names, left_out)
-        return images
-    if folder.without_text:
-        unread = {**folder.unread, "folders and tables outside the train split": folder.other_splits, **left_out}
-        notices = "".join(f"\n  {line}" for line in folder_names.notices(folder.prefixes))
+    left_out["folders and tables outside the train split"] = folder.other_splits
+    notices = [] if folder_repeats is None else folder_names.notices(folder.prefixes)
+    if not len(folder) and folder.without_text:
+        remarks = Tally(folder.unread | left_out).lines("not read, ", 5) + "".join(f"\n  {line}" for line in notices)
         raise InputError(
             f"{flag}: no image in {path} has a caption ({first_few(folder.without_text, 3)}). Put a .txt file of the "
             f"same name beside each, or give each a row in a metadata.csv or metadata.jsonl with the columns "
-            f"'{names[0]}' and '{caption_column}'.{Tally(unread).lines('not read, ', 5)}{notices}"
+            f"'{names[0]}' and '{caption_column}'.{remarks}"
         )
-    found = f" It holds {first_few(folder.other_files)}." if folder.other_files else ""
-    raise InputError(
-        f"{flag}: there are no images in {path} or below it.{found} Unpack any archives; "
-        "parquet and Arrow data sets go in --dataset_name."
+    if not len(folder):
+        found = f" It holds {first_few(folder.other_files)}." if folder.other_files else ""
+        raise InputError(
+            f"{flag}: there are no images in {path} or below it.{found} Unpack any archives; "
+            "parquet and Arrow data sets go in --dataset_name."
+        )
+
+    foreign = prefixes_inside(root, without)
+    dropped = [index for index in range(len(folder)) if folder.name(index).startswith(foreign)] if foreign else []
+    if len(dropped) == len(folder):
+        raise InputError(f"All images in {root} lie in {first_few(foreign)}, which the run uses for other purposes.")
+    overlooked = folder.overlooked | {_UNREAD_FORMAT: _in_unread_formats(folder)}
+    overlooked = {why: [name for name in files if not name.startswith(foreign)] for why, files in overlooked.items()}
+    if data_rules > 1:
+        side_rows, kinds = _side_images(folder, bool(captions), set(dropped), [*chain(*overlooked.values())])
+        dropped += side_rows
+        overlooked = {why: [name for name in files if name not in kinds] for why, files in overlooked.items()}
+        for name, kind in sorted(kinds.items()):
+            left_out.setdefault(kind, []).append(name)
+    survey = ImageSurvey(
+        missing=folder.missing.tolist(),
+        left_out=left_out,
+        overlooked=overlooked,
+        unread=folder.unread,
+        default_caption=default_caption or "",
+        notices=notices,
+        mask_files=mask_files(folder.other_files),
+        folder_names=folder_names if folder_names.has_counts(folder.prefixes) else None,
     )
+    captioned = bool(captions) and not (caption_files and len(folder.with_empty_cell()) == len(folder))
+    images = _FolderImages(folder, path, captioned, survey, folder_names)
+    images.extra = extra
+    return images.select(numpy.delete(numpy.arange(len(folder)), dropped)) if dropped else images
+
+
+def _in_unread_formats(folder: MediaFolder) -> list[str]:
+    """Give those of the split, unless they have been converted, as a camera's raw file beside its JPEG has."""
+    found = [name for name in folder.other_files if file_suffix(name) in _UNREAD_IMAGE_SUFFIXES]
+    converted = {folded_stem(folder.name(index)) for index in range(len(folder))} if found else set()
+    elsewhere = set(folder.other_splits)
+    return [name for name in found if folded_stem(name) not in converted and folder_prefix(name) not in elsewhere]
+
+
+def _side_images(
+    folder: MediaFolder, captioned: bool, dropped: Collection[int], left_out: Sequence[str]
+) -> tuple[list[int], dict[str, str]]:
+    """Give the samples that are side images, and by name the kind of those and of any among the files left out."""
+    rows = [index for index in folder.matching(ANY_SIDE_IMAGE) if index not in dropped]
+    bare = set(folder.with_empty_cell().tolist() if captioned and rows else rows)
+    kinds = find_side_images(
+        [folder.name(index) for index in rows if index in bare],
+        [folder.name(index) for index in rows if index not in bare],
+        left_out,
+        lambda: chain(map(folder.name, range(len(folder))), left_out),
+        folder.other_files,
+    )
+    rows = [index for index in rows if folder.name(index) in kinds]
+    # If there are no others, these are what the user means.
+    return ([], {}) if len(rows) + len(dropped) == len(folder) else (rows, kinds)

@@ -22,13 +22,8 @@ from steadytrain.core.data.walk import file_suffix, walk_folder
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import existing_folder, stamp_of_files
 from steadytrain.diffusion.data.columns import ExtraColumns, PairedImage
-from steadytrain.diffusion.data.decode import (
-    IMAGE_SUFFIXES,
-    BadImageError,
-    image_size,
-    image_size_in_file,
-)
-from steadytrain.diffusion.data.folders import CAPTION_ADVICE, open_image_folder
+from steadytrain.diffusion.data.decode import IMAGE_SUFFIXES, BadImageError, image_size, image_size_in_file
+from steadytrain.diffusion.data.folders import CAPTION_ADVICE
 from steadytrain.diffusion.data.sources import ImageSet, ImageSurvey
 
 _PACKED_DATA_SUFFIXES = {".parquet", ".arrow", ".tar"}
@@ -106,7 +101,8 @@ class _DatasetImages(ImageSet):
         if self._caption_column is None:
             unread = {f"columns of text ({CAPTION_ADVICE})": self._text_columns} if self._text_columns else {}
             return ImageSurvey(unread=unread)
-        return ImageSurvey((), _empty_cells(self._table.column(self._caption_column)), {}, {}, self._default_caption)
+        empty = _empty_cells(self._table.column(self._caption_column))
+        return ImageSurvey(empty_captions=empty, default_caption=self._default_caption)
 
     def _own_captions(self, index: int) -> tuple[str, ...]:
         value = self._cell(index, self._caption_column).as_py() if self._caption_column else None
@@ -170,20 +166,8 @@ def open_image_dataset(
     token: str | None,
     text_encoding: str | None = None,
     extra: ExtraColumns = ImageSet.extra,
-    folder_repeats: bool | None = None,
 ) -> ImageSet:
     """Open the train split of a data set on the hub or on disk. Captions are treated as in `open_image_folder`."""
-    if config_name in (None, "default") and (folder := _plain_image_folder(name, data_dir)):
-        return open_image_folder(
-            folder,
-            flag="--dataset_name",
-            image_column=image_column,
-            caption_column=caption_column,
-            default_caption=default_caption,
-            text_encoding=text_encoding,
-            extra=extra,
-            folder_repeats=folder_repeats,
-        )
     dataset, image_column, caption_column = load_image_dataset(
         name, config_name, data_dir, image_column, caption_column, cache_dir, token, text_encoding
     )
@@ -192,7 +176,8 @@ def open_image_dataset(
     return images
 
 
-def _plain_image_folder(name: str, data_dir: str | None) -> str | None:
+def plain_image_folder(name: str, data_dir: str | None) -> str | None:
+    """Give the folder, if a data set is only that, and so needs no `datasets`."""
     if name == "imagefolder" and data_dir:
         return data_dir
     root = Path(os.path.expanduser(name))  # noqa: PTH111 - Path raises for an unknown user

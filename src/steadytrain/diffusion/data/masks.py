@@ -28,7 +28,9 @@ def mask_layers(image: PairedImage, label: PairedImage | None) -> dict[str, Pair
 
 def decode_mask(data: bytes, name: str, layer: str) -> Image.Image:
     """Give a grey image that is white where the loss counts. What is transparent in a label does not."""
-    return decode_alpha(data, name) if layer == "alpha" else decode_image(data, name, (0, 0, 0)).convert("L")
+    if layer == "alpha":
+        return decode_alpha(data, name)
+    return decode_image(data, name, (0, 0, 0), to_srgb=False).convert("L")
 
 
 def mask_extremes(image: PairedImage, label: PairedImage | None) -> tuple[int, int]:

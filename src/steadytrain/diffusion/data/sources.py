@@ -11,10 +11,8 @@ import numpy
 from steadytrain.core.data.fingerprints import digest_rows, fingerprint_rows
 from steadytrain.core.files import sampled_checksum
 from steadytrain.diffusion.data.columns import ExtraColumns, PairedImage, require_same_shape
-from steadytrain.diffusion.data.decode import (
-    BadImageError,
-    image_size,
-)
+from steadytrain.diffusion.data.decode import BadImageError, image_size
+from steadytrain.diffusion.kohya.folder_names import FolderNames
 
 MOST_IMAGES_FINGERPRINTED = 1000
 
@@ -26,10 +24,12 @@ class ImageSurvey:
     missing: Sequence[int] = ()
     empty_captions: Sequence[int] = ()
     left_out: dict[str, list[str]] = field(default_factory=dict)  # names by reason
+    overlooked: dict[str, list[str]] = field(default_factory=dict)  # left out too, though they look meant for training
     unread: dict[str, list[str]] = field(default_factory=dict)  # tables, columns and caption files, by reason
     default_caption: str = ""  # what stands in for empty captions
     notices: Sequence[str] = ()
     mask_files: Mapping[str, str] = field(default_factory=dict)  # by the `mask_stem` of their images
+    folder_names: FolderNames | None = None  # if any has a count
 
 
 class ImageSet(ABC):
@@ -116,6 +116,10 @@ class ImageSet(ABC):
         """Tell whether the image should have a caption of its own, and has none."""
         return not any(self.captions(index))
 
+    def has_caption_file(self, index: int) -> bool:
+        """Tell whether the caption comes from a file beside the image."""
+        return False
+
     def stamp(self, index: int) -> str | None:
         """Give a hex digest that changes whenever the image may have, without reading it; None if there is none."""
         return None
@@ -176,6 +180,9 @@ class _SelectedImages(ImageSet):
 
     def lacks_caption(self, index: int) -> bool:
         return self._whole.lacks_caption(int(self._indices[index]))
+
+    def has_caption_file(self, index: int) -> bool:
+        return self._whole.has_caption_file(int(self._indices[index]))
 
     def stamp(self, index: int) -> str | None:
         return self._whole.stamp(int(self._indices[index]))

@@ -1,35 +1,26 @@
-"""Open and check a run's images, and set some aside for evaluation, all before any model loads."""
+"""A run's images for training, and those set aside for evaluation."""
 
 import itertools
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from steadytrain.core.console import first_few, say, with_progress
+from steadytrain.core.console import say, with_progress
 from steadytrain.core.data.held_out import choose_held_out
-from steadytrain.core.data.media_folder import prefixes_inside
 from steadytrain.core.errors import InputError
-from steadytrain.core.files import real_path
 from steadytrain.core.loop.run import Run
 from steadytrain.core.randomness import derive_seed
 from steadytrain.diffusion.data.buckets import bucket_sizes
-from steadytrain.diffusion.data.captions import CaptionLimit
-from steadytrain.diffusion.data.check import check_training_images
-from steadytrain.diffusion.data.columns import ExtraColumns
+from steadytrain.diffusion.data.check import check_images
 from steadytrain.diffusion.data.crops import Size
 from steadytrain.diffusion.data.dataset import EvaluationImages, TrainingImages
 from steadytrain.diffusion.data.decode import BadImageError
-from steadytrain.diffusion.data.folders import open_image_folder
-from steadytrain.diffusion.data.hf_dataset import open_image_dataset
+from steadytrain.diffusion.data.opening import open_folder
 from steadytrain.diffusion.data.sources import ImageSet, unless_bad
-from steadytrain.diffusion.grids import contact_sheet
-from steadytrain.diffusion.options import ImageOptions, TextToImageOptions
+from steadytrain.diffusion.options import ImageOptions
 
 TRAINING_IMAGES_EVALUATED = 4
-CONTACT_SHEET_SAMPLES = 24
 MOST_CAPTIONS_AHEAD = 10_000
 
 
@@ -57,63 +48,11 @@ class ImageData(NamedTuple):
         return captions + ([*prompts, "", options.validation_negative_prompt or ""] if prompts else [])
 
 
-def open_training_set(
-    options: ImageOptions,
-    folder: str | None,
-    flag: str,
-    default_caption: str | None = None,
-    class_folder: str | None = None,
-    extra: ExtraColumns = ImageSet.extra,
-) -> ImageSet:
-    """Open `--dataset_name`, inside which `folder` is then a directory, or else the folder."""
-    if options.dataset_name is None:
-        images = _open_folder(options, folder or "", flag, default_caption, extra)
-    else:
-        images = open_image_dataset(
-            options.dataset_name,
-            config_name=options.dataset_config_name,
-            data_dir=folder,
-            image_column=options.image_column,
-            caption_column=options.caption_column,
-            default_caption=default_caption,
-            cache_dir=options.cache_dir,
-            token=options.hub_token,
-            extra=extra,
-            text_encoding=options.data_encoding,
-            folder_repeats=bool(options.folder_repeats),
-        )
-    root = real_path(Path(options.dataset_name or "", folder or "").expanduser())
-    others = (options.output_dir, f"{options.output_dir}/samples", options.eval_data_dir, class_folder)
-    return _without_folders(images, root, [Path(other).expanduser() for other in others if other])
-
-
-def _without_folders(images: ImageSet, root: Path, folders: list[Path]) -> ImageSet:
-    """Keep the run's own samples, and its class and held-out images, out of the training set that they lie in."""
-    if not (prefixes := prefixes_inside(root, folders)):
-        return images
-    kept = [index for index in range(len(images)) if not images.name(index).startswith(prefixes)]
-    if not kept:
-        raise InputError(f"All images in {root} lie in {first_few(prefixes)}, which the run uses for other purposes.")
-    return images.select(kept)
-
-
-def open_captioned_images(
-    options: TextToImageOptions, seed: int, extra: ExtraColumns = ImageSet.extra, limit: CaptionLimit | None = None
-) -> ImageSet:
-    """Return the checked images of a text-to-image run."""
-    images = open_training_set(options, options.train_data_dir, "--train_data_dir", extra=extra)
-    if options.max_train_samples:
-        order = np.random.default_rng(derive_seed(seed, "subset")).permutation(len(images))
-        images = images.select(np.sort(order[: options.max_train_samples]))
-    return check_training_images(images, options, limit, needs_a_mask=True)
-
-
 def split_image_data(
     images: ImageSet,
     options: ImageOptions,
     sizes: list[Size],
     repeats: int = 1,
-    default_caption: str | None = None,
     open_class_images: Callable[[], ImageSet | None] | None = None,
     prior_weight: float = 0.0,
 ) -> ImageData:
@@ -122,8 +61,8 @@ def split_image_data(
         say("--folder_repeats repeats nothing, as no folder's name has a count above 1, as 10_name does.")
     held_out = None
     if options.eval_data_dir:
-        held_out = _open_folder(options, options.eval_data_dir, "--eval_data_dir", default_caption, images.extra)
-        held_out = check_training_images(held_out, options)
+        held_out = open_folder(options, options.eval_data_dir, "--eval_data_dir", images.extra)
+        held_out = check_images(held_out, options)
     elif options.eval_fraction:
         held = np.sort(_held_out_rows(images, options.eval_fraction, options.eval_split == "position"))
         held_out, images = images.select(held), images.select(np.delete(np.arange(len(images)), held))
@@ -145,38 +84,6 @@ def _held_out_rows(images: ImageSet, fraction: float, by_position: bool) -> np.n
         return order[: max(1, min(round(fraction * len(images)), len(images) - 1))]
     identities = map(unless_bad(images.identity), with_progress(range(len(images)), "Choosing held-out images"))
     return choose_held_out(identities, fraction, "Add images, or replace it with --eval_data_dir.")
-
-
-def write_contact_sheet(run: Run, data: ImageData) -> None:
-    """Draw the run's first samples exactly as the model would get them."""
-    draws = itertools.islice(run.upcoming_draws(), min(CONTACT_SHEET_SAMPLES, len(data.training)))
-    tiles = []
-    for batch in (data.training.batch([draw]) for draw in draws):
-        for row, (name, caption) in enumerate(zip(batch.names, batch.captions, strict=True)):
-            shown = [(batch.pixels[row], caption)]
-            shown += [] if batch.masks is None else [(batch.masks[row].expand(3, -1, -1), "its mask")]
-            shown += [(batch.columns[column][row], f"its {column}") for column in data.training.images.extra.images]
-            tiles += [(Image.fromarray(pixels.permute(1, 2, 0).numpy()), name, text) for pixels, text in shown]
-    if tiles and run.ranks.is_main:
-        path = Path(run.options.output_dir, "samples", "contact-sheet.png")
-        path.parent.mkdir(exist_ok=True)
-        contact_sheet(tiles).save(path)
-        say(f"Dry run: nothing was trained. {path} shows what the model would see.")
-
-
-def _open_folder(
-    options: ImageOptions, folder: str, flag: str, default_caption: str | None, extra: ExtraColumns
-) -> ImageSet:
-    return open_image_folder(
-        folder,
-        extra=extra,
-        flag=flag,
-        image_column=options.image_column,
-        caption_column=options.caption_column,
-        default_caption=default_caption,
-        text_encoding=options.data_encoding,
-        folder_repeats=bool(options.folder_repeats),
-    )
 
 
 def training_sizes(options: ImageOptions, multiple: int, most_tokens_a_side: int | None) -> list[Size]:

@@ -9,7 +9,7 @@ from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 
 # The options that our code reads on its way from a text or an image file to an encoder's output.
 TEXT_OPTIONS = ("clip_skip", "max_token_length", "max_sequence_length", "text_encoder_out_layers")
-IMAGE_OPTIONS = ("image_interpolation_mode", "background_color", "masked_loss")
+IMAGE_OPTIONS = ("image_interpolation_mode", "background_color", "masked_loss", "data_rules")
 
 
 def encoder_key(runtime: Runtime, pipeline: PretrainedPipeline, roles: Sequence[str], options: Iterable[str]) -> str:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -158,7 +159,7 @@ class CachedVAE:
 
     def _encode_pixels(self, batch: ImageBatch, alone: bool) -> list[torch.Tensor]:
         """Return the moments of the rows that came as pixels."""
-        if (pixels := batch.pixels_at_hand()) is None:
+        if (pixels := batch.fresh_pixels) is None:
             return []
         cache, device = self._cache, self._runtime.device
         keys = [key for key, is_cached in zip(batch.cache_keys, batch.is_cached, strict=True) if not is_cached]
@@ -189,15 +190,13 @@ class CachedVAE:
 
 def _as_it_stands(batch: ImageBatch) -> ImageBatch:
     """Let rows that a script has changed since they were read neither come from the cache nor enter it."""
-    if (pixels := batch.pixels_at_hand()) is None:
+    if (pixels := batch.fresh_pixels) is None:
         return batch
-    if len(pixels) == len(batch.draws):
-        batch = batch._replace(is_cached=[False] * len(pixels), moments=None)
     keys, fresh = list(batch.cache_keys), (row for row, is_cached in enumerate(batch.is_cached) if not is_cached)
     for row, image in zip(fresh, pixels, strict=True):
         if keys[row] and (len(batch.checksums) != len(keys) or batch.checksums[row] != pixel_checksum(image)):
             keys[row] = None
-    return batch._replace(cache_keys=keys)
+    return replace(batch, cache_keys=keys)
 
 
 def _per_channel(values: float | list[float], device: torch.device) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import itertools
 import math
 import tempfile
@@ -215,7 +216,7 @@ class Simulation:
     def _batch(self, original: Any, images: TrainingImages, draws: Sequence[Draw]) -> Any:
         batch = original(images, draws)
         longest = self._longest_caption
-        return batch if longest is None else batch._replace(captions=[longest] * len(batch.captions))
+        return batch if longest is None else dataclasses.replace(batch, captions=[longest] * len(batch.captions))
 
     def _encode_ahead(self, original: Any, vae: CachedVAE, training: TrainingImages, draws: list[Draw]) -> None:
         """One image that is cropped anew each time keeps the VAE in memory."""

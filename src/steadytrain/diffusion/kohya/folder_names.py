@@ -7,6 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from steadytrain.core.console import first_few
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import real_path
 
@@ -43,6 +44,22 @@ class FolderNames:
             ),
         }
 
+    def has_counts(self, prefixes: Collection[str]) -> bool:
+        return any(map(self._counted, prefixes))
+
+    def require_choice(self, prefixes: Collection[str], length_is_in_epochs: bool) -> None:
+        """Stop if these folders' counts would change the run: by their differences, or by its length."""
+        counted = [
+            None if (found := self._counted(prefix)) is None or _is_label(found) else found for prefix in prefixes
+        ]
+        counts = {found.repeats if found else 1 for found in counted}
+        if len(counts) > 1 or (length_is_in_epochs and counts != {1}):
+            paths = first_few(sorted({found.path for found in counted if found}))
+            raise InputError(
+                f"The names of {paths} begin with numbers, which in kohya's layout say how often an epoch shows each "
+                "image. Pass --folder_repeats to read them so, or --folder_repeats false to count each image once."
+            )
+
     def notices(self, prefixes: Collection[str]) -> list[str]:
         """Say what becomes of the folders that are used."""
         lines = []
@@ -71,6 +88,11 @@ class FolderNames:
                 caption = os.fsencode(match[2]).decode(errors="replace")  # a name need not be valid Unicode
                 return CountedFolder(f"{path}/", int(match[1]), unicodedata.normalize("NFC", caption).strip())
         return None
+
+
+def _is_label(folder: CountedFolder) -> bool:
+    """`2023_holiday` has a year and `01_cats` a serial number, as no one writes a count in such a way."""
+    return folder.repeats >= 1900 or bool(re.search(r"(^|/)0\d+_[^/]*/$", folder.path))
 
 
 def _regularisation_folder(prefix: str) -> str | None:

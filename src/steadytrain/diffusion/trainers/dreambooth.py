@@ -15,9 +15,10 @@ from steadytrain.core.models.precision import COMPUTE_DTYPES
 from steadytrain.core.options.fields import Ignored, option
 from steadytrain.core.options.shared import MOST_STEPS
 from steadytrain.diffusion.class_images import ClassImages
-from steadytrain.diffusion.data.check import check_training_images
+from steadytrain.diffusion.data.check import check_images
+from steadytrain.diffusion.data.opening import open_training_set
 from steadytrain.diffusion.data.sources import ImageSet
-from steadytrain.diffusion.data.splits import ImageData, open_training_set, split_image_data
+from steadytrain.diffusion.data.splits import ImageData, split_image_data
 from steadytrain.diffusion.encoders.text import encode_captions_ahead
 from steadytrain.diffusion.families.caption_limit import caption_limit
 from steadytrain.diffusion.families.family import Family
@@ -109,18 +110,22 @@ class DreamBoothOptions(TextEncoderOptions, ImageAdapterOptions, ImageOptions):
 def open_dreambooth_data(run: Run, model: Family) -> ImageData:
     """Open and check the subject's images. With prior preservation, generate the class images that are missing."""
     options: DreamBoothOptions = model.options
-    prompt, sizes = options.instance_prompt, model.training_sizes(options)
-    images = open_training_set(
-        options, options.instance_data_dir, "--instance_data_dir", prompt, options.class_data_dir
-    )
-    images = check_training_images(images, options, caption_limit(model), needs_a_mask=True)
+    sizes = model.training_sizes(options)
+    images = open_training_set(options, options.instance_data_dir, "--instance_data_dir", options.class_data_dir)
+    images = check_images(images, options, caption_limit(model), needs_a_mask=True)
     prior = (lambda: open_class_images(run, model)) if options.with_prior_preservation else None
-    return split_image_data(images, options, sizes, options.repeats, prompt, prior, options.prior_loss_weight)
+    return split_image_data(images, options, sizes, options.repeats, prior, options.prior_loss_weight)
 
 
 def open_class_images(run: Run, model: Family) -> ImageSet | None:
     options: DreamBoothOptions = model.options
-    folder = ClassImages(options, options.class_data_dir or "", options.class_prompt or "", options.num_class_images)
+    folder = ClassImages(
+        options,
+        options.class_data_dir or "",
+        options.class_prompt or "",
+        options.num_class_images,
+        lambda: [] if options.dry_run else model.pipeline.weight_files(model.denoiser_role),
+    )
     present = folder.open()
     if options.dry_run:
         say(f"A real run would first generate {options.num_class_images - len(present or ())} class images.")

@@ -9,7 +9,7 @@ from PIL import Image, ImageColor
 from steadytrain.core.errors import InputError
 from steadytrain.core.options.fields import option
 from steadytrain.diffusion.data.crops import choose_view
-from steadytrain.diffusion.data.decode import BadImageError, decode_image
+from steadytrain.diffusion.data.decode import BadImageError, decode_hint, decode_image
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.families.sample_settings import SampleSettings
 from steadytrain.diffusion.options import TextToImageOptions
@@ -61,7 +61,10 @@ def open_validation_images(model: Family) -> list[Image.Image]:
     images = []
     for name in options.validation_image or ():
         try:
-            image = decode_image(Path(name).expanduser().read_bytes(), name, (red, green, blue))
+            data = Path(name).expanduser().read_bytes()
+            image = (
+                decode_hint(data, name) if options.hint_column else decode_image(data, name, (red, green, blue), False)
+            )
         except (OSError, BadImageError) as error:
             raise InputError(f"--validation_image: {error}.") from error
         _, size = min(
