@@ -34,7 +34,7 @@ class Options(DreamBoothOptions, SDXLOptions):
 
     snr_gamma: float | None = option(None, "Min-SNR weighting: cap the ratio at this value, commonly 5.", above=0)
     do_edm_style_training: bool = option(False, "Measure the error in the clean latents. An EDM scheduler implies it.")
-    output_kohya_format: bool = option(False, "Also write pytorch_lora_weights_kohya.safetensors.")
+    output_kohya_format: bool = option(False, "Also write pytorch_lora_weights_kohya.safetensors.", per_launch=True)
 
     output_dir: str = "lora-dreambooth-model"
     resolution: int = 1024

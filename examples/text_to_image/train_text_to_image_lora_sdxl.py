@@ -33,8 +33,8 @@ from steadytrain.api.images import (
 class Options(TextEncoderOptions, ImageAdapterOptions, TextToImageOptions, SDXLOptions):
     """Stable Diffusion XL."""
 
-    debug_loss: bool = option(False, "Report each image's loss to the trackers, under its file name.")
-    enable_npu_flash_attention: bool = option(False, "Use the fused attention of Ascend NPUs.")
+    debug_loss: bool = option(False, "Report each image's loss to the trackers, under its file name.", per_launch=True)
+    enable_npu_flash_attention: bool = option(False, "Use the fused attention of Ascend NPUs.", per_launch=True)
 
     output_dir: str = "sd-model-finetuned-lora"
     resolution: int = 1024

@@ -163,6 +163,8 @@ def test_a_finished_runs_files_stay_as_they_are(train, pictures, tmp_path):
 
     train(**run | LATEST | {"mixed_precision": "bf16"})
     train(**run | LATEST | {"eval_data_dir": pictures})
+    with pytest.raises(InputError, match=r"is finished.* although it changes --snr_gamma\."):
+        train(**run | LATEST | {"snr_gamma": 5})
 
     assert files_of(output) == before
 

@@ -12,6 +12,8 @@ from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import file_checksum, real_path
 from steadytrain.core.lora.format import read_adapter
+from steadytrain.core.options.fields import is_path_name
+from steadytrain.core.options.resuming import learning_options
 from steadytrain.core.options.shared import AdapterOptions, RunOptions
 
 # Their changes are plain to see, or are announced in other words.
@@ -19,6 +21,12 @@ UNANNOUNCED_OPTIONS = ("resume_from_checkpoint", "output_dir", "dataloader_num_w
 # These stand in for the fingerprints that older checkpoints lack.
 BASE_FLAGS = ("pretrained_model_name_or_path", "model_name_or_path")
 DATA_FLAGS = ("train_data_dir", "instance_data_dir", "dataset_name", "train_dataset_name", "dataset_config_name")
+# A finished run may be given other values of these, as they ask for no other training.
+HARMLESS_WHEN_FINISHED = (
+    *("max_train_steps", "num_train_epochs", "early_stopping_patience", "keep_best", "load_best_model_at_end"),
+    *("mixed_precision", "train_batch_size", "gradient_accumulation_steps", "skip_bad_samples", "text_encoding"),
+    *("do_eval", "eval_steps", "eval_on_start", "max_eval_samples", "per_device_eval_batch_size"),
+)
 NEW_RUN = "For a new run, use another --output_dir."
 
 
@@ -72,6 +80,7 @@ def review_changes(progress: Progress, resumed: Checkpoint, records: Mapping[str
 
     if not progress.steps_left and options.max_train_steps != 0:
         causes = ["the base model"] * bool(base) + [f"the data ({', '.join(data)})"] * bool(data)
+        causes += [options.flag(name) for name in _training_options(options) if options.key(name) in flags]
         if causes:
             raise InputError(
                 f"The run in {resumed.path} is finished, so this command would train nothing and leave its result as "
@@ -93,6 +102,12 @@ def review_changes(progress: Progress, resumed: Checkpoint, records: Mapping[str
         if parts:
             say(f"  {subject} has changed since step {resumed.step}: {', '.join(parts)}.")
     return bool(base or has_other_data)
+
+
+def _training_options(options: RunOptions) -> list[str]:
+    """Paths are left out, as what they hold is compared."""
+    names = (name for name in learning_options(type(options)) if name in options.given_values)
+    return [name for name in names if name not in HARMLESS_WHEN_FINISHED and not is_path_name(name)]
 
 
 def _share_their_data(before: Mapping[str, Any], now: Mapping[str, Any], count: int, resumed: Checkpoint) -> bool:

@@ -47,7 +47,7 @@ def inherited_values(
         decided.add("mixed_precision")
 
     values, derived = {}, stored.get(DERIVED_RECORD, {})
-    for name in _learning_options(options_class):
+    for name in learning_options(options_class):
         key = options_class.key(name)
         value = stored.get(key, option_rules(options_class, name).formerly)
         if key in derived:
@@ -79,11 +79,11 @@ def catch_up(options: RunOptions, stored: Mapping[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def _learning_options(options_class: type[RunOptions]) -> list[str]:
+def learning_options(options_class: type[RunOptions]) -> list[str]:
     rules = {name: option_rules(options_class, name) for name in option_types(options_class)}
     return [name for name in rules if not (rules[name].per_launch or rules[name].secret)]
 
 
 def _derived_options(options: RunOptions) -> list[str]:
     start = {name: item.default for name, item in options.__dataclass_fields__.items()} | options.given_values
-    return [name for name in _learning_options(type(options)) if getattr(options, name) != start[name]]
+    return [name for name in learning_options(type(options)) if getattr(options, name) != start[name]]
