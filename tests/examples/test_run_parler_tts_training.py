@@ -231,7 +231,7 @@ def test_an_evaluation_scores_the_named_model_and_leaves_a_runs_records_alone(
     ("before", "after", "message"),
     [
         ({}, {"freeze_text_encoder": True}, "its text_encoder.* --freeze_text_encoder"),
-        ({"use_lora": True}, {}, "trained with --use_lora"),
+        ({"use_lora": True}, {"use_lora": "false"}, "trained with --use_lora"),
         ({}, {"use_lora": True}, "no adapter file"),
     ],
 )

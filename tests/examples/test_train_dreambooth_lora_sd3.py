@@ -118,7 +118,7 @@ def test_other_models_are_conditioned_rightly_and_resume(train, tmp_path, monkey
     assert not torch.equal(weights[f"text_encoder.{key}"], weights[f"text_encoder_2.{key}"])
     if "with_t5" in variety:
         assert not passes[0].kwargs["encoder_hidden_states"][:, 77:].any()
-        assert passes[0].kwargs["encoder_hidden_states"].shape == (2, 154, 96)
+        assert passes[0].kwargs["encoder_hidden_states"].shape == (2, 77 + 256, 96)
     else:
         assert_stock_conditioning(passes[0], tmp_path / "base")
 

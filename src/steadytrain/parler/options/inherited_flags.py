@@ -73,7 +73,7 @@ PARLER_REFUSED_FLAGS = _flags_by_reason(
         "launch with plain data parallelism or DeepSpeed ZeRO-2": (
             "fsdp fsdp_config fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap tpu_num_cores"
         ),
-        "the optimizer is AdamW": "adafactor",
+        "use --optimizer Adafactor": "adafactor",
         "the loss is plain cross-entropy": "label_smoothing_factor neftune_noise_alpha",
     }
 )

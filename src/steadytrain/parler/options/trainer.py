@@ -208,9 +208,9 @@ class ParlerOptions(AdapterOptions, RunOptions, SpeechDataOptions):
         self.do_eval |= bool(self.eval_fraction)
         if not self.do_eval:
             self.note_unused("without --do_eval", "eval_steps", "eval_on_start", "predict_with_generate")
-        if not (self.do_train and self.do_eval):
+        if not (self.do_train and self.do_eval) and (self.load_best_model_at_end or self.early_stopping_patience):
             self.note_unused("without both --do_train and --do_eval", "load_best_model_at_end")
-            self.load_best_model_at_end = None if self.early_stopping_patience is None else False
+            self.load_best_model_at_end = False
 
     def _resolve_evaluation(self) -> None:
         if not self.load_best_model_at_end:
