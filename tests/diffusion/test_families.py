@@ -115,7 +115,7 @@ def test_a_model_of_an_unknown_family_is_sent_to_no_script(name, models, tmp_pat
     index |= {"_class_name": "Flux2Pipeline", "text_encoder": ["transformers", "Mistral3ForConditionalGeneration"]}
     (tmp_path / "model_index.json").write_text(json.dumps(index))
 
-    with pytest.raises(InputError, match="Flux2Pipeline, for which there is no trainer"):
+    with pytest.raises(InputError, match=r"Flux2Pipeline.* for which there is no trainer"):
         FAMILIES[name].from_pretrained(tmp_path)
 
 

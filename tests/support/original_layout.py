@@ -43,6 +43,40 @@ MMDIT_NAMES = {
     r"net\.0\.proj": "fc1",
     r"net\.2": "fc2",
 }
+Z_IMAGE_NAMES = {r"^all_(\w+)\.2-1": r"\1", r"to_out\.0": "out", r"norm_([qk])\.": r"\1_norm."}
+FLUX_SINGLE_NAMES = {
+    r"single_transformer_blocks": "single_blocks",
+    r"proj_mlp|attn\.to_qkv_mlp_proj": "linear1",
+    r"proj_out|attn\.to_out": "linear2",
+    r"norm\.linear": "modulation.lin",
+    r"attn\.norm_q\.weight": "norm.query_norm.scale",
+    r"attn\.norm_k\.weight": "norm.key_norm.scale",
+}
+FLUX_NAMES = {
+    r"^transformer_blocks": "double_blocks",
+    r"\.attn\.(added_qkv|to_add_out|norm_added_.)": r".txt_attn.\1",
+    r"\.attn\.": ".img_attn.",
+    r"added_qkv": "qkv",
+    r"to_add_out|to_out\.0": "proj",
+    r"norm_(added_)?q\.weight": "norm.query_norm.scale",
+    r"norm_(added_)?k\.weight": "norm.key_norm.scale",
+    r"\.ff\.": ".img_mlp.",
+    r"\.ff_context\.": ".txt_mlp.",
+    r"net\.0\.proj|linear_in": "0",
+    r"net\.2|linear_out": "2",
+    r"norm1\.linear": "img_mod.lin",
+    r"norm1_context\.linear": "txt_mod.lin",
+    r"(modulation\w*)\.linear": r"\1.lin",
+    r"^time_\w+\.timestep_embedder": "time_in",
+    r"^time_\w+\.guidance_embedder": "guidance_in",
+    r"^time_\w+\.text_embedder": "vector_in",
+    r"linear_1": "in_layer",
+    r"linear_2": "out_layer",
+    r"^x_embedder": "img_in",
+    r"^context_embedder": "txt_in",
+    r"^proj_out": "final_layer.linear",
+    r"^norm_out\.linear": "final_layer.adaLN_modulation.1",
+}
 
 
 def original_tensors(pipeline, open_clip=False):
@@ -138,6 +172,23 @@ def open_clip_tensors(encoder):
     return renamed(tensors, OPEN_CLIP_NAMES)
 
 
+def flow_tensors(transformer):
+    """Name a FLUX, klein, Qwen-Image or Z-Image transformer's tensors as ComfyUI's files do."""
+    tensors, kind = dict(transformer.state_dict()), type(transformer).__name__
+    if kind.startswith("ZImage"):
+        tensors = renamed(fused(tensors, ".to_{}.", ".qkv."), Z_IMAGE_NAMES)
+    elif kind.startswith("Flux"):
+        tensors = fused(fused(tensors, ".to_{}.", ".qkv."), ".add_{}_proj.", ".added_qkv.")
+        for key in list(tensors):
+            if ".proj_mlp." in key:
+                qkv = tensors.pop(key.replace("proj_mlp", "attn.qkv"))
+                tensors[key] = torch.cat([qkv, tensors[key]])
+            elif key.startswith("norm_out."):
+                tensors[key] = tensors[key].roll(len(tensors[key]) // 2, 0)
+        tensors = renamed(renamed(tensors, FLUX_SINGLE_NAMES, only="single_transformer"), FLUX_NAMES)
+    return {key: value.contiguous().clone() for key, value in tensors.items()}
+
+
 def mmdit_tensors(transformer):
     tensors = fused(fused(transformer.state_dict(), ".to_{}.", ".qkv."), ".add_{}_proj.", ".added_qkv.")
     # The two closing norms have the shift first in the original, and the scale first in diffusers.
@@ -146,3 +197,16 @@ def mmdit_tensors(transformer):
         key: value.roll(len(value) // 2, 0) if key.startswith(closing) else value for key, value in tensors.items()
     }
     return renamed(tensors, MMDIT_NAMES)
+
+
+def in_fp8(tensors, scale_name=None):
+    """Store the blocks' matrices in fp8, with a scale each if it has a name. Also return what they stand for."""
+    stored, meant = dict(tensors), dict(tensors)
+    for key, weight in tensors.items():
+        if weight.dim() == 2 and re.search(r"(blocks|layers)\.\d", key):
+            scale = weight.abs().max() / 448 if scale_name else 1
+            stored[key] = (weight / scale).to(torch.float8_e4m3fn)
+            meant[key] = stored[key].float() * scale
+            if scale_name:
+                stored[key.removesuffix("weight") + scale_name] = scale
+    return stored, meant

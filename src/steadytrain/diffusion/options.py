@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 from PIL import ImageColor
@@ -27,9 +28,17 @@ class BaseModelOptions(CacheOptions):
     pretrained_model_name_or_path: str = option(MISSING, "A Hub name, a pipeline folder or one .safetensors file.")
     revision: str | None = option(None, "Branch, tag or commit of a model on the Hub.")
     variant: str | None = option(None, "Which of the model's weight files to read, such as fp16.")
-    single_file_config: str | None = option(None, "Hub name or folder with the configs for a single-file model.")
+    single_file_config: str | None = option(None, "Hub name or folder with the configs and parts that a file lacks.")
 
     no_cache: bool = option(False, "Encode images and captions anew at every step.", group="Downloads and the cache")
+
+    # Whether the weights that are resumed or sampled were trained on this base, with its official configs.
+    base_is_recorded: ClassVar[bool] = False
+
+    def left_open(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        was, now = str(earlier.get("pretrained_model_name_or_path")), self.pretrained_model_name_or_path
+        is_recorded = Path(was).name == Path(now).name and not earlier.get("single_file_config")
+        return super().left_open(earlier) | {"base_is_recorded": is_recorded}
 
 
 @dataclass(kw_only=True)

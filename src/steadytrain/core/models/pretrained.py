@@ -27,6 +27,7 @@ VOCABULARY_FILES = [
 ]
 # Without one of these a tokenizer would load otherwise than it was saved, and say nothing.
 TOKENIZER_FILES = ("*token*.json", "merges.txt", "chat_template.jinja", *VOCABULARY_FILES)
+GGUF_REMEDY = "That format is quantized for inference, and is not read here. Use the model in .safetensors files."
 
 
 def hide_loading_bars() -> None:
@@ -43,7 +44,7 @@ def locate_model(name: str, flag: str) -> Path | str:
     path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path raises for an unknown user
     if name and path.exists():
         return path
-    if path.suffix in (".safetensors", ".ckpt"):
+    if path.suffix in (".safetensors", ".sft", ".ckpt", ".gguf"):
         raise InputError(f"{flag}: there is no file {name}.")
     return name if is_hub_name(name) else existing_folder(name, flag)
 
@@ -87,8 +88,13 @@ class ModelSource:
 
     def lacks(self, what: str, remedy: str) -> InputError:
         """Word the error for an absent file, which may be absent only from the cache."""
-        if "_snapshot" in vars(self) and self._snapshot.outage:
+        snapshot = vars(self).get("_snapshot")
+        if snapshot and snapshot.outage:
             return InputError(f"The cached copy of {self.name} has no {what}. Run again when the Hub can be reached.")
+        home = Path(self.name).expanduser()
+        names = snapshot.files if snapshot else map(str, [*home.glob("*"), *home.glob("*/*")])
+        if any(name.endswith(".gguf") for name in names):
+            remedy = f"It holds GGUF files. {GGUF_REMEDY}"
         return InputError(f"{self.name} has no {what}. {remedy}")
 
     @cached_property

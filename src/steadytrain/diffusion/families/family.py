@@ -11,22 +11,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial
 from os import PathLike
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from steadytrain.core.console import first_few
-from steadytrain.core.data.cache import cache_root
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError, set_by
 from steadytrain.core.loop.run import Run
 from steadytrain.core.lora.adapters import CLIP_ATTENTION_LAYERS, Adapters, split_commas
 from steadytrain.core.lora.format import AdapterFile
 from steadytrain.core.models.precision import autocast_to
-from steadytrain.core.models.pretrained import locate_model
 from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.data.batch import ImageBatch
@@ -38,9 +34,9 @@ from steadytrain.diffusion.families.sample_settings import SampleSettings, stock
 from steadytrain.diffusion.kohya.format import export_each_checkpoint
 from steadytrain.diffusion.kohya.names import KohyaNames, OriginalLayer, in_diffusers_names
 from steadytrain.diffusion.options import BaseModelOptions, ImageOptions
-from steadytrain.diffusion.pretrained.pipeline import MODEL_FLAG, PretrainedPipeline, import_pipeline_class
+from steadytrain.diffusion.pretrained.opening import open_pipeline, require_input_channels
 from steadytrain.diffusion.pretrained.placement import load_frozen, load_trainable
-from steadytrain.diffusion.pretrained.single_file import SingleFileLayout, convert_single_file, single_file_keys
+from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
 from steadytrain.diffusion.pretrained.widening import widen_input, with_extra_input
 
 
@@ -52,7 +48,7 @@ class Family(ABC):
     script: ClassVar[str]  # to which its users are sent
     pipeline_class: ClassVar[str]
     denoiser_role: ClassVar[str]
-    denoiser_class: ClassVar[str]  # with the roles of the text encoders, this tells the families apart
+    denoiser_class: ClassVar[str]  # with that and the roles of the text encoders, this tells the families apart
     text_encoder_roles: ClassVar[tuple[str, ...]]
     optional_roles: ClassVar[tuple[str, ...]] = ()  # those of them that a model may lack
     clip_roles: ClassVar[tuple[str, ...]] = ()  # those of them that can be adapted
@@ -69,8 +65,7 @@ class Family(ABC):
         self.runtime, self.options, self.extra_channels = runtime, options, extra_channels
         if extra_channels and not self.input_layer:
             raise InputError(f"The input of {self.title} cannot be widened.")
-        self.pipeline = PretrainedPipeline(options, self.locate(options), self.denoiser_role, self.separate_vae())
-        self.require_own(self.pipeline)
+        self.pipeline = open_pipeline(self, imported_families())
         self.space = self.latent_space()
         require_input_channels(self.pipeline, self.input_channels(), extra_channels)
         self.scheduler = self.noise_scheduler()
@@ -290,48 +285,14 @@ class Family(ABC):
         return self.vae.decode(self.generated_latents(output.images, arguments))
 
     @classmethod
-    def locate(cls, options: BaseModelOptions) -> Path | str:
-        """Return the model's folder or Hub name. A single file is unpacked into a folder."""
-        source = locate_model(options.pretrained_model_name_or_path, MODEL_FLAG)
-        if isinstance(source, Path):
-            options.note_unused("on a local model", "revision")
-        if not (isinstance(source, Path) and source.is_file()):
-            options.note_unused("unless the model is a single file", "single_file_config")
-            return source
-        options.note_unused("on a single file", "variant")
-        return cls.unpack(source, options.single_file_config, cache_root(options), options.hub_token)
-
-    @classmethod
-    def unpack(cls, path: Path, config: str | None, cache: Path, token: str | None) -> Path:
-        keys = single_file_keys(path)
-        if cls.single_file and cls.single_file.fits(keys):
-            kind = import_pipeline_class(cls.pipeline_class)
-            return convert_single_file(path, kind, cls.single_file, config=config, cache_root=cache, token=token)
-        for family in imported_families():
-            if family.single_file and family.single_file.fits(keys):
-                raise InputError(f"{path} is a {family.title} model. Train it with {family.script}.")
-        raise InputError(
-            f"{path} is not a {cls.title} model in the original layout; it holds {first_few(keys, 2)}. "
-            "If it is one part of a diffusers folder, give the folder that holds model_index.json."
-        )
+    def script_for(cls, classes: Mapping[str, str]) -> str:
+        return cls.script
 
     @classmethod
     def fits(cls, classes: Mapping[str, str]) -> bool:
-        """Tell whether a pipeline with these classes, by role, is of this family."""
+        """Tell whether a pipeline with these classes, by role, has the parts of this family."""
         encoders = {role for role in classes if role.startswith("text_encoder")} | set(cls.optional_roles)
         return classes.get(cls.denoiser_role) == cls.denoiser_class and encoders == set(cls.text_encoder_roles)
-
-    @classmethod
-    def require_own(cls, pipeline: PretrainedPipeline) -> None:
-        if cls.fits(pipeline.classes):
-            return
-        other = next((family for family in imported_families() if family.fits(pipeline.classes)), None)
-        hint = f"It is a {pipeline.index.get('_class_name', 'pipeline')}, for which there is no trainer here."
-        if other:
-            hint = f"It looks like {other.title}: use {other.script}."
-        raise InputError(
-            f"{MODEL_FLAG}: {pipeline.options.pretrained_model_name_or_path} is no {cls.title} model. {hint}"
-        )
 
     @property
     def _recomputes(self) -> bool:
@@ -342,11 +303,3 @@ def imported_families(parent: type[Family] = Family) -> list[type[Family]]:
     """List the families that this program has imported. A variant without a name of its own is none."""
     descendants = (found for child in parent.__subclasses__() for found in (child, *imported_families(child)))
     return [family for family in descendants if "name" in vars(family)]
-
-
-def require_input_channels(pipeline: PretrainedPipeline, given: int, extra: int = 0) -> None:
-    if (taken := pipeline.config(pipeline.denoiser).get("in_channels")) not in (None, given, given + extra):
-        raise InputError(
-            f"{MODEL_FLAG}: its {pipeline.denoiser} takes {taken} channels, and this script gives {given + extra}. "
-            "Inpainting, depth and editing models need an edited script that fills the others."
-        )

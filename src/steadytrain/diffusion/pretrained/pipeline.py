@@ -1,10 +1,11 @@
 """The pretrained pipeline, read one component at a time."""
 
+import contextlib
 import inspect
 import json
 import os
 import pickle
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from steadytrain.core.console import first_few, say
 from steadytrain.core.data.cache import TensorCache, cache_root, files_identity
@@ -23,6 +24,7 @@ from steadytrain.core.stages import stage
 from steadytrain.diffusion.options import BaseModelOptions
 from steadytrain.diffusion.pretrained.components import ModelFiles
 from steadytrain.diffusion.pretrained.converting import Shrink, load_converting
+from steadytrain.diffusion.pretrained.single_file import UNQUANTIZED_REMEDY, SingleFile, quantized_keys
 
 MODEL_FLAG = "--pretrained_model_name_or_path"
 
@@ -31,9 +33,15 @@ class PretrainedPipeline:
     """Creating one reads only configs. Weights are downloaded and loaded when they are asked for."""
 
     def __init__(
-        self, options: BaseModelOptions, source: Path | str, denoiser: str, separate_vae: str | None = None
+        self,
+        options: BaseModelOptions,
+        source: Path | str,
+        denoiser: str,
+        separate_vae: str | None = None,
+        denoiser_file: SingleFile | None = None,
     ) -> None:
         """`source` is the folder or Hub name that the options lead to, and `denoiser` the role of the main model."""
+        self._single_files = {denoiser: denoiser_file} if denoiser_file else {}
         self.options, self._source, self.denoiser = options, source, denoiser
         # One cache for all encoders, so that none takes another's fresh entries for old ones.
         limit = options.cache_limit_gb * 1e9
@@ -60,6 +68,7 @@ class PretrainedPipeline:
         return isinstance(self._source, Path)
 
     def require_apart_from(self, output_dir: str) -> None:
+        """`Run` checks this too. Users' copies of the script for a whole model call it."""
         if Path(self._source).resolve() == Path(output_dir).resolve():
             raise InputError("--output_dir is the base model's folder, which the result would overwrite. Use another.")
 
@@ -77,7 +86,20 @@ class PretrainedPipeline:
         paths = [*self.weight_files(role), files.folder(component) / "config.json"]
         return files_identity(paths + [path for name in companions for path in self._folder_of(name).glob("*")])
 
+    def require_unquantized(self, role: str) -> None:
+        """Refuse weights that a quantizer has written, as far as that shows without a download."""
+        if role in self._single_files:
+            return
+        files, component = self._whereabouts(role)
+        if settings := self.config(role).get("quantization_config"):
+            method = settings.get("quant_method") or "a quantizer"
+            raise InputError(f"The {role} of {files.name} is already quantized, by {method}. {UNQUANTIZED_REMEDY}")
+        if Path(files.name).is_dir():
+            _refuse_quantized_files(files.weights(component, self._variant))
+
     def weight_files(self, role: str) -> list[Path]:
+        if role in self._single_files:
+            return [self._single_files[role].path]
         return self._weights_in(*self._whereabouts(role), role)
 
     def scheduler(self, **changes: Any) -> Any:
@@ -112,6 +134,16 @@ class PretrainedPipeline:
 
         `shrink` takes the layers that it wants as they are read, if the files can be read piecemeal.
         """
+        if role in self._single_files:
+            model = self._single_files[role].load_denoiser(self._class_of(role), self._folder_of(role), dtype)
+        else:
+            model = self._load_from_folder(role, dtype, revision, shrink)
+        if hasattr(model, "register_to_config"):
+            model.register_to_config(_name_or_path=role)  # or saving it would publish a local path
+        model._loaded_frozen = True  # by which `Adapters.attach` knows what a script has unfrozen
+        return model.requires_grad_(False).eval()
+
+    def _load_from_folder(self, role: str, dtype: torch.dtype, revision: str | None, shrink: Shrink | None) -> Any:
         files, component = (replace(self._files, revision=revision), role) if revision else self._whereabouts(role)
         variant, folder = self._variant_of(files, component), files.folder(component)
         weights = self._weights_in(files, component, role)
@@ -123,6 +155,7 @@ class PretrainedPipeline:
             # On a GPU, each switch between training and evaluation would fetch code from the Hub and swap it in.
             settings |= {"dtype": dtype, "use_kernels": False}
         else:
+            _refuse_quantized_files(weights)
             settings["torch_dtype"] = dtype  # older diffusers pass over `dtype` in silence
         try:
             model, missing = load_converting(kind, folder, weights, dtype, shrink), []
@@ -133,10 +166,7 @@ class PretrainedPipeline:
             raise InputError(f"Cannot load the {role} from {folder}: {error}") from error
         if missing:
             raise InputError(f"The {role} in {folder} lacks weights: {first_few(missing, 3)}.")
-        if hasattr(model, "register_to_config"):
-            model.register_to_config(_name_or_path=role)  # or saving it would publish a local path
-        model._loaded_frozen = True  # by which `Adapters.attach` knows what a script has unfrozen
-        return model.requires_grad_(False).eval()
+        return model
 
     def assemble(
         self,
@@ -160,15 +190,17 @@ class PretrainedPipeline:
 
     def fetch_all(self) -> None:
         """Get now what `copy_to` will need, as the Hub may be out of reach when the run ends."""
-        for role in self._roles:
+        for role in self._roles - self._single_files.keys():
             self._files.folder(role)
             self._files.weights(role, self._variant_of(self._files, role))
 
     def copy_to(self, folder: Path, leaving_out: Collection[str]) -> None:
-        """Write the pipeline's index and components as they are, without loading them."""
+        """Write the pipeline's index and components as they are. Only one from a single file is loaded for that."""
         index = {key: value for key, value in self.index.items() if key != "_name_or_path"}
         for role in [role for role, value in index.items() if isinstance(value, list) and role not in leaving_out]:
-            if self.has(role):
+            if file := self._single_files.get(role):
+                self.load(role, file.dtype).save_pretrained(folder / role)
+            elif self.has(role):
                 self._files.copy(role, self._variant_of(self._files, role), folder / role)
             else:
                 index[role] = [None, None]
@@ -206,6 +238,15 @@ class PretrainedPipeline:
             remedy = _too_old(module) if module else "Only classes of diffusers and transformers are loaded."
             raise InputError(f"{MODEL_FLAG}: its {role} is a {library}.{name}, which is not known here. {remedy}")
         return found
+
+
+def _refuse_quantized_files(paths: Iterable[Path]) -> None:
+    """diffusers would load such weights without their scales."""
+    for path in paths:
+        # A pickle or a damaged file is left to the loader.
+        with contextlib.suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+            if keys := quantized_keys({key: file.get_slice(key).get_dtype() for key in file.offset_keys()}):
+                raise InputError(f"{path} is already quantized (it holds {keys[0]}). {UNQUANTIZED_REMEDY}")
 
 
 def _too_old(library: Any) -> str:

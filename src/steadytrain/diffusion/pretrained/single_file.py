@@ -1,21 +1,113 @@
-"""Unpack a base model that comes as one .safetensors file into a diffusers folder, once."""
+"""A base model that comes as one safetensors file: what its header tells, and its weights in a plain form."""
 
+import math
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import diffusers
 import torch
-import transformers
-from diffusers.loaders.single_file_utils import fetch_diffusers_config
 from safetensors import SafetensorError, safe_open
 
-from steadytrain.core.console import first_few, say
-from steadytrain.core.data.cache import cache_key, files_identity
 from steadytrain.core.errors import InputError
-from steadytrain.core.files import file_lock, remove_tree, writing_folder
-from steadytrain.diffusion.pretrained.components import SMALL_FILE_PATTERNS, ModelFiles
+from steadytrain.core.models.pretrained import GGUF_REMEDY, refuse_lfs_pointers
+
+USUAL_PREFIX = "model.diffusion_model."
+DENOISER_PREFIXES = (USUAL_PREFIX, "diffusion_model.", "transformer.", "model.", "net.", "")
+OTHER_PARTS = ("first_stage_model.", "vae.", "text_encoders.")
+UNQUANTIZED_REMEDY = "Use the model in fp16, bf16 or fp32; --quantize_base then quantizes it for training."
+# The factor by which an fp8 weight is multiplied, in ComfyUI's two spellings.
+_SCALE = re.compile(r"\.(scale_weight|weight_scale)$")
+# What serves only to compute in fp8, and a norm that Z-Image's files hold and its model never applies.
+_UNUSED = re.compile(r"(^|\.)(scaled_fp8|scale_input|input_scale|comfy_quant|norm_final\.weight)$")
+_OTHER_QUANTIZERS = re.compile(r"\.(quant_state|weight_scale_|weight\._data|_?weight_qdata)")
+
+
+class SingleFile:
+    """Creating one reads only the header, and refuses what is no base model in any family."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        _require_safetensors(path)
+        try:
+            with safe_open(path, "pt") as file:
+                slices = {key: file.get_slice(key) for key in file.offset_keys() if not _UNUSED.search(key)}
+                self.shapes: dict[str, list[int]] = {key: part.get_shape() for key, part in slices.items()}
+                self.dtypes: dict[str, str] = {key: part.get_dtype() for key, part in slices.items()}
+                self.metadata: dict[str, str] = file.metadata() or {}
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{path} is not a whole safetensors file ({error}). Download it again.") from error
+        if self.holds("lora_down.", "lora_A.", "lora.down.", "lokr_w1", "hada_w1"):
+            raise InputError(
+                f"{path} is an adapter, not a base model. Name the model that it was trained on. "
+                "Only the LoRA trainers continue from an adapter, with --init_lora."
+            )
+        self.scales = {_SCALE.sub(".weight", key): key for key in self.shapes if _SCALE.search(key)}
+        if key := next((key for key in quantized_keys(self.dtypes) if not self._is_plain_scale(key)), None):
+            raise InputError(f"{path} is quantized in another form than fp8 (it holds {key}). {UNQUANTIZED_REMEDY}")
+        for key in self.scales.values():
+            del self.shapes[key], self.dtypes[key]
+        self.prefix = next(start for start in DENOISER_PREFIXES if not start or self.begins(start))
+
+    def holds(self, *fragments: str) -> bool:
+        return any(fragment in key for key in self.shapes for fragment in fragments)
+
+    def begins(self, *prefixes: str) -> bool:
+        return any(key.startswith(prefixes) for key in self.shapes)
+
+    @property
+    def denoiser_keys(self) -> list[str]:
+        return [key for key in self.shapes if key.startswith(self.prefix) and not key.startswith(OTHER_PARTS)]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The narrowest type that loses nothing: float32 would double the memory and the disk space of most files."""
+        stored = {kind for key, kind in self.dtypes.items() if key.endswith((".weight", ".bias")) and kind[:2] != "F8"}
+        return torch.float16 if stored <= {"F16"} else torch.bfloat16 if stored == {"BF16"} else torch.float32
+
+    def read(self, keys: Collection[str], dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        """Map tensors from the disk. Those in fp8 or with a scale become the weights that they stand for."""
+        tensors = {}
+        with safe_open(self.path, "pt") as file:
+            for key in keys:
+                tensor = file.get_tensor(key)
+                if key in self.scales:
+                    scale = file.get_tensor(self.scales[key]).float().reshape(-1, *[1] * (tensor.dim() - 1))
+                    tensor = (tensor.float() * scale).to(dtype)
+                tensors[key] = tensor.to(dtype) if self.dtypes[key].startswith("F8") else tensor
+        return tensors
+
+    def require_size_of(self, denoiser: torch.nn.Module, config: str) -> None:
+        """diffusers passes over the layers that a config lacks, such as the guidance input of a distilled model."""
+        held = sum(math.prod(self.shapes[key]) for key in self.denoiser_keys)
+        if held != (described := sum(tensor.numel() for tensor in denoiser.state_dict().values())):
+            raise InputError(
+                f"{self.path} holds a model of {held:,} weights, and the configs of {config} describe one of "
+                f"{described:,}. Set --single_file_config to the repository or folder of the model that it comes from."
+            )
+
+    def load_denoiser(self, kind: Any, config: Path, dtype: torch.dtype) -> Any:
+        """Let diffusers translate the tensors for a model of this class. `config` is the folder of its config."""
+        tensors = {self._original_name(key): value for key, value in self.read(self.denoiser_keys, dtype).items()}
+        try:
+            model = kind.from_single_file(tensors, config=str(config), torch_dtype=dtype)
+        except (KeyError, IndexError, ValueError, NotImplementedError) as error:  # the last for a weight left empty
+            raise InputError(
+                f"{self.path} cannot be loaded as the {kind.__name__} of --single_file_config: {error!r}"
+            ) from error
+        return model
+
+    def _original_name(self, key: str) -> str:
+        """Later releases of ComfyUI renamed the scales of FLUX's norms, and diffusers knows the first names."""
+        return re.sub(r"(\.norm\.(query|key)_norm)\.weight$", r"\1.scale", key.removeprefix(self.prefix))
+
+    def _is_plain_scale(self, key: str) -> bool:
+        """Tell a factor for a whole weight, or one for each of its rows, from the scales of blocks."""
+        weight = self.shapes.get(_SCALE.sub(".weight", key))
+        is_float = self.dtypes[key] in ("F32", "F16", "BF16")
+        shapes = ([], [1], [1, 1], weight[:1], [*weight[:1], 1]) if weight else ()
+        return bool(_SCALE.search(key)) and is_float and self.shapes[key] in shapes
 
 
 @dataclass(frozen=True)
@@ -23,7 +115,8 @@ class SingleFileLayout:
     """How a family's original files name their tensors."""
 
     marks: tuple[str, ...]  # each occurs in some key
-    parts: dict[str, tuple[str, ...]]  # how the keys of each part of the pipeline begin
+    # How the keys of each further part of the pipeline begin. Without any, the file gives the denoiser alone.
+    parts: dict[str, tuple[str, ...]] = field(default_factory=dict)
     foreign_marks: tuple[str, ...] = ()  # none of these occurs
     optional_parts: tuple[str, ...] = ()  # text encoders that the pipeline can do without
     # Given the converted pipeline, the open file and whether its configs were a guess, mends what diffusers misreads.
@@ -31,148 +124,43 @@ class SingleFileLayout:
     # Given the keys and the header's metadata, returns what they say of the scheduler's config, or refuses the file.
     schedule: Callable[[Collection[str], Mapping[str, str]], dict[str, Any]] | None = None
     mirrors: dict[str, str] = field(default_factory=dict)  # for repositories that diffusers names and that are gone
+    # Tells whether models with this file's layers were published for either prediction type.
+    predicts_either: Callable[[SingleFile], bool] | None = None
+    first_and_last: tuple[str, str] | None = None  # the weights that take the denoiser's input and give its output
+    usual_config: str | None = None  # a repository to name as an example
 
-    def fits(self, keys: Collection[str]) -> bool:
-        return all(_holds_key(keys, mark) for mark in self.marks) and not _holds_key(keys, *self.foreign_marks)
+    def fits(self, file: SingleFile) -> bool:
+        return all(map(file.holds, self.marks)) and not file.holds(*self.foreign_marks)
 
+    def extra_channels(self, file: SingleFile) -> int:
+        """Count the inputs beyond the latents, which a model for inpainting or editing has."""
+        first, last = (file.shapes.get(file.prefix + key) for key in self.first_and_last or ("", ""))
+        return first[1] - last[0] if first and last else 0
 
-def single_file_keys(path: Path) -> list[str]:
-    """List a file's tensors, after refusing a file that is no base model in any family."""
-    keys = list(_single_file_dtypes(path))
-    if _holds_key(keys, "lora_down.", "lora_A.", "lora.down."):
-        raise InputError(
-            f"{path} is an adapter, not a base model. Name the model that it was trained on. "
-            "Only the LoRA trainers continue from an adapter, with --init_lora."
-        )
-    if _holds_key(keys, ".scale_weight", ".weight_scale", ".quant_state"):
-        raise InputError(f"{path} holds quantized weights. Use the model's fp16, bf16 or fp32 file.")
-    return keys
-
-
-def _holds_key(keys: Collection[str], *fragments: str) -> bool:
-    return any(fragment in key for key in keys for fragment in fragments)
+    def declared_schedule(self, file: SingleFile) -> dict[str, Any]:
+        return self.schedule(file.shapes, file.metadata) if self.schedule else {}
 
 
-def convert_single_file(
-    path: Path,
-    pipeline_class: type,
-    layout: SingleFileLayout,
-    *,
-    config: str | None,
-    cache_root: Path,
-    token: str | None,
-) -> Path:
-    """Give a pipeline folder with the file's weights, converting them unless an earlier run has.
-
-    `config` is a repository or folder with the configs and tokenizers, and with the weights of any part that the
-    file lacks. By default, diffusers chooses the repository of the official model.
-    """
-    config_files = Path(config).expanduser().glob("*/*") if config else ()
-    schedule = _declared_schedule(path, layout)
-    key = cache_key(
-        files_identity([path]), pipeline_class.__name__, files_identity(config_files), config, *schedule.items()
-    )
-    folder = cache_root / "single-file" / key
-    if (folder / "model_index.json").is_file():
-        return folder
-
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        # The system frees the lock of a killed run, and the next run clears what that one left.
-        with file_lock(folder.with_suffix(".lock")):
-            if not (folder / "model_index.json").is_file():
-                say(f"Unpacking {path.name} into {folder}. Later runs will find it there.")
-                remove_tree(folder)
-                with writing_folder(folder, folder.with_suffix(".partial")) as partial:
-                    pipeline = _pipeline_from_single_file(path, layout, pipeline_class, config, token)
-                    pipeline.scheduler.register_to_config(**schedule)
-                    pipeline.save_pretrained(partial)
-    except (OSError, SafetensorError) as error:
-        raise InputError(
-            f"{path.name} cannot be unpacked into {folder}: {error}. Free some space or set --cache_dir."
-        ) from error
-    return folder
+single_file_keys = SingleFile
 
 
-def _single_file_dtypes(path: Path) -> dict[str, str]:
-    """Read the type of each tensor from the header."""
-    if path.suffix != ".safetensors":
+def quantized_keys(dtypes: Mapping[str, str]) -> list[str]:
+    """List the tensors that show quantization: scales, a quantizer's state, and weights that are whole numbers."""
+    return [
+        key
+        for key, dtype in dtypes.items()
+        if _SCALE.search(key) or _OTHER_QUANTIZERS.search(key) or (key.endswith("weight") and dtype[0] in "IU")
+    ]
+
+
+def _require_safetensors(path: Path) -> None:
+    refuse_lfs_pointers([path])
+    if path.suffix.lower() == ".gguf":
+        raise InputError(f"{path} is a GGUF file. {GGUF_REMEDY}")
+    if path.suffix.lower() in (".ckpt", ".pt", ".pth", ".bin"):
         raise InputError(
             f"{path} is not a .safetensors file. Pickled models such as .ckpt can run code when they load, and are "
             "refused. Use the model's .safetensors version, or a diffusers folder."
         )
-    if not path.is_file():
-        raise InputError(f"--pretrained_model_name_or_path: there is no file {path}.")
-    try:
-        with safe_open(path, "pt") as file:
-            return {key: file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118 - it is no dict
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{path} is not a whole safetensors file ({error}). Download it again.") from error
-
-
-def _pipeline_from_single_file(
-    path: Path, layout: SingleFileLayout, pipeline_class: Any, config: str | None, token: str | None
-) -> Any:
-    dtypes = _single_file_dtypes(path)
-    # The narrowest type that loses nothing: float32 would double the memory and the disk space of most files.
-    stored = {dtype for key, dtype in dtypes.items() if key.endswith((".weight", ".bias")) and dtype[:2] != "F8"}
-    dtype = torch.float16 if stored <= {"F16"} else torch.bfloat16 if stored == {"BF16"} else torch.float32
-    absent = [part for part, prefixes in layout.parts.items() if not any(key.startswith(prefixes) for key in dtypes)]
-    source = config or _default_single_file_config(path, layout)
-    files = ModelFiles(source, token=token)
-    try:
-        folder = files.provide(SMALL_FILE_PATTERNS, needs_all=False)
-        borrowed = _parts_from_config(absent, layout, files)
-        pipeline = pipeline_class.from_single_file(str(path), config=str(folder), torch_dtype=dtype, **borrowed)
-    except MemoryError:
-        raise
-    except Exception as error:  # a config that does not fit surfaces as anything from KeyError to an OSError
-        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        raise InputError(
-            f"{path} cannot be loaded with the configs of {source}: {cause}\n"
-            "Set --single_file_config to a diffusers repository or folder of the same architecture"
-            + (f", with weights for what the file lacks: {', '.join(absent)}." if absent else ".")
-        ) from error
-
-    for part, model in pipeline.components.items():
-        weights = model.named_parameters() if isinstance(model, torch.nn.Module) else ()
-        if unfilled := [name for name, weight in weights if weight.is_meta]:
-            raise InputError(
-                f"{path} lacks weights that the {part} of {source} has: {first_few(unfilled, 3)}. "
-                "Set --single_file_config to a diffusers repository or folder of the same architecture."
-            )
-    if layout.mend:
-        with safe_open(path, "pt") as file:
-            layout.mend(pipeline, file, not config)
-    return pipeline
-
-
-def _default_single_file_config(path: Path, layout: SingleFileLayout) -> str:
-    with safe_open(path, "pt") as file:  # the choice depends on names and shapes alone
-        keys = file.keys()
-        shapes = {key: torch.empty(file.get_slice(key).get_shape(), device="meta") for key in keys}
-    name = fetch_diffusers_config(shapes)["pretrained_model_name_or_path"]
-    return layout.mirrors.get(name, name)
-
-
-def _parts_from_config(absent: list[str], layout: SingleFileLayout, files: ModelFiles) -> dict[str, Any]:
-    parts: dict[str, Any] = {}
-    for part in absent:
-        # An optional part may have ten gigabytes, which are never downloaded unasked.
-        if part in layout.optional_parts and not any(Path(files.name, part).expanduser().glob("*.safetensors")):
-            say(f"The file has no {part}, so prompts are read by the other encoders alone.")
-            parts |= {part: None, part.replace("text_encoder", "tokenizer"): None}
-            continue
-        say(f"The file has no {part}, so that of {files.name} is used.")
-        library, class_name = files.read_json("model_index.json")[part]
-        model_class = getattr(diffusers if library == "diffusers" else transformers, class_name)
-        files.weights(part, None)
-        parts[part] = model_class.from_pretrained(files.folder(part), use_safetensors=True)
-    return parts
-
-
-def _declared_schedule(path: Path, layout: SingleFileLayout) -> dict[str, Any]:
-    if not layout.schedule:
-        return {}
-    with safe_open(path, "pt") as file:
-        return layout.schedule(file.keys(), file.metadata() or {})
+    if path.suffix.lower() not in (".safetensors", ".sft"):
+        raise InputError(f"{path} is no .safetensors or .sft file. Name such a file, or a pipeline's folder.")
