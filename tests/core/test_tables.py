@@ -168,7 +168,7 @@ FAULTS = {
     "utf-8 then cp1252": (
         "csv",
         (HEADER + "b.png,é\n").encode() + b"c.png,\xe9\n",
-        "line 4: this is not text in UTF-8",
+        "line 4: .*not text in UTF-8.*retype",
     ),
     "japanese": ("csv", (HEADER + "b.png,ネコの写真").encode("shift_jis"), "line 3: .*--text_encoding"),
     "cut utf-16": ("csv", HEADER.encode("utf-16")[:-1], "damaged or cut short"),

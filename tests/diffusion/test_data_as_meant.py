@@ -145,6 +145,13 @@ def test_the_trigger_placeholder_is_filled_in_or_stops(data):
         data(files, skip_bad_samples=True)
 
 
+def test_mostly_empty_captions_stop(data):
+    files = {"a.png": "", "b.png": "\n", "c.png": "a cat"}
+    with pytest.raises(InputError, match=r"Most captions .* are empty \(a\.png, b\.png\)"):
+        data(files)
+    assert list(captions(data(files, caption_prefix="ohwx")).values()) == ["ohwx", "ohwx", "ohwx a cat"]
+
+
 def test_a_captioners_special_tokens_are_removed(data):
     files = {"a.png": "</s><s>A dog.</s><pad><pad>", "b.png": "a <s0><s1> cat </s> <3<|im_end|>"}
     assert list(captions(data(files)).values()) == ["A dog.", "a <s0><s1> cat <3"]

@@ -206,6 +206,9 @@ def test_a_mask_that_cannot_act_is_refused(train, flags, folder, tmp_path):
     Image.new("L", (16, 16)).save(root / "a-masklabel.png")
     with pytest.raises(InputError, match=r"broken or missing: a\.png"):
         train(train_data_dir=root, masked_loss=True)
+    Image.new("L", (24, 16)).save(root / "a-masklabel.png")
+    with pytest.raises(InputError, match="not all black"):
+        train(train_data_dir=root, masked_loss=True)
     Image.new("L", (24, 16), 9).save(root / "a-masklabel.png")
     (script := tmp_path / "unmasked.py").write_text(script_path("lora").read_text().replace(", batch.masks)", ")"))
     with pytest.raises(InputError, match="this script's loss uses no mask"):

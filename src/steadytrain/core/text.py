@@ -54,10 +54,12 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
             if encoding and form == "utf-8" and not _is_utf_8(file, encoding):
                 form = encoding
             file.seek(0)
+            is_proven = False
             with io.TextIOWrapper(file, form, "surrogateescape") as text:
                 for number, line in enumerate(iter(partial(text.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
                     if len(line) > MAX_LINE_CHARACTERS or "\0" in line or not line.isascii():
-                        _check_line(line, path, number, form)
+                        _check_line(line, path, number, form, is_proven)
+                        is_proven = True
                     # Joined files have marks in the middle, and `copy a+b` ends its output with Ctrl-Z.
                     yield line.lstrip("\ufeff").removesuffix("\x1a")
     except UnicodeError as error:
@@ -112,11 +114,13 @@ def _refuse_other_content(start: bytes, path: Path) -> None:
             raise InputError(f"{path} is {kind}, not plain text. {_SAVE_AS_UTF8}.")
 
 
-def _check_line(line: str, path: Path, number: int, encoding: str) -> None:
+def _check_line(line: str, path: Path, number: int, encoding: str, is_proven: bool) -> None:
+    """`is_proven` if earlier lines have shown the encoding to be right, so that naming another would garble them."""
     if len(line) > MAX_LINE_CHARACTERS:
         raise InputError(
             f"{path}, line {number}: the line has more than the limit of {MAX_LINE_CHARACTERS:,} characters. Write one "
             "row a line."
         )
     if "\0" in line or _UNDECODED_BYTE.search(line):
-        raise EncodingError(f"{path}, line {number}: this is not text in {encoding.upper()}. {_NAME_THE_ENCODING}.")
+        remedy = "Earlier lines are, so retype this one, or check --text_encoding" if is_proven else _NAME_THE_ENCODING
+        raise EncodingError(f"{path}, line {number}: this is not text in {encoding.upper()}. {remedy}.")

@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
@@ -61,13 +61,14 @@ def finished_caption(caption: str, options: ImageOptions, rng: random.Random | N
     return f"{prefix} {caption}" if caption else prefix.rstrip(", ")
 
 
-def require_clear_captions(images: ImageSet, indices: Iterable[int], options: ImageOptions) -> None:
+def require_clear_captions(images: ImageSet, indices: Collection[int], options: ImageOptions) -> None:
     """Stop if these images' captions need a flag that says what they mean."""
-    with_place, with_lines, files = [], [], 0
+    with_place, with_lines, empty, files = [], [], [], 0
     for index in indices:
         with suppress(BadImageError):  # it is reported when its turn comes
             text = "\n".join(images.captions(index))
             with_place += [images.name(index)] if _TRIGGER_PLACE.search(text) else []
+            empty += [] if text else [images.name(index)]
             if images.has_caption_file(index):
                 files += 1
                 with_lines += [images.name(index)] if any(map(_is_list, images.captions(index))) else []
@@ -75,6 +76,12 @@ def require_clear_captions(images: ImageSet, indices: Iterable[int], options: Im
         raise InputError(
             f"Captions in {images.description} have the placeholder [trigger] ({first_few(with_place, 3)}). Give the "
             "word that it stands for with --caption_prefix."
+        )
+    needs_captions = options.subject_prompt is None and options.hint_column is None and options.caption_dropout < 1
+    if needs_captions and 2 * len(empty) > len(indices) and not (options.caption_prefix or options.skip_bad_samples):
+        raise InputError(
+            f"Most captions in {images.description} are empty ({first_few(empty, 3)}). Write them, give all a text with "
+            "--caption_prefix, or pass --skip_bad_samples to train on them as they are."
         )
     if options.caption_lines is None and 2 * len(with_lines) > files:
         raise InputError(

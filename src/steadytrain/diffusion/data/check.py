@@ -80,9 +80,10 @@ def check_images(
         report += f"\n  long captions are not counted, but are {_cut_at(limit)}" if limit else ""
     say(report)
 
-    if needs_a_mask and found and all(facts.mask_range and facts.mask_range[0] == 255 for facts in found.values()):
+    if needs_a_mask and (ranges := {facts.mask_range for facts in found.values()}) in ({(255, 255)}, {(0, 0)}):
+        fault = "has a mask" if (255, 255) in ranges else "has a mask that is not all black"
         raise InputError(
-            f"--masked_loss: no image in {images.description} has a mask. Save them with an alpha channel, put a "
+            f"--masked_loss: no image in {images.description} {fault}. Save them with an alpha channel, put a "
             f"NAME{MASK_ENDING} beside each, or drop the flag."
         )
     if bad:

@@ -106,7 +106,7 @@ KOHYA_FLAGS = {
         KohyaFlag("save_state save_state_on_train_end", "", "Not needed: every checkpoint can be resumed."),
         KohyaFlag("resume", "resume_from_checkpoint", "It cannot read kohya's state; see --init_lora."),
         KohyaFlag("skip_until_initial_step initial_epoch initial_step", "", "Not needed: a run resumes at its step."),
-        KohyaFlag("sample_prompts", "validation_prompts", "It takes the prompts themselves, not a file."),
+        KohyaFlag("sample_prompts", "validation_prompts", "It takes prompts, or a .txt file with one a line."),
         KohyaFlag("sample_every_n_steps", "validation_steps"),
         KohyaFlag("sample_every_n_epochs", "validation_epochs"),
         KohyaFlag("sample_at_first", "validation_at_start"),
