@@ -9,15 +9,34 @@ import numpy as np
 import torch
 from filelock import FileLock
 
-from steadytrain.core.console import with_progress
+from steadytrain.core.console import say, with_progress
 from steadytrain.core.data.cache import TensorCache, cache_key
+from steadytrain.core.errors import InputError
 from steadytrain.core.files import real_path
 from steadytrain.diffusion.data.crops import Size
 from steadytrain.diffusion.data.decode import BadImageError
 from steadytrain.diffusion.data.sources import ImageSet
+from steadytrain.diffusion.options import ImageOptions
 
 SIZE_STORE_BYTES = 2e9  # at 16 bytes an image
 MOST_SIZES_KEPT = 5_000_000  # of one set's earlier files and other selections
+
+
+def training_sizes(options: ImageOptions, multiple: int, most_tokens_a_side: int | None) -> list[Size]:
+    """List the sizes to train at, for a model that makes one token of `multiple` by `multiple` pixels."""
+    for width, height in options.bucket_list:
+        if width % multiple or height % multiple or not 0 < width * height <= 16384**2:
+            raise InputError(f"A bucket of {height},{width} does not suit this model. Use multiples of {multiple}.")
+    if options.bucket_list:
+        return options.bucket_list
+    longest_side = multiple * (most_tokens_a_side or options.resolution)
+    resolution = options.resolution // multiple * multiple
+    if not multiple <= resolution <= longest_side:
+        limit = f"at least {multiple}" if resolution < multiple else f"at most {longest_side}"
+        raise InputError(f"--resolution must be {limit} for this model, not {options.resolution}.")
+    if resolution != options.resolution:
+        say(f"--resolution {options.resolution} is rounded down to {resolution}, a multiple of {multiple}.")
+    return bucket_sizes(resolution, multiple, longest_side) if options.aspect_buckets else [(resolution, resolution)]
 
 
 def bucket_sizes(resolution: int, multiple: int, longest_side: int) -> list[Size]:

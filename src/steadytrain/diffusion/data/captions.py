@@ -80,8 +80,8 @@ def require_clear_captions(images: ImageSet, indices: Collection[int], options: 
     needs_captions = options.subject_prompt is None and options.hint_column is None and options.caption_dropout < 1
     if needs_captions and 2 * len(empty) > len(indices) and not (options.caption_prefix or options.skip_bad_samples):
         raise InputError(
-            f"Most captions in {images.description} are empty ({first_few(empty, 3)}). Write them, give all a text with "
-            "--caption_prefix, or pass --skip_bad_samples to train on them as they are."
+            f"Most captions in {images.description} are empty ({first_few(empty, 3)}). Write them, give all a text "
+            "with --caption_prefix, or pass --skip_bad_samples to train on them as they are."
         )
     if options.caption_lines is None and 2 * len(with_lines) > files:
         raise InputError(

@@ -8,10 +8,8 @@ import numpy as np
 
 from steadytrain.core.console import say, with_progress
 from steadytrain.core.data.held_out import choose_held_out
-from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
 from steadytrain.core.randomness import derive_seed
-from steadytrain.diffusion.data.buckets import bucket_sizes
 from steadytrain.diffusion.data.check import check_images
 from steadytrain.diffusion.data.crops import Size
 from steadytrain.diffusion.data.dataset import EvaluationImages, TrainingImages
@@ -84,20 +82,3 @@ def _held_out_rows(images: ImageSet, fraction: float, by_position: bool) -> np.n
         return order[: max(1, min(round(fraction * len(images)), len(images) - 1))]
     identities = map(unless_bad(images.identity), with_progress(range(len(images)), "Choosing held-out images"))
     return choose_held_out(identities, fraction, "Add images, or replace it with --eval_data_dir.")
-
-
-def training_sizes(options: ImageOptions, multiple: int, most_tokens_a_side: int | None) -> list[Size]:
-    """List the sizes to train at, for a model that makes one token of `multiple` by `multiple` pixels."""
-    for width, height in options.bucket_list:
-        if width % multiple or height % multiple or not 0 < width * height <= 16384**2:
-            raise InputError(f"A bucket of {height},{width} does not suit this model. Use multiples of {multiple}.")
-    if options.bucket_list:
-        return options.bucket_list
-    longest_side = multiple * (most_tokens_a_side or options.resolution)
-    resolution = options.resolution // multiple * multiple
-    if not multiple <= resolution <= longest_side:
-        limit = f"at least {multiple}" if resolution < multiple else f"at most {longest_side}"
-        raise InputError(f"--resolution must be {limit} for this model, not {options.resolution}.")
-    if resolution != options.resolution:
-        say(f"--resolution {options.resolution} is rounded down to {resolution}, a multiple of {multiple}.")
-    return bucket_sizes(resolution, multiple, longest_side) if options.aspect_buckets else [(resolution, resolution)]

@@ -26,8 +26,9 @@ from steadytrain.core.models.precision import autocast_to
 from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.data.batch import ImageBatch
+from steadytrain.diffusion.data.buckets import training_sizes
 from steadytrain.diffusion.data.crops import Size
-from steadytrain.diffusion.data.splits import ImageData, training_sizes
+from steadytrain.diffusion.data.splits import ImageData
 from steadytrain.diffusion.encoders.latents import CachedVAE, LatentSpace
 from steadytrain.diffusion.encoders.text import BlockwiseTextEncoder, CachedTextEncoder, Encoded, encode_captions_ahead
 from steadytrain.diffusion.families.sample_settings import SampleSettings, stock_arguments
