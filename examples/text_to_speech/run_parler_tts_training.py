@@ -12,17 +12,18 @@ from dataclasses import dataclass, field
 
 import torch
 
-from steadytrain.api import Run, run_script, say
+from steadytrain.api import Run, run_script
 from steadytrain.api.speech import (
     ParlerOptions,
     ParlerTTS,
     ParlerWeights,
     SpeechBatch,
     SpeechEvaluator,
-    SpeechInputs,
     attach_parler_adapter,
     create_parler_adapters,
+    create_speech_inputs,
     open_speech_data,
+    read_base_tensors,
     speech_model_card,
     write_dry_run_clips,
 )
@@ -53,8 +54,6 @@ def main(options: Options) -> None:
         adapters = create_parler_adapters(run, options)
         assets, splits = open_speech_data(run, options)
         if options.preprocessing_only:
-            for name, samples in splits.items():
-                say(f"The {name} data is ready in {samples.clips.paths[0]}: {samples.description}.")
             return
         run.plan(splits["train" if options.do_train else "eval"])
         if options.dry_run:
@@ -62,10 +61,8 @@ def main(options: Options) -> None:
             return
 
         # A frozen text encoder leaves the model, and is consulted by `inputs_of` instead.
-        model = ParlerTTS.from_tensors(assets, options.model_files.tensors())
-        inputs_of = SpeechInputs(model, splits.values(), options.freeze_text_encoder, run.device)
-        if inputs_of.descriptions:
-            run.runtime.loaded["text_encoder"] = inputs_of.descriptions.encoder
+        model = ParlerTTS.from_tensors(assets, read_base_tensors(options))
+        inputs_of = create_speech_inputs(run, options, model, splits)
         if adapters:
             attach_parler_adapter(model, adapters, run.runtime)
         if options.gradient_checkpointing:
@@ -73,7 +70,7 @@ def main(options: Options) -> None:
         model.to(run.device)
 
         # The file is mapped anew, so that the pages which were read for the model need not stay in memory.
-        weights = ParlerWeights(model, options.model_files.tensors(), adapters)
+        weights = ParlerWeights(model, read_base_tensors(options), adapters)
         run.prepare(weights)  # and an optimizer of your own, if the flags' will not do
 
         def loss_of(batch: SpeechBatch) -> dict[str, torch.Tensor]:

@@ -9,8 +9,9 @@ from typing import Any
 from steadytrain.check.command import run_check
 from steadytrain.check.report import MOST_STEPS, USUAL_STEPS, Request
 from steadytrain.commands.copy import copy_script
+from steadytrain.commands.prepare_speech import add_prepare_speech
 from steadytrain.commands.result_commands import add_result_commands
-from steadytrain.commands.speech_commands import add_speech_commands
+from steadytrain.commands.speak import add_speak
 from steadytrain.core.console import escape_unprintable
 from steadytrain.core.errors import RunError
 
@@ -20,7 +21,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     escape_unprintable()
     parser = argparse.ArgumentParser(prog="steadytrain", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for add_command in (_add_check, _add_copy, _add_demo, _add_report, add_result_commands, add_speech_commands):
+    for add_command in (
+        _add_check,
+        _add_copy,
+        _add_demo,
+        _add_report,
+        add_result_commands,
+        add_prepare_speech,
+        add_speak,
+    ):
         add_command(commands)
     options = parser.parse_args(arguments)
     try:

@@ -1,4 +1,4 @@
-"""Clips that cannot be right are left out, doubtful ones are named, and a share is held out."""
+"""Clips that cannot be right stop the run, doubtful ones are named, and a share is held out."""
 
 import pickle
 import shutil
@@ -11,8 +11,9 @@ from steadytrain.core.errors import InputError
 from steadytrain.parler.data.audio import Recording, read_channels
 from steadytrain.parler.data.faults import clip_faults
 from steadytrain.parler.data.held_out import hold_out_clips
+from steadytrain.parler.data.report import ClipReport
 from tests.support.recordings import SOUNDS, needs_prompts, prompt_texts
-from tests.support.speech import GOLDEN, chirp, column_of, edit_json, texts, train_parler, write_clips
+from tests.support.speech import GOLDEN, chirp, column_of, edit_json, texts, train_parler, wav_bytes, write_clips
 
 VOICE = chirp(0, 0.2)
 HISS = numpy.random.default_rng(0).normal(0, 1e-3, 16_000).astype(numpy.float32)
@@ -51,7 +52,7 @@ def test_silent_channels_beside_a_sounding_one_are_no_fault():
 @needs_prompts
 def test_real_speech_passes_and_real_silence_does_not():
     def is_faulty(name, text):
-        channels, rate = read_channels(str(SOUNDS / f"{name}.wav"), 35)
+        channels, rate, _ = read_channels(str(SOUNDS / f"{name}.wav"), 35)
         return [fault.is_certain for fault in clip_faults(channels, Recording(channels[:, 0], rate), text)]
 
     assert not [name for name, text in prompt_texts().items() if any(is_faulty(name, text))]
@@ -66,19 +67,60 @@ def spoiled(tmp_path):
     return folder
 
 
-def test_they_are_named_counted_and_left_out_unless_wanted(prepare, spoiled, capsys):
-    assert texts(prepare(spoiled)) == ["one", "four", "five over the fox", "six there"]
-    assert f"1 silent: {spoiled / 'clip01.wav'}\n" in capsys.readouterr().err
+def test_they_stop_the_run_unless_they_are_skipped_or_wanted(prepare, spoiled, tmp_path, capsys):
+    table = {"save_to_disk": tmp_path / "table"}
+    for data in (spoiled, spoiled, None):  # with a cold cache, a warm one, and the table alone
+        with pytest.raises(InputError, match=r"(?s)silent \(1\): \S*clip01.*2 clips.*--skip_bad_samples"):
+            prepare(data, **table)
+    assert texts(prepare(None, **table, skip_bad_samples=True)) == ["one", "four", "five over the fox", "six there"]
+    assert f"silent (1): {spoiled / 'clip01.wav'}\n" in capsys.readouterr().err
     assert len(prepare(spoiled, keep_bad_clips=True)) == 6
-    assert "which are kept:\n  1 silent" in capsys.readouterr().err
+    assert "which are kept:\n  silent (1)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fault", ["garbage", "absent", "empty", "no text", "no row"])
+def test_one_broken_clip_stops_the_run(fault, prepare, tmp_path):
+    folder = write_clips(tmp_path / "clips", count=3, spread=0)
+    clip, table = folder / "clip01.wav", folder / "metadata.csv"
+    rows = {"no text": "clip01.wav,\n", "no row": ""}.get(fault, "clip01.wav,two\n")
+    table.write_text(f"file_name,text\nclip00.wav,one\n{rows}clip02.wav,three\n")
+    if fault in ("garbage", "empty"):
+        clip.write_bytes(b"no sound" if fault == "garbage" else wav_bytes(0, 0))
+    elif fault == "absent":
+        clip.unlink()
+    with pytest.raises(InputError, match=r"(?s)clip01\.wav.*--skip_bad_samples"):
+        prepare(folder)
+
+
+def test_limits_stop_the_run_only_if_they_cost_most_of_the_speech(prepare, tmp_path):
+    folder = write_clips(tmp_path / "clips", count=3, spread=0)
+    soundfile.write(folder / "clip02.wav", chirp(0, 0.6), 16_000)
+    assert texts(prepare(folder, min_duration_in_seconds=0.15)) == ["three lazy dogs"]
+    with pytest.raises(InputError, match=r"(?s)--max_duration_in_seconds \(1\).*75% of the speech.*--skip_bad"):
+        prepare(folder, max_duration_in_seconds=0.15)
+
+    (folder / "metadata.csv").write_text("clip00|one\nclip01|two\nclip02|你好世界\n", encoding="utf-8")
+    with pytest.raises(InputError, match=r"75% of the speech.*--prompt_tokenizer_name"):
+        prepare(folder)
+
+
+def test_a_table_without_durations_goes_by_the_number_of_clips():
+    notes = {"dropped": {"over --max_duration_in_seconds": [3, ["a", "b", "c"]]}}
+    assert not ClipReport.from_notes(notes).objections(kept=3, keeps_bad_clips=False)
+    assert "75% of the speech" in ClipReport.from_notes(notes).objections(kept=1, keeps_bad_clips=False)[0]
 
 
 def test_a_run_of_release_0_1_keeps_its_clips_and_its_optimizer(spoiled, tmp_path):
+    (spoiled / "clip03.wav").write_bytes(b"no sound")
+    (spoiled / "metadata.csv").write_text((spoiled / "metadata.csv").read_text().replace("text,", "text,end,"))
     run = {"model_name_or_path": GOLDEN / "v1", "train_dataset_name": spoiled, "max_steps": 3, "save_steps": 1}
     run |= {"cache_dir": tmp_path / "cache"}
-    whole = train_parler(**run, output_dir=tmp_path / "whole", keep_bad_clips=True)
+    later = {"keep_bad_clips": True, "skip_bad_samples": True, "ignore_start_and_end": True}
+    whole = train_parler(**run, output_dir=tmp_path / "whole", **later)
     old = shutil.copytree(tmp_path / "whole/checkpoint-1", tmp_path / "old/checkpoint-1")
-    edit_json(old / "steadytrain.json", lambda file: [file["options"].pop(key) for key in ("keep_bad_clips", "optim")])
+    edit_json(
+        old / "steadytrain.json", lambda file: [file["options"].pop(key) for key in (*later, "optim", "data_rules")]
+    )
 
     for stop in (2, 3):  # the choice is handed on
         rows = train_parler(**run | {"max_steps": stop}, output_dir=old.parent, optim="adamw_bnb_8bit")
@@ -109,5 +151,5 @@ def test_a_held_out_clip_stays_held_out_as_the_data_grows_and_moves(prepare, tmp
 
     limited = hold_out_clips(many, 0.3, 1)
     assert (len(limited["eval"]), len(limited["train"])) == (1, len(after["train"]))
-    with pytest.raises(InputError, match="no clip to train on"):
+    with pytest.raises(InputError, match="nothing to train on"):
         hold_out_clips(prepare(tmp_path / "10", max_train_samples=1).clips, 0.3, None)

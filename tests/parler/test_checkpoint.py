@@ -1,5 +1,6 @@
 """Reading and writing the published layouts."""
 
+import contextlib
 import json
 import shutil
 
@@ -12,6 +13,9 @@ from transformers import AutoTokenizer
 
 from steadytrain.core.errors import InputError
 from steadytrain.parler import ParlerTTS
+from steadytrain.parler.modeling.assets import ParlerAssets
+from steadytrain.parler.modeling.tensors import PretrainedFiles
+from steadytrain.parler.modeling.tokenizer import CopiedTokenizer
 from tests.support.speech import GOLDEN, TEXT_INPUTS, edit_json, letter_tokenizer, tiny_parler
 
 
@@ -126,8 +130,9 @@ def test_a_cut_file_is_named(tmp_path):
         ParlerTTS.from_pretrained(weights.parent)
 
 
-def test_descriptions_use_the_text_encoders_tokenizer_when_the_prompt_has_its_own(tmp_path):
-    folder, encoder = tiny_parler(tmp_path / "model", "rope_gqa"), letter_tokenizer(tmp_path / "encoder")
+@pytest.mark.parametrize("layout", ["v1", "rope_gqa"])  # with embeddings for as many tokens as the prompt's, and not
+def test_descriptions_use_the_text_encoders_tokenizer_when_the_prompt_has_its_own(layout, tmp_path):
+    folder, encoder = tiny_parler(tmp_path / "model", layout), letter_tokenizer(tmp_path / "encoder")
     edit_json(folder / "config.json", lambda config: config["text_encoder"].update(_name_or_path=str(encoder)))
     expected = [
         AutoTokenizer.from_pretrained(encoder)("a b").input_ids,
@@ -139,6 +144,29 @@ def test_descriptions_use_the_text_encoders_tokenizer_when_the_prompt_has_its_ow
     shutil.rmtree(encoder)
     tokenizers = ParlerTTS.from_pretrained(tmp_path / "saved").assets.tokenizers.both()
     assert [tokenizer.encode("a b") for tokenizer in tokenizers] == expected
+
+
+@pytest.mark.parametrize(
+    ("layout", "is_t5s", "is_named", "serves"),
+    [
+        ("v1", True, True, True),
+        ("v1", False, True, False),
+        ("rope_gqa", True, True, False),
+        ("rope_gqa", False, False, False),
+    ],
+)
+def test_the_prompts_tokenizer_stands_in_only_if_it_is_the_encoders(layout, is_t5s, is_named, serves, tmp_path):
+    folder = tiny_parler(tmp_path / "model", layout)
+    if is_named:
+        edit_json(
+            folder / "config.json", lambda file: file["text_encoder"].update(_name_or_path=str(tmp_path / "gone"))
+        )
+    if not is_t5s:
+        CopiedTokenizer(letter_tokenizer(tmp_path / "letters")).save(folder)
+    tokenizers = ParlerAssets.read(PretrainedFiles(str(folder))).tokenizers
+    with contextlib.nullcontext() if serves else pytest.raises(InputError, match="--description_tokenizer_name"):
+        assert tokenizers.both()[0].files == tokenizers.prompt.files
+    assert ParlerAssets.read(PretrainedFiles(str(folder)), str(folder)).tokenizers.description  # if it is named
 
 
 def test_speaking_without_a_tokenizer_says_what_to_name():

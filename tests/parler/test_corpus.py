@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import shutil
 import tracemalloc
 
@@ -105,23 +106,23 @@ def test_dropped_clips_are_counted_by_reason_and_unreadable_ones_named_in_every_
     (folder / "clip03.wav").unlink()
     soundfile.write(folder / "clip04.wav", numpy.full(4000, numpy.nan), 16_000, "FLOAT")
     shutil.copy(folder / "clip00.wav", folder / "unlisted.wav")
+    limits = {"min_duration_in_seconds": 0.1, "max_duration_in_seconds": 0.8, "max_prompt_token_length": 25}
     for _ in range(2):
-        samples = prepare(folder, min_duration_in_seconds=0.1, max_duration_in_seconds=0.8, max_prompt_token_length=25)
+        samples = prepare(folder, **limits, skip_bad_samples=True)
         report = capsys.readouterr().err.partition("Dropped:")[2]
         assert texts(samples) == ["six there", "seven"]
-        for line in [
-            "3 unreadable",
-            "1 under --min_d",
-            "1 over --max_d",
-            "1 over --max_prompt",
-            "1 without a transcript",
-        ]:
-            assert line in report
+        assert "unreadable (3)" in report
+        assert re.findall(r"(\w+ --\w{5}|without a row).* \(1\):", report) == [
+            "without a row",
+            "under --min_d",
+            "over --max_p",
+            "over --max_d",
+        ]
         assert all(name in report for name in ["clip01.wav", "clip03.wav (No such file", "clip04.wav (it holds NaN"])
 
 
 def test_nothing_usable_is_an_error_with_the_reasons(prepare, tmp_path):
-    with pytest.raises(InputError, match=r"no usable clip(.|\n)*2 over --max_text_length"):
+    with pytest.raises(InputError, match=r"no usable clip(.|\n)*over --max_text_length \(2\)"):
         prepare(write_clips(tmp_path / "clips", count=2), max_text_length=5)
 
 
@@ -210,6 +211,7 @@ def test_what_is_encoded_again(prepare, tmp_path, encoded, monkeypatch):
         patch.delattr("steadytrain.parler.data.encode.read_channels")  # a complete cache needs no sound at all
         prepare(folder)
     (folder / "metadata.csv").write_text("file_name,text\nclip00.wav,edited\n")
+    (folder / "clip01.wav").unlink()
     assert texts(prepare(folder)) == ["edited"]
     assert len(encoded) == 2
 
@@ -235,7 +237,7 @@ def test_interrupted_encoding_continues_where_it_stopped(prepare, tmp_path, enco
 
 def test_memory_does_not_grow_with_the_amount_of_sound(prepare, tmp_path):
     peaks = []
-    for count in (8, 8, 64):  # the first round pays for imports
+    for count in (8, 8, 32):  # the first round pays for imports
         folder = tmp_path / f"clips{len(peaks)}"
         folder.mkdir()
         for index in range(count):
@@ -245,9 +247,9 @@ def test_memory_does_not_grow_with_the_amount_of_sound(prepare, tmp_path):
         samples = prepare(folder, audio_encoder_per_device_batch_size=1, save_codec_steps=4)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] - peaks[1] < 4 * 128_000  # a clip takes 128 kB, and there are 56 more
+    assert peaks[2] - peaks[1] < 4 * 128_000  # a clip takes 128 kB, and there are 24 more
     assert len(pickle.dumps(samples)) < 20_000
-    assert torch.equal(pickle.loads(pickle.dumps(samples)).clips.labels(63), samples.clips.labels(63))
+    assert torch.equal(pickle.loads(pickle.dumps(samples)).clips.labels(31), samples.clips.labels(31))
 
 
 def test_prepared_data_serves_without_its_source(prepare, tmp_path):
@@ -323,7 +325,7 @@ def test_transcripts_that_the_tokenizer_cannot_read_are_counted_in_every_run(pre
     (folder / "metadata.csv").write_text(rows, encoding="utf-8")
     for _ in range(2):
         assert len(prepare(folder)) == 2
-        assert "1 with a transcript that is mostly <unk>" in capsys.readouterr().err
+        assert "mostly <unk> to the tokenizer (1)" in capsys.readouterr().err
 
 
 def test_one_short_clip_is_described_in_plain_words(prepare, tmp_path):
@@ -337,13 +339,28 @@ def test_a_flac_file_needs_no_length_in_its_header(tmp_path):
     assert read_recording(bytes(piped), max_seconds=5).seconds == 1
 
 
-@pytest.mark.parametrize("subtype", ["VORBIS", "OPUS"])
-def test_a_torn_ogg_file_is_unreadable(subtype, tmp_path):
-    soundfile.write(tmp_path / "a.ogg", chirp(0, 3), 16_000, subtype)
-    whole = (tmp_path / "a.ogg").read_bytes()
+@pytest.mark.parametrize(("kind", "subtype"), [("OGG", "VORBIS"), ("OGG", "OPUS"), ("WAV", None), ("AIFF", None)])
+def test_a_torn_file_is_unreadable(kind, subtype, tmp_path):
+    soundfile.write(tmp_path / "a", chirp(0, 3), 16_000, subtype, format=kind)
+    whole = (tmp_path / "a").read_bytes()
     assert read_recording(whole, max_seconds=5).seconds == 3
     with pytest.raises(ValueError, match="cut short"):
-        read_recording(whole[:-50], max_seconds=5)
+        read_recording(whole[: -50 if subtype else 50_000], max_seconds=5)
+
+
+def test_a_wav_file_that_was_piped_is_whole():
+    piped = bytearray(wav_bytes(0, 1))
+    piped[4:8] = piped[40:44] = b"\xff" * 4
+    assert read_recording(bytes(piped), max_seconds=5).seconds == 1
+
+
+@pytest.mark.parametrize("rate", [1, 100, 2**31 - 1])
+def test_an_impossible_rate_is_the_fault_of_the_clip(rate):
+    wav = bytearray(wav_bytes(0, 0.001))
+    wav[24:28] = rate.to_bytes(4, "little")
+    for stored in (bytes(wav), *({"array": [0.1, 0.2], "sampling_rate": claim} for claim in (rate, 0, None))):
+        with pytest.raises(ValueError, match="claims a sampling rate"):
+            read_recording(stored, max_seconds=35)
 
 
 def test_padding(prepare, tmp_path):

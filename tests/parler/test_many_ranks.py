@@ -35,9 +35,10 @@ def test_two_ranks_share_the_encoding_resume_and_match_one(backend, trained, dev
         "model_name_or_path": tiny_parler(tmp_path / "model"),
         "train_dataset_name": clips,
         "eval_split_name": "train",
+        "skip_bad_samples": True,
         "max_steps": 4,
         "save_steps": 2,
-        "gradient_accumulation_steps": 3,  # an epoch's second step has one clip, and leaves a rank idle
+        "gradient_accumulation_steps": 3,  # an epoch's second step has one clip, and leaves a rank none
         "adam_epsilon": 1e-5,  # or Adam blows up the rounding in gradients of zero
         "do_train": True,
         "do_eval": True,
@@ -56,7 +57,7 @@ def test_two_ranks_share_the_encoding_resume_and_match_one(backend, trained, dev
     )
     assert -signal.SIGKILL in killed.exit_codes(), killed.output
     assert [killed.output.count(f"<rank {rank} encodes>") for rank in (0, 1)] == [4, 3]
-    assert "1 unreadable" in killed.output
+    assert "unreadable (1)" in killed.output
     start("parler", arguments, ranks=2, environment=environment).succeed()
 
     one = train_parler(**flags, output_dir=tmp_path / "one")

@@ -12,13 +12,14 @@ import soxr
 
 from steadytrain.__main__ import main
 from steadytrain.parler.data.audio import Recording
+from steadytrain.parler.data.subtitles import Cue
 from steadytrain.parler.recordings import preparing
-from steadytrain.parler.recordings.aligning import share_transcript
+from steadytrain.parler.recordings.aligning import fill_from_cues, share_transcript
 from steadytrain.parler.recordings.cutting import DETECTOR_FRAME_SECONDS, SpeechDetector, plan_cuts
 from steadytrain.parler.recordings.measuring import describe_voice, median_pitch
 from steadytrain.parler.recordings.reading import LongRecording
 from tests.support.recordings import RATE, SOUNDS, join_prompts, needs_prompts, score_clips, table_rows
-from tests.support.speech import GOLDEN, column_of, texts, train_parler
+from tests.support.speech import GOLDEN, chirp, column_of, texts, train_parler
 
 
 class StandIn:
@@ -117,10 +118,105 @@ def test_a_killed_run_continues_and_later_runs_keep_corrections(whisper, tmp_pat
 @needs_prompts
 def test_flags_may_change_until_a_recording_has_rows(whisper, tmp_path, capsys):
     places = SOUNDS / "agent-pass.wav", tmp_path
-    assert "1 under --min_duration_in_seconds" in refusal(capsys, *places, "--min_duration_in_seconds=9")
+    assert "under --min_duration_in_seconds (1)" in refusal(capsys, *places, "--min_duration_in_seconds=9")
     prepare_speech(*places, "--max_duration_in_seconds=2", "--min_duration_in_seconds=0")
     lengths = [soundfile.info(tmp_path / row["file_name"]).duration for row in table_rows(tmp_path)]
     assert max(lengths) <= 2 < sum(lengths)
+
+
+@pytest.fixture
+def talk(whisper, tmp_path, monkeypatch):
+    """A folder with a recording of three tones, each 1.5 s long, which a stand-in for the detector takes for speech."""
+
+    def chances(self, recording):
+        return numpy.array([float(abs(frame).max() > 0.1) for frame in SpeechDetector._frames(recording)])
+
+    monkeypatch.setattr(SpeechDetector, "chances", chances)
+    (tmp_path / "in").mkdir()
+    tones = [numpy.pad(chirp(index, 1.5), (16_000, 8000)) for index in range(3)]  # at 1, 4 and 7 s
+    soundfile.write(tmp_path / "in/talk.wav", numpy.concatenate(tones), 16_000)
+    return tmp_path / "in", tmp_path / "out"
+
+
+def change_recording(path):
+    soundfile.write(path, soundfile.read(path)[0] * 0.9, 16_000)
+
+
+@pytest.mark.parametrize("edit", ["text", "row", "clip", "unknown"])
+def test_an_edit_outlives_a_change_of_its_recording(edit, talk, capsys):
+    source, output = talk
+    prepare_speech(*talk)
+    table, journal = output / "metadata.jsonl", output / ".journal.jsonl"
+    if edit == "clip":
+        change_recording(output / table_rows(output)[0]["file_name"])
+    elif edit == "unknown":  # as in a folder that an earlier release filled
+        journal.write_text(journal.read_text().replace('"digest"', '"other"'))
+    else:
+        text = table.read_text()
+        table.write_text(text.replace("Heard", "Right", 1) if edit == "text" else text.partition("\n")[2])
+    edited = contents(output)
+    change_recording(source / "talk.wav")
+
+    assert "--keep_earlier_clips" in refusal(capsys, *talk)
+    prepare_speech(*talk, "--keep_earlier_clips")
+    assert contents(output) == edited
+    table.write_text("")
+    prepare_speech(*talk)
+    assert len(table_rows(output)) == len(list(output.glob("clips/*"))) == 3
+
+
+def test_an_edit_outlives_a_kill_just_after_the_table_was_written(talk):
+    prepare_speech(*talk)
+    table, journal = talk[1] / "metadata.jsonl", talk[1] / ".journal.jsonl"
+    journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:-1]))
+    table.write_text(edited := table.read_text().replace("Heard", "Right"))
+    prepare_speech(*talk)
+    assert table.read_text() == edited
+
+
+def test_losing_most_of_the_speech_needs_a_flag(talk, capsys):
+    soundfile.write(talk[0] / "long.wav", chirp(0, 3), 16_000)
+    limits = "--min_duration_in_seconds=2", "--max_duration_in_seconds=4"
+    assert "Most of the speech" in refusal(capsys, *talk, *limits)
+    prepare_speech(*talk, *limits, "--skip_bad_samples")
+    assert [row["recording"] for row in table_rows(talk[1])] == ["long.wav"]
+
+
+SUBTITLES = "WEBVTT\n\n" + "".join(f"00:0{3 * n + 1}.000 --> 00:0{3 * n + 2}.700\nTone {n}.\n\n" for n in range(3))
+
+
+@pytest.mark.parametrize("name", ["", "talk.wav"], ids=["folder", "file"])
+def test_subtitles_are_the_transcript_though_whisper_hears_otherwise(name, talk, capsys):
+    source, output = talk
+    (source / "talk.de.vtt").write_text(SUBTITLES.replace("Tone", "Ton"))
+    prepare_speech(source / name, output, short := "--max_duration_in_seconds=4")
+    assert {row["text_source"] for row in table_rows(output)} == {"model: openai/whisper-small"}  # it is English
+
+    (source / "talk.en.vtt").write_text(SUBTITLES)
+    assert "several languages" in refusal(capsys, source / name, output)
+    prepare_speech(source / name, output, short, "--language=en")
+    assert [(row["text"], row["text_source"]) for row in table_rows(output)] == [
+        (f"Tone {n}.", "given") for n in range(3)
+    ]
+
+
+def test_cues_count_only_where_they_fit_one_clip_and_are_in_step():
+    cues, spans = [Cue(0, 2, "One."), Cue(2, 7, "Two, three."), Cue(8, 9, "Four")], [(0, 2), (3, 4), (5, 7), (8, 12)]
+    assert fill_from_cues([None] * 4, spans, cues) == ["One.", None, None, None]
+    cues, spans = [Cue(0, 2, "Two."), Cue(3, 5, "Three.")], [(0, 2), (3, 5)]
+    assert fill_from_cues(["One.", None], spans, cues) == ["One.", None]
+
+
+def test_each_row_is_its_own_stretch_without_its_time_stamps(talk, whisper, prepare):
+    source, output = talk
+    (source / "metadata.csv").write_text("audio_file|text|start|end\ntalk.wav|[00:07] Last|6.5|9\ntalk.wav|First|0|3\n")
+    whisper.clips_left = 0
+    prepare_speech(*talk)
+    rows = table_rows(output)
+    assert [(row["text"], round(row["start"])) for row in rows] == [("Last", 7), ("First", 1)]
+    clip, whole = (soundfile.read(path)[0] for path in (output / rows[0]["file_name"], source / "talk.wav"))
+    assert numpy.corrcoef(clip, whole[round(rows[0]["start"] * 16_000) :][: len(clip)])[0, 1] > 0.99
+    assert texts(prepare(output, max_train_samples=1), "target_length") == [round(len(clip) * 44.1 / 16)]
 
 
 def test_bad_input_is_named(whisper, tmp_path, capsys):
@@ -133,12 +229,14 @@ def test_bad_input_is_named(whisper, tmp_path, capsys):
     before = contents(source)
 
     message = refusal(capsys, source, tmp_path / "out")
-    assert all(part in message for part in ("talk.m4a", "2 without speech", "1 unreadable", "broken.wav"))
+    assert all(part in message for part in ("talk.m4a", "unreadable (1)", "broken.wav", "--skip_bad_samples"))
+    assert "without speech (2)" in refusal(capsys, source, tmp_path / "out", "--skip_bad_samples")
+    assert "OUT is empty" in refusal(capsys, source, "")
     assert "a folder of their own" in refusal(capsys, source, source)
     assert "did not write" in refusal(capsys, GOLDEN / "v1/config.json", source)
     assert "does not exist" in refusal(capsys, tmp_path / "absent", tmp_path / "out")
     assert "twice --min" in refusal(capsys, source, tmp_path / "out", "--min_duration_in_seconds=15")
-    assert "Did you mean en?" in refusal(capsys, source, tmp_path / "other", "--language=english")
+    assert "Did you mean en?" in refusal(capsys, source, tmp_path / "other", "--language=english", "--skip_bad_samples")
     assert contents(source) == before
 
 

@@ -1,5 +1,6 @@
 """What a run leaves: a dry run's clips, the best weights, adapter-only checkpoints, and a voice that speaks."""
 
+import errno
 import json
 import shutil
 
@@ -13,7 +14,7 @@ from steadytrain.core.checkpoints.format import open_checkpoint
 from steadytrain.core.errors import InputError
 from steadytrain.parler import ParlerTTS
 from steadytrain.parler.modeling.pieces import LONGEST_PIECE_BYTES, split_for_speech
-from tests.support.speech import GOLDEN, column_of, read_recording, tiny_parler, train_parler, write_clips
+from tests.support.speech import GOLDEN, chirp, column_of, read_recording, tiny_parler, train_parler, write_clips
 
 ADAPTER = {"use_lora": True, "rank": 2, "lora_alpha": 6, "learning_rate": 0.05, "max_steps": 2, "save_steps": 1}
 
@@ -46,6 +47,15 @@ def test_a_dry_run_writes_what_the_model_would_get_and_trains_nothing(run, tmp_p
     (codes,) = codec.encode([torch.from_numpy(read_recording(rows[0]["clip"], 1).at_rate(codec.sampling_rate))])
     written, _ = soundfile.read(tmp_path / "samples/dry-run" / rows[0]["file_name"])
     assert written == pytest.approx(codec.decode(codes).numpy(), abs=1e-4)
+
+
+def test_a_dry_run_on_a_full_disk_says_so(run, tmp_path, monkeypatch):
+    def full(path, *_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("steadytrain.parler.training.dry_run.write_atomically", full)
+    with pytest.raises(InputError, match="dry-run: No space left"):
+        train_parler(**run, output_dir=tmp_path, dry_run=True)
 
 
 def test_the_best_weights_become_the_result_and_the_run_goes_on_from_the_last(run, tmp_path, capsys):
@@ -114,7 +124,7 @@ def test_it_resumes_exactly_and_only_on_that_base(run, adapted, tmp_path):
     shutil.copytree(adapted / "checkpoint-1", tmp_path / "checkpoint-1")
     flags = run | ADAPTER | {"use_dora": True, "output_dir": tmp_path}
     with pytest.raises(InputError, match="already merged"):
-        train_parler(**flags | {"model_name_or_path": adapted})
+        train_parler(**flags | {"model_name_or_path": adapted}, resume_from_checkpoint="checkpoint-1")
     train_parler(**flags)
     assert_same_weights(tmp_path, adapted)
 
@@ -154,6 +164,20 @@ def test_the_command_speaks_with_the_trained_description(run, adapted, tmp_path,
     assert usual != spoken(adapted, "--seed=1")
     spoken(run["model_name_or_path"], "--temperature=0")
     assert "does not record the description" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.flac", "a.mp3"])
+def test_the_command_replaces_only_its_own_speech(name, run, tmp_path, capsys):
+    words = ["speak", str(run["model_name_or_path"]), "one", "--max_length=14", f"--output={tmp_path / name}"]
+    soundfile.write(tmp_path / name, chirp(0, 1), 16_000)
+    theirs = (tmp_path / name).read_bytes()
+    with pytest.raises(SystemExit, match="2"):
+        main(words)
+    assert "--overwrite" in capsys.readouterr().err
+    assert (tmp_path / name).read_bytes() == theirs
+    main([*words, "--overwrite"])
+    main(words)
+    assert soundfile.info(tmp_path / name).samplerate == 44_100
 
 
 def test_long_text_is_spoken_in_pieces_and_a_cut_is_reported(run, capsys):

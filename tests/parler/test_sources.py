@@ -78,24 +78,28 @@ def test_saved_texts_of_the_training_split_are_not_given_to_the_held_out_one(pre
         prepare(data, "eval", train_metadata_dataset_name=metadata)
 
 
-@pytest.mark.parametrize(("used", "other"), [("anna", "dev"), ("train", "extra")])
-def test_clips_outside_the_split_are_counted(used, other, prepare, tmp_path, capsys):
-    write_clips(tmp_path / "clips" / used, count=1)
-    write_clips(tmp_path / "clips" / other, count=2)
+def test_clips_outside_the_split_are_counted_and_stop_the_run_unless_they_are_another(prepare, tmp_path, capsys):
+    write_clips(tmp_path / "clips/train", count=1)
+    write_clips(tmp_path / "clips/dev", count=2)
     assert len(prepare(tmp_path / "clips")) == 1
-    assert f"leaves out 2 clips in {other}/" in capsys.readouterr().out
+    assert "leaves out 2 clips in dev/" in capsys.readouterr().out
+    (tmp_path / "clips/dev").rename(tmp_path / "clips/extra")
+    with pytest.raises(InputError, match=r"(?s)\(2\): \S*extra/clip00.*--skip_bad_samples"):
+        prepare(tmp_path / "clips")
 
 
-def test_formats_that_cannot_be_read_are_counted_unless_they_were_converted(prepare, tmp_path, capsys):
+def test_formats_that_cannot_be_read_are_counted_unless_they_were_converted(prepare, tmp_path):
     folder = write_clips(tmp_path / "clips", count=1)
     for name in ("clip00.m4a", "phone.m4a"):
         (folder / name).write_bytes(b"sound")
-    prepare(folder)
-    assert "1 in a format that cannot be read" in capsys.readouterr().err
+    (folder / "originals").mkdir()
+    (folder / "originals/clip00.mp4").write_bytes(b"sound")
+    with pytest.raises(InputError, match=r"in a format that cannot be read.*\(1\): \S*phone"):
+        prepare(folder)
 
     for name in ("clip00.wav", "metadata.csv"):
         (folder / name).unlink()
-    with pytest.raises(InputError, match="2 in a format that cannot be read"):
+    with pytest.raises(InputError, match=r"in a format that cannot be read.*\(3\)"):
         prepare(folder)
 
 
@@ -186,8 +190,8 @@ def test_faint_and_muffled_clips_are_counted(prepare, tmp_path, capsys):
     soundfile.write(folder / "clip01.wav", chirp(0, 0.1, 8000), 8000)
     assert len(prepare(folder)) == 3
     report = capsys.readouterr().err
-    assert f"1 nearly silent: {folder}/clip00.wav" in report
-    assert f"1 recorded at under 16,000 Hz, and so muffled: {folder}/clip01.wav" in report
+    assert f"nearly silent (1): {folder}/clip00.wav" in report
+    assert f"recorded at under 16,000 Hz, and so muffled (1): {folder}/clip01.wav" in report
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ STORED = GOLDEN / "format-1"
 WRITTEN_WITH = {"whole": {}, "lora": {"use_lora": True, "rank": 1, "lora_layers": "v_proj,fc1"}}
 LOSS_OF_STEP_3 = {"whole": 1.991114, "lora": 2.330330}  # of the runs that wrote them
 # With no rate and next to no gradient, a step only lets the moments decay.
-ONE_IDLE_STEP = {"learning_rate": 0, "max_grad_norm": 1e-30, "max_steps": 3}
+ONE_STEP_WITHOUT_EFFECT = {"learning_rate": 0, "max_grad_norm": 1e-30, "max_steps": 3}
 
 
 def test_a_table_of_format_version_1_opens():
@@ -30,7 +30,7 @@ def test_a_checkpoint_of_format_version_1_loads_and_resumes_whole(kind, tmp_path
     assert ParlerTTS.from_pretrained(stored).speak("one", "A man.", max_length=6).ndim == 1
 
     places = {"model_name_or_path": STORED / "base", "save_to_disk": STORED / "prepared", "output_dir": stored.parent}
-    rows = train_parler(**places, **WRITTEN_WITH[kind], **ONE_IDLE_STEP)
+    rows = train_parler(**places, **WRITTEN_WITH[kind], **ONE_STEP_WITHOUT_EFFECT)
 
     resumed = stored.with_name("checkpoint-3")
     assert column_of(rows) == pytest.approx([LOSS_OF_STEP_3[kind]], abs=2e-5)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import compress
@@ -26,7 +26,7 @@ from steadytrain.core.errors import InputError
 TEXT_FILE_SUFFIXES = (".txt", ".caption")
 METADATA_NAMES = tuple(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)
 NO_TEXTS_WANTED = "tables and text files"  # the cause in `unread` that the caller knows the remedy for
-_ALL_TABLE_SUFFIXES = (*TABLE_SUFFIXES, ".json", ".xlsx", ".xls", ".ods", ".numbers", ".ndjson")
+_ALL_TABLE_SUFFIXES = (*TABLE_SUFFIXES, ".json", ".xlsx", ".xls", ".ods", ".numbers", ".ndjson", ".list")
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,9 @@ class TextSources:
     tables: bool = True
     # Tables with a name and columns of their own: for each, the titles that it has in place of those asked for.
     further_tables: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    # Tells, from the root and a name in it, a table that has no table's ending.
+    is_list: Callable[[Path, str], bool] = lambda root, name: False
+    name_tag: re.Pattern[str] | None = None  # what a text file's name may have beyond its file's, such as a language
 
 
 USUAL_TEXTS, NO_TEXTS = TextSources(), TextSources((), tables=False)
@@ -60,13 +63,11 @@ def has_table_of_file_names(folder: Path) -> bool:
 
 def _split_of_table(name: str, split: str) -> str | None:
     """Give the word for the split in a name such as `train.json`, `metadata_test.jsonl` or `my-train-set.csv`."""
-    if (suffix := file_suffix(name)) not in (*TABLE_SUFFIXES, ".json"):
-        return None
     word = re.sub(r"(?i)^metadata[-_.]|[-_.]metadata$", "", name.rpartition(".")[0])
     if word == split or splits_named(word, "/"):
         return word
     named = splits_named(word)
-    return named.pop() if len(named) == 1 and suffix != ".json" else None  # `train_config.json` is no table
+    return named.pop() if len(named) == 1 and file_suffix(name) != ".json" else None  # `train_config.json` is no table
 
 
 def _with_ancestors(prefixes: Iterable[str]) -> set[str]:
@@ -115,6 +116,11 @@ class FolderListing:
                 stem = text_file[: -len(suffix)]
                 exact.setdefault(stem, text_file)
                 folded.setdefault(fold_name(stem), text_file)
+        if tag := self.sources.name_tag:
+            taken = {fold_name(name).rpartition(".")[0] for name in names}
+            for stem, text_file in list(folded.items()):
+                if stem not in taken:
+                    folded.setdefault(fold_name(tag.sub("", text_file)).rpartition(".")[0], text_file)
         pairs = {}
         for name in names if exact else ():
             stem = name.rpartition(".")[0]
@@ -147,7 +153,7 @@ class FolderListing:
                     continue
                 elif not self.sources.tables or suffix in TEXT_FILE_SUFFIXES:
                     unread[NO_TEXTS_WANTED].append(file)
-                elif self._is_table_name(name):
+                elif self._is_table_name(name) or self.sources.is_list(self.root, file):
                     unread["tables, as another table or text files come first (remove those to use these)"].append(file)
                 else:
                     unread["tables under other names (save as metadata.csv or metadata.jsonl to use one)"].append(file)
@@ -155,13 +161,15 @@ class FolderListing:
 
     def _is_table_name(self, name: str) -> bool:
         known = (*METADATA_NAMES, "metadata.json", *self.sources.further_tables)
-        return name.lower() in known or bool(_split_of_table(name, self.split))
+        is_readable = file_suffix(name) in (*TABLE_SUFFIXES, ".json")
+        return name.lower() in known or (is_readable and bool(_split_of_table(name, self.split)))
 
     def _find_tables(self) -> list[FolderTable]:
         """Names such as `metadata.json` and `train.csv` have other uses too, so they count only for want of others."""
         tables, candidates = [], []
         for prefix, names in self.others.items():
-            named = sorted(name for name in names if self._is_table_name(name))
+            is_list = self.sources.is_list
+            named = sorted(name for name in names if self._is_table_name(name) or is_list(self.root, prefix + name))
             tables += [FolderTable(prefix, name, prefix) for name in named if name.lower() in METADATA_NAMES]
             words = {name: word for name in named if (word := _split_of_table(name, self.split))}
             of_splits = [FolderTable(prefix, name, f"{prefix}{word}/") for name, word in words.items()]

@@ -1,4 +1,7 @@
-"""LJSpeech's table: `name|text|normalized text`, with no header, and with quotes that are part of the text."""
+"""LJSpeech's table: `name|text|normalized text`, with no header, and with quotes that are part of the text.
+
+Its relatives are `name|speaker|text` and `name|speaker|language|text`.
+"""
 
 import csv
 import re
@@ -11,6 +14,8 @@ from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 
 REMARK_OPENINGS = ("# ", "// ", "```")  # comments, and the fence around a table copied from a chat
+_LANGUAGE = re.compile(r"(?i)(all_)?([a-z]{2}([-_][a-z]{2,4})?|yue|auto)")
+_TEXT_TITLE = re.compile(r"(?i)((normali[sz]ed|raw)[ _]?)?(text|transcript(ion)?|sentence)")
 _NAME_THE_CELLS = "Add a header line that names the cells, such as `file_name|text|speaker|description`."
 
 
@@ -20,20 +25,33 @@ def has_ljspeech_layout(opening: Sequence[str]) -> bool:
 
 def ljspeech_rows(path: Path, lines: Iterable[str], opening: Sequence[str]) -> Iterator[tuple[int, str, str]]:
     """Give each row's line number, name and text. `opening` holds the first lines that are not blank."""
-    text_is_third = _text_is_third_cell(path, opening)
+    rows = [cells for cells in map(_ljspeech_cells, opening) if any(cells[1:])]
+    if rows and re.fullmatch(r"[^\d./]+", rows[0][0]) and any(map(_TEXT_TITLE.fullmatch, rows[0][1:])):
+        raise InputError(f"{path} has the header {'|'.join(rows[0])[:80]}. Name its column of files 'file_name'.")
+    has_language = 2 * sum(map(_has_language, rows)) > len(rows)
+    text_is_third = has_language or _text_is_third_cell(path, opening)
     in_title = True
     for number, line in enumerate(lines, 1):
         name, *texts = _ljspeech_cells(line)
         in_title = in_title and not any(texts) and (not texts or name in ("", "sep=") or " " in name)
         if in_title or (not any(texts) and (not name or name.startswith(REMARK_OPENINGS))):
             continue
+        if has_language:
+            if not _has_language([name, *texts]):
+                raise InputError(f"{path}, line {number}: expected `name|speaker|language|text`. Mend it.")
+            texts = texts[1:3]
         if not texts or any(texts[2:]):
             remedy = f'{_NAME_THE_CELLS} Put "double quotes" around a text that contains |.' if texts else "Mend it."
             raise InputError(
                 f"{path}, line {number}: expected `name|text` or `name|text|normalized text`, but the line has "
                 f"{f'{len(texts) + 1} cells' if texts else 'no |'}. {remedy}"
             )
-        yield number, name, texts[1] if len(texts) > 1 and texts[1] and text_is_third else texts[0]
+        yield number, name, texts[1] if has_language or (len(texts) > 1 and texts[1] and text_is_third) else texts[0]
+
+
+def _has_language(cells: Sequence[str]) -> bool:
+    """Three further cells hold phonemes and their tones."""
+    return len(cells) in (4, 7) and bool(_LANGUAGE.fullmatch(cells[2]))
 
 
 def _ljspeech_cells(line: str) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, compress, filterfalse, islice
+from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from steadytrain.core.data.listing import FolderListing, FolderTable
@@ -15,7 +16,7 @@ from steadytrain.core.data.tables import (
     read_json_text,
     read_table_columns,
 )
-from steadytrain.core.data.walk import FileFinder, fold_name, folded_stem, folder_prefix
+from steadytrain.core.data.walk import FileFinder, fold_name, folded_stem, folder_prefix, splits_named
 from steadytrain.core.errors import InputError
 from steadytrain.core.text import EncodingError
 
@@ -110,6 +111,8 @@ class Pairing:
             try:
                 if written[at] or any(column[at] for column in texts):
                     name, exists[at] = self._finder.find(self._only_name(written[at]), table.prefix)
+                    if not exists[at] and table.name.lower().endswith(".list"):  # its writers go by the last name too
+                        name, exists[at] = self._finder.find(PureWindowsPath(written[at][0]).name, "")
                     names[at] = "" if name.lower().endswith(self.listing.companions) else name
             except LookupError as error:
                 path = self.listing.root / table.prefix / table.name
@@ -176,7 +179,8 @@ class Pairing:
         """Find the files that another split's table, or a column that the run does not read, accounts for."""
         stems, named = set(map(folded_stem, names)), set()
         finder = FileFinder(self.listing.root, self.has_row or set(names), self.listing.media)
-        for table in self.listing.tables + self.listing.passed_over if names else ():
+        of_splits = [table for table in self.listing.passed_over if splits_named(table.place)]
+        for table in self.listing.tables + of_splits if names else ():
             path = self.listing.root / table.prefix / table.name
             with suppress(InputError):  # another split's table need not be sound
                 for text in read_every_text(path, self._columns_of(table)[0], self.encoding):

@@ -122,9 +122,9 @@ def _share_their_data(before: Mapping[str, Any], now: Mapping[str, Any], count: 
 
 
 def _renamed(flags: tuple[str, ...], before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Compare the last parts of paths, so that a folder may move."""
+    """Compare the last parts of paths, so that a folder may move. Data that is already prepared needs no name."""
     names = ((flag, *(Path(values.get(flag) or "").name for values in (before, now))) for flag in flags)
-    return [f"--{flag} was {before.get(flag)}" for flag, old, new in names if old != new]
+    return [f"--{flag} was {before.get(flag)}" for flag, old, new in names if old != new and now.get(flag)]
 
 
 def _adapter_checksum(path: str) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -12,9 +13,13 @@ import soundfile
 import soxr
 import xxhash
 
+from steadytrain.parler.data.stretches import Stretch
+
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aiff", ".aif", ".au", ".caf", ".sph", ".w64")
 UNSUPPORTED_AUDIO_SUFFIXES = (".m4a", ".m4b", ".mp4", ".aac", ".wma", ".webm", ".mka", ".amr", ".3gp", ".ape", ".wv")
 LONGEST_OGG_PAGE = 2**16
+POSSIBLE_RATES = range(4000, 768_001)
+UNKNOWN_LENGTH = 0x7F00_0000  # from here on, a header's length is what a writer to a pipe puts in for want of one
 
 
 class Recording(NamedTuple):
@@ -50,6 +55,17 @@ def _is_torn_ogg(file: BinaryIO) -> bool:
     return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
 
 
+def _lacks_samples(sound: soundfile.SoundFile) -> bool:
+    """libsndfile reads what is left of a WAV or AIFF file, and only its log tells that the header promised more."""
+    sizes = re.search(r"(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)", sound.extra_info)
+    return bool(sizes and int(sizes[2]) + sound.samplerate / 10 < int(sizes[1]) < UNKNOWN_LENGTH)
+
+
+def _require_possible_rate(rate: object) -> None:
+    if rate not in POSSIBLE_RATES:
+        raise ValueError(f"it claims a sampling rate of {rate} Hz")
+
+
 @contextlib.contextmanager
 def open_sound(stored: Path | bytes) -> Iterator[soundfile.SoundFile]:
     """Open a file, or its content, to be read from start to end. Raises ValueError with the cause."""
@@ -59,11 +75,24 @@ def open_sound(stored: Path | bytes) -> Iterator[soundfile.SoundFile]:
                 raise ValueError("the file is cut short")
             file.seek(0)
             with _ForwardSoundFile(file) as sound:
+                _require_possible_rate(sound.samplerate)
+                if _lacks_samples(sound):
+                    raise ValueError("the file is cut short")
                 yield sound
     except soundfile.LibsndfileError as error:
         raise ValueError(error.error_string.rstrip(".") or "it cannot be decoded") from error
     except OSError as error:
         raise ValueError(error.strerror) from error
+
+
+def move_to_stretch(sound: soundfile.SoundFile, stretch: Stretch | None) -> range:
+    """Give the samples to read, and skip those before them."""
+    wanted = stretch.samples_in(sound.frames, sound.samplerate) if stretch else range(sound.frames)
+    if wanted.start:
+        lead_in = min(wanted.start, sound.samplerate)  # an MP3 frame needs those before it
+        sound.seek(wanted.start - lead_in)
+        sound.read(lead_in, "float32")
+    return wanted
 
 
 def require_sane_samples(samples: numpy.ndarray) -> None:
@@ -73,18 +102,24 @@ def require_sane_samples(samples: numpy.ndarray) -> None:
         raise ValueError("its samples are far beyond full scale")
 
 
-def read_channels(stored: Any, max_seconds: float) -> tuple[numpy.ndarray, int]:
-    """Decode a cell of an audio column as (sample, channel) and its rate, stopping just past `max_seconds`."""
+def read_channels(stored: Any, max_seconds: float, stretch: Stretch | None = None) -> tuple[numpy.ndarray, int, float]:
+    """Decode a cell of an audio column, stopping just past `max_seconds`. Raises ValueError with the cause.
+
+    The result is (sample, channel) sound, its rate, and how many seconds the whole of it has.
+    """
     if not isinstance(stored, dict):
         stored = {"bytes": stored} if isinstance(stored, bytes) else {"path": stored}
     if stored.get("array"):
         channels = numpy.atleast_2d(numpy.asarray(stored["array"], dtype=numpy.float32))
         channels, rate = numpy.moveaxis(channels, int(numpy.argmin(channels.shape)), 1), stored["sampling_rate"]
+        _require_possible_rate(rate)
+        wanted = stretch.samples_in(len(channels), rate) if stretch else range(len(channels))
+        channels = channels[wanted.start : wanted.stop]
     elif stored.get("bytes") is None and not stored.get("path"):
         raise ValueError("the row has no audio")
     else:
         with open_sound(Path(os.fsdecode(stored["path"])) if stored.get("bytes") is None else stored["bytes"]) as sound:
-            wanted = int(min(sound.frames, max_seconds * sound.samplerate + 1))
-            channels, rate = sound.read(wanted, "float32", always_2d=True), sound.samplerate
+            wanted, rate = move_to_stretch(sound, stretch), sound.samplerate
+            channels = sound.read(int(min(len(wanted), max_seconds * rate + 1)), "float32", always_2d=True)
     require_sane_samples(channels)
-    return channels, rate
+    return channels, rate, (len(wanted) if len(wanted) < UNKNOWN_LENGTH else len(channels)) / rate

@@ -1,6 +1,7 @@
 """A source of clips, whether a folder or a data set, and joining it with the texts of a metadata set."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from steadytrain.core.console import first_few, say, warn
 from steadytrain.core.data.library import linked_file
 from steadytrain.core.data.tables import cell_texts
 from steadytrain.core.errors import InputError
+from steadytrain.parler.data.stretches import Stretch
 
 
 class SpeechClip(NamedTuple):
@@ -19,6 +21,7 @@ class SpeechClip(NamedTuple):
     audio: Any  # still encoded: see `read_channels`
     prompt: str
     description: str
+    stretch: Stretch | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class ClipSource:
     descriptions: Any = None
     ids: Any = None
     left_out: dict[str, list[str]] = field(default_factory=dict)  # a folder's files that are no clips, by reason
+    stretches: Sequence[Stretch | None] = ()  # for each row, or for none
     home: Path | None = None  # the folder of a data set, whose rows may hold paths that start there
 
     def clip(self, row: int) -> SpeechClip:
@@ -45,13 +49,16 @@ class ClipSource:
         elif path:
             path = linked_file(path, self.home)
             audio = audio | {"path": path} if isinstance(audio, dict) else path
+        if stretch := self.stretches[row] if self.stretches else None:
+            name += f" at {stretch.start:g} s"
         try:
             texts = [
                 () if texts is None else cell_texts(texts[row].as_py()) for texts in (self.prompts, self.descriptions)
             ]
         except ValueError as error:
             raise InputError(f"{name}: {error}") from error
-        return SpeechClip(name, audio, *(text[0] if text else "" for text in texts))
+        prompt, description = (text[0] if text else "" for text in texts)
+        return SpeechClip(name, audio, prompt, description, stretch)
 
 
 def count_of_clips(count: int, kind: str = "") -> str:

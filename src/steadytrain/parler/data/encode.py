@@ -2,17 +2,16 @@
 
 import itertools
 import math
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from steadytrain.core.console import first_few, warn
+from steadytrain.core.console import first_few
 from steadytrain.core.data.cache import TensorCache, cache_key, cache_root
 from steadytrain.core.data.source_key import source_key
 from steadytrain.core.errors import NumericalError
@@ -20,13 +19,13 @@ from steadytrain.core.stages import stage
 from steadytrain.parler.data.audio import Recording, read_channels
 from steadytrain.parler.data.clips import SpeechClip
 from steadytrain.parler.data.faults import clip_faults
+from steadytrain.parler.data.report import UNKNOWN_WORDS, UNREADABLE_CLIP, ClipReport
+from steadytrain.parler.data.time_stamps import without_time_stamps
 from steadytrain.parler.modeling.assets import ParlerAssets
 from steadytrain.parler.modeling.delay_pattern import delay_codes
 from steadytrain.parler.options.trainer import ParlerOptions
 
 BATCHES_SORTED_TOGETHER = 4
-UNREADABLE_CLIP = "unreadable"
-NAMES_KEPT_PER_REASON = 20
 LOWEST_USUAL_RATE = 16_000
 
 
@@ -35,31 +34,17 @@ def program_key(options: ParlerOptions) -> str:
     return source_key(options, ignoring=("preprocessing_only", "do_train", "do_eval", "freeze_text_encoder"))
 
 
-@dataclass
-class ClipTally:
-    """How many clips were singled out for each reason, and the first few of them."""
-
-    counts: Counter[str] = field(default_factory=Counter)
-    names: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-
-    def add(self, reason: str, name: str, detail: str = "") -> None:
-        self.counts[reason] += 1
-        if len(self.names[reason]) < NAMES_KEPT_PER_REASON:
-            self.names[reason].append(f"{name} ({detail})" if detail else name)
-
-    def absorb(self, other: "ClipTally") -> None:
-        self.counts.update(other.counts)
-        for reason, names in other.names.items():
-            self.names[reason] += names
-
-    def summary(self) -> dict[str, tuple[int, list[str]]]:
-        return {reason: (count, self.names[reason]) for reason, count in self.counts.most_common()}
+class DroppedClip(NamedTuple):
+    reason: str
+    detail: str = ""
+    seconds: float = 0  # of speech that a limit costs
 
 
 @dataclass
 class PendingClip:
     row: dict[str, Any]
     key: str
+    seconds: float
     codes: Tensor | None = None
     waveform: Tensor = field(default_factory=lambda: torch.empty(0))  # only if the codes are not in the cache
     doubts: list[tuple[str, str]] = field(default_factory=list)  # reasons, each with a detail
@@ -70,8 +55,7 @@ class ClipEncoder:
 
     def __init__(self, options: ParlerOptions, assets: ParlerAssets, device: torch.device) -> None:
         self.options, self.assets, self.device = options, assets, device
-        self.dropped, self.doubtful = ClipTally(), ClipTally()
-        self.undescribed = 0
+        self.report = ClipReport()
         self._key = cache_key(program_key(options), assets.codec.fingerprint)
         if options.temporary_save_to_disk:
             self.cache = TensorCache(Path(options.temporary_save_to_disk).expanduser() / "codes", math.inf)
@@ -86,65 +70,78 @@ class ClipEncoder:
             while held := list(itertools.islice(described, window)):
                 pending = []
                 for (clip, _), loaded in zip(held, threads.map(lambda pair: self.load_audio(*pair), held), strict=True):
+                    self.count(clip, loaded)
                     if isinstance(loaded, PendingClip):
                         pending.append(loaded)
-                        for doubt, detail in loaded.doubts:
-                            self.doubtful.add(doubt, clip.name, detail)
-                        self.undescribed += not clip.description
-                        if self.assets.tokenizers.both()[1].loses_most_of(clip.prompt):
-                            self.doubtful.add("with a transcript that is mostly <unk> to the tokenizer", clip.name)
-                    else:
-                        reason, detail = loaded
-                        self.dropped.add(reason, clip.name, detail)
-                        if reason == UNREADABLE_CLIP:
-                            warn(f"{clip.name} cannot be read, and is left out: {detail}.")
                 self.encode([clip for clip in pending if clip.codes is None])
                 yield from map(self.finish, pending)
 
+    def count(self, clip: SpeechClip, loaded: PendingClip | DroppedClip) -> None:
+        report, kind = self.report, "usable"
+        if isinstance(loaded, DroppedClip):
+            report.dropped.add(loaded.reason, clip.name, loaded.detail)
+            kind = "beyond"
+        else:
+            report.undescribed += not clip.description
+            for doubt, detail in loaded.doubts:
+                report.doubtful.add(doubt, clip.name, detail)
+            if self.assets.tokenizers.both()[1].loses_most_of(loaded.row["prompt"]):
+                report.doubtful.add(UNKNOWN_WORDS, clip.name)
+                kind = "unknown"
+        report.milliseconds[kind] += round(1000 * loaded.seconds)
+
     def tokenize(self, clip: SpeechClip) -> dict[str, Any] | None:
-        options = self.options
+        try:
+            prompt = without_time_stamps(clip.prompt) if self.options.data_rules > 1 else clip.prompt
+        except ValueError as error:
+            self.report.dropped.add("with times among their words", clip.name, str(error))
+            return None
         description_tokenizer, prompt_tokenizer = self.assets.tokenizers.both()
-        description = clip.description or options.default_description
-        input_ids, prompt_input_ids = description_tokenizer.encode(description), prompt_tokenizer.encode(clip.prompt)
-        faults = {
-            "without a transcript": not clip.prompt or not prompt_input_ids,
-            "without a description": not input_ids,
-            "over --max_text_length": len(description) >= options.max_text_length,
-            "over --max_description_token_length": len(input_ids) >= (options.max_description_token_length or math.inf),
-            "over --max_prompt_token_length": len(prompt_input_ids) >= (options.max_prompt_token_length or math.inf),
-        }
-        if reason := next((reason for reason, applies in faults.items() if applies), None):
-            self.dropped.add(reason, clip.name)
+        description = clip.description or self.options.default_description
+        input_ids, prompt_input_ids = description_tokenizer.encode(description), prompt_tokenizer.encode(prompt)
+        if not (prompt and prompt_input_ids and input_ids):
+            self.report.dropped.add("without a transcript" if input_ids else "without a description", clip.name)
             return None
         return {
             "name": clip.name.encode(errors="replace").decode(),
-            "prompt": clip.prompt,
+            "prompt": prompt,
             "description": description,
             "input_ids": input_ids,
             "prompt_input_ids": prompt_input_ids,
         }
 
+    def limit_passed(self, row: dict[str, Any], seconds: float) -> str | None:
+        sizes = {
+            "max_text_length": len(row["description"]),
+            "max_description_token_length": len(row["input_ids"]),
+            "max_prompt_token_length": len(row["prompt_input_ids"]),
+            "max_duration_in_seconds": seconds,
+        }
+        for limit, size in sizes.items():
+            if size >= (getattr(self.options, limit) or math.inf):
+                return f"over --{limit}"
+        return "under --min_duration_in_seconds" if seconds <= self.options.min_duration_in_seconds else None
+
     @stage("reading sound")
-    def load_audio(self, clip: SpeechClip, row: dict[str, Any]) -> PendingClip | tuple[str, str]:
+    def load_audio(self, clip: SpeechClip, row: dict[str, Any]) -> PendingClip | DroppedClip:
         """Decode the clip and look for its codes, or give the reason to drop it. This runs in threads."""
-        shortest, longest = self.options.min_duration_in_seconds, self.options.max_duration_in_seconds
         try:
-            channels, rate = read_channels(clip.audio, longest)
+            channels, rate, seconds = read_channels(clip.audio, self.options.max_duration_in_seconds, clip.stretch)
         except ValueError as error:
-            return UNREADABLE_CLIP, str(error)
+            return DroppedClip(UNREADABLE_CLIP, str(error))
         recording, codec = Recording(channels.mean(axis=1), rate), self.assets.codec
         samples = round(recording.seconds * codec.sampling_rate)
-        if recording.seconds >= longest:
-            return "over --max_duration_in_seconds", f"{longest:g} s or more"
-        if recording.seconds <= shortest or samples < 2:
-            return "under --min_duration_in_seconds", f"{recording.seconds:.2f} s"
+        if samples < 2:
+            return DroppedClip(UNREADABLE_CLIP, "it holds no sound")
+        if limit := self.limit_passed(row, recording.seconds):
+            return DroppedClip(limit, f"{seconds:.2f} s", seconds)
 
-        pending = PendingClip(row | {"target_length": samples}, cache_key(recording.digest(), self._key))
+        pending = PendingClip(row | {"target_length": samples}, cache_key(recording.digest(), self._key), seconds)
         if recording.rate < min(LOWEST_USUAL_RATE, codec.sampling_rate):
             pending.doubts.append((f"recorded at under {LOWEST_USUAL_RATE:,} Hz, and so muffled", ""))
-        for reason, detail, is_certain in clip_faults(channels, recording, clip.prompt):
+        for reason, detail, is_certain in clip_faults(channels, recording, row["prompt"]):
             if is_certain and not self.options.keep_bad_clips:
-                return reason, detail
+                return DroppedClip(reason, detail)
             pending.doubts.append((reason, detail))
         if not self.options.overwrite_cache and (cached := self.cache.get(pending.key)):
             pending.codes = cached[0]

@@ -6,8 +6,7 @@ import numpy
 from torch import Tensor
 
 from steadytrain.core.console import say
-from steadytrain.core.errors import InputError
-from steadytrain.core.randomness import derive_seed
+from steadytrain.core.data.held_out import choose_held_out
 from steadytrain.parler.data.clips import count_of_clips
 from steadytrain.parler.data.prepared import PreparedClips
 
@@ -42,19 +41,12 @@ class ChosenClips(PreparedClips):
 
 
 def hold_out_clips(clips: PreparedClips, fraction: float, most: int | None) -> dict[str, PreparedClips]:
-    """Each clip draws a lot from its words and its length, which neither the seed, a move nor another clip changes.
-
-    Its codes would not serve: they differ a little between devices.
-    """
+    """A clip is known by its words and its length. Its codes would not serve: they differ a little between devices."""
     identities = (
         (clips.text("prompt", row) or clips.tokens("prompt_input_ids", row), int(steps))
         for row, steps in enumerate(clips.label_steps())
     )
-    lots = numpy.fromiter((derive_seed("held out", repr(identity)) / 2**63 for identity in identities), float)
-    is_held = ((lots < fraction) & (lots < lots.max())) | (lots == lots.min())  # neither side may be empty
-    if is_held.all():
-        raise InputError("--eval_fraction would leave no clip to train on. Add clips, or use --eval_dataset_name.")
-    held = numpy.flatnonzero(is_held)
+    held = choose_held_out(identities, fraction, "Add clips, or use --eval_dataset_name.")
     say(f"Holding out {count_of_clips(len(held))} for eval_loss.")
-    evaluated = numpy.sort(held[numpy.argsort(lots[held], kind="stable")[:most]])
-    return {"train": ChosenClips(clips, numpy.flatnonzero(~is_held)), "eval": ChosenClips(clips, evaluated)}
+    rows = {"train": numpy.delete(numpy.arange(len(clips)), held), "eval": numpy.sort(held[:most])}
+    return {split: ChosenClips(clips, part) for split, part in rows.items()}

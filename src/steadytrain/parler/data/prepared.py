@@ -171,7 +171,7 @@ def choose_prepared_set(folder: Path, split: str, assets: ParlerAssets, options:
     say(f"No {split} data set is named, so this is used as it is: {describe_prepared_set(fitting[0])}")
     still_pads = ("max_description_token_length", "max_prompt_token_length") if options.pad_to_max_length else ()
     unused = [name for name in preparation_settings(split) if name not in still_pads]
-    options.note_unused(f"on {split} data that is already prepared", *unused, "overwrite_cache")
+    options.note_unused(f"on {split} data that is already prepared", *unused, "overwrite_cache", "ignore_start_and_end")
     if "keep_bad_clips" in options.given_values.keys() - options.inherited:
         say(f"--keep_bad_clips has no effect on {split} data that is already prepared.")
     return fitting[0]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow
+import pyarrow.compute
 
 from steadytrain.core.console import first_few, say
 from steadytrain.core.data.library import (
@@ -20,19 +21,23 @@ from steadytrain.core.data.library import (
     rows_of_split,
     split_name,
 )
-from steadytrain.core.data.listing import METADATA_NAMES, TEXT_FILE_SUFFIXES, has_table_of_file_names
-from steadytrain.core.data.media_folder import MediaFolder, open_media_folder
-from steadytrain.core.data.tables import TABLE_SUFFIXES, Column
-from steadytrain.core.data.tally import Tally
+from steadytrain.core.data.listing import METADATA_NAMES, has_table_of_file_names
+from steadytrain.core.data.tables import TABLE_SUFFIXES, Column, cell_texts
 from steadytrain.core.data.walk import AbsentSplitError, file_suffix, walk_folder
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import stamp_of_files
 from steadytrain.parler.data.audio import AUDIO_SUFFIXES, UNSUPPORTED_AUDIO_SUFFIXES
 from steadytrain.parler.data.clips import ClipSource, count_of_clips, join_metadata
+from steadytrain.parler.data.sound_folder import (
+    TRANSCRIPTS,
+    UNSUPPORTED_FORMAT,
+    SoundFolder,
+    is_list_of_clips,
+    transcript_columns,
+)
+from steadytrain.parler.data.stretches import STRETCH_COLUMNS, Stretch, stretches_of_rows
 from steadytrain.parler.options.data import SourceName, same_place
 
-USUAL_PROMPT_COLUMNS = ("text", "transcript", "transcription", "sentence", "normalized_text", "prompt")
-USUAL_DESCRIPTION_COLUMNS = ("description", "text_description")
 SPLITS_OF_A_HELD_OUT_FOLDER = ("test", "validation", "train")  # the last is also that of a folder without splits
 
 
@@ -51,6 +56,8 @@ class SourceReader:
     token: str | None = field(default=None, repr=False)
     workers: int | None = None
     text_encoding: str | None = None
+    reads_times: bool = True
+    plain_texts: bool = False
 
     def open(self, wanted: SourceName) -> ClipSource:
         source = self.read_sound(wanted)
@@ -101,14 +108,7 @@ class SourceReader:
         return [Path(os.path.expanduser(name)) for name in names]  # noqa: PTH111 - Path raises for an unknown user
 
     def text_columns(self, required: bool = False) -> list[Column]:
-        """The prompt, the description and the id. A column that was not named is looked for under its usual names."""
-        prompt = (self.prompt_column,) if self.prompt_column else USUAL_PROMPT_COLUMNS
-        description = (self.description_column,) if self.description_column else USUAL_DESCRIPTION_COLUMNS
-        return [
-            Column(prompt[0], "--prompt_column_name", required, prompt[1:]),
-            Column(description[0], "--description_column_name", required and len(description) == 1, description[1:]),
-            Column(self.id_column or "id", "--id_column_name", False),
-        ]
+        return transcript_columns(self.prompt_column, self.description_column, self.id_column, required)
 
     def read(
         self, flag: str, name: str, config: str | None, split: str, any_split: bool, needs_texts: bool
@@ -126,52 +126,49 @@ class SourceReader:
             elsewhere = "" if self.role == "train" else f", or name other held-out data with {flag}"
             raise InputError(f"{error} Choose a split with --{self.role}_split_name{elsewhere}.") from error
 
-    def list_folder(self, root: Path, splits: tuple[str, ...], needs_texts: bool) -> MediaFolder:
+    def list_folder(self, root: Path, splits: tuple[str, ...], needs_texts: bool) -> SoundFolder:
         """List the first of these splits that the folder has."""
         try:
-            folder = open_media_folder(
+            folder = SoundFolder(
                 root,
-                suffixes=AUDIO_SUFFIXES,
-                file_column=Column("file_name", other_names=("file", "path", self.audio_column)),
-                text_columns=self.text_columns(required=needs_texts),
+                self.text_columns(required=needs_texts),
+                self.foreign_folders,
+                self.text_encoding,
                 split=split_name(splits[0]),
-                in_row_order=True,  # metadata sets and row counts go by position
-                without=self.foreign_folders,
-                text_encoding=self.text_encoding,
+                audio_column=self.audio_column,
+                reads_times=self.reads_times,
+                plain_texts=self.plain_texts,
             )
         except AbsentSplitError:
             if len(splits) == 1:
                 raise
             return self.list_folder(root, splits[1:], needs_texts)
-        if folder.other_splits:
+        if folder.files.other_splits:
             say(
                 f"The {self.role} data is the split '{splits[0]}' of {root}. That leaves out "
-                f"{count_of_clips(folder.outside_split)} in {first_few(folder.other_splits)}"
+                f"{count_of_clips(folder.files.outside_split)} in {first_few(folder.files.other_splits)}"
             )
         return folder
 
     def read_folder(self, root: Path, splits: tuple[str, ...], needs_texts: bool) -> ClipSource:
         folder = self.list_folder(root, splits, needs_texts)
-        rows = rows_of_split(splits[0], len(folder))
-        paths = [os.fsencode(folder.path(row)) for row in rows]
-        texts = [[(folder.texts(row, column) or (None,))[0] for row in rows] for column in range(3)]
+        sounds = folder.sounds()
+        sounds = [sounds[row] for row in rows_of_split(splits[0], len(sounds))]
+        paths, stretches = [os.fsencode(sound.path) for sound in sounds], [sound.stretch for sound in sounds]
+        texts = [[getattr(sound, role) or None for sound in sounds] for role in ("text", "description", "id")]
         prompts, descriptions, ids = (pyarrow.chunked_array([column], pyarrow.large_string()) for column in texts)
-        if remarks := Tally(folder.unread).lines("not read, ", 5):
-            say(f"In {root}:{remarks}")
-        left_out = {
-            "without a transcript": folder.without_text,
-            "in a format that cannot be read (convert them to WAV or FLAC)": unsupported_sound_files(folder),
-        }
+        left_out = folder.files.overlooked | {UNSUPPORTED_FORMAT: folder.unsupported()}
         return ClipSource(
             name=str(root),
-            length=len(rows),
-            stamp=stamp_of_files(paths, repr((texts, left_out))),
+            length=len(sounds),
+            stamp=stamp_of_files(paths, repr((texts, stretches, left_out))),
             header=[],
             audio=pyarrow.StructArray.from_arrays([pyarrow.array(paths, pyarrow.large_binary())], ["path"]),
             prompts=prompts if needs_texts or any(texts[0]) else None,
             descriptions=descriptions if any(texts[1]) else None,
             ids=ids if any(texts[2]) else None,
             left_out={reason: [str(root / name) for name in names] for reason, names in left_out.items()},
+            stretches=stretches,
         )
 
     def read_dataset(self, flag: str, name: str, config: str | None, split: str, any_split: bool) -> ClipSource:
@@ -192,9 +189,21 @@ class SourceReader:
         audio, prompts, descriptions, ids = (None if place is None else table.column(place) for place in places)
         home = dataset_home(name)
         files = [file["filename"] for file in dataset.cache_files]
-        files += (linked_file(path, home) for path in linked_audio_files(audio))
-        stamp = stamp_of_files(files, f"{name} {split} {len(table)} {places} {'' if files else dataset._fingerprint}")
-        return ClipSource(name, len(table), stamp, table.column_names, audio, prompts, descriptions, ids, home=home)
+        files += (linked_file(path, home) for path in linked_audio_files(audio) if path)
+        stretches = stretches_in_table(table, audio, name) if self.reads_times and audio is not None else []
+        facts = f"{name} {split} {len(table)} {places} {any(stretches)} {'' if files else dataset._fingerprint}"
+        stamp, header = stamp_of_files(files, facts), table.column_names
+        return ClipSource(name, len(table), stamp, header, audio, prompts, descriptions, ids, {}, stretches, home)
+
+
+def stretches_in_table(table: pyarrow.Table, audio: Any, name: str) -> list[Stretch | None]:
+    places = [column.find(table.column_names, f"The data set {name}") for column in STRETCH_COLUMNS]
+    places = [None if at is None or pyarrow.types.is_nested(table.field(at).type) else at for at in places]
+    if not any(at is not None for at in places[:4]):
+        return []
+    columns = [[()] * len(table) if at is None else list(map(cell_texts, table[at].to_pylist())) for at in places]
+    files = [path or f"{name}, row {row}" for row, path in enumerate(linked_audio_files(audio))]
+    return stretches_of_rows(files, columns)
 
 
 def absent_text_column(column: Column, source: ClipSource) -> InputError:
@@ -207,26 +216,15 @@ def is_sound_folder(root: Path, without: list[Path]) -> bool:
     """Beside a data set's own files, sound files that have no texts are only examples, or what its rows point to."""
     has_sound, has_table, has_data_files = False, False, is_saved_dataset(str(root))
     data_suffixes = (*TABLE_SUFFIXES, ".json") if declares_data_files(root) else (".parquet",)
-    for _, files in walk_folder(root, AUDIO_SUFFIXES, without):
+    for prefix, files in walk_folder(root, AUDIO_SUFFIXES, without):
         sounds = [name for name in files if file_suffix(name) in AUDIO_SUFFIXES + UNSUPPORTED_AUDIO_SUFFIXES]
-        texts = {name.partition(".")[0] for name in files if file_suffix(name) in TEXT_FILE_SUFFIXES}
-        has_table |= any(name.lower() in METADATA_NAMES for name in files)
+        texts = {name.partition(".")[0] for name in files if file_suffix(name) in TRANSCRIPTS.suffixes}
+        has_table |= any(name.lower() in METADATA_NAMES or is_list_of_clips(root, prefix + name) for name in files)
         has_sound |= bool(sounds)
         if (has_sound and has_table) or any(name.partition(".")[0] in texts for name in sounds):
             return True
         has_data_files |= any(file_suffix(name) in data_suffixes for name in files)
     return has_sound and not has_data_files
-
-
-def unsupported_sound_files(folder: MediaFolder) -> list[str]:
-    """Those of the split, unless they have been converted, or have a row and so count as unreadable."""
-    found = [name for name in folder.other_files if file_suffix(name) in UNSUPPORTED_AUDIO_SUFFIXES]
-    clips = {folder.name(row).rpartition(".")[0] for row in range(len(folder))} if found else set()
-    return [
-        name
-        for name in found
-        if name.rpartition(".")[0] not in clips and (name[: name.rfind("/") + 1] or "./") not in folder.other_splits
-    ]
 
 
 def can_hold_sound(kind: pyarrow.DataType) -> bool:
@@ -237,11 +235,10 @@ def can_hold_sound(kind: pyarrow.DataType) -> bool:
     return kind in (pyarrow.string(), pyarrow.large_string(), pyarrow.binary(), pyarrow.large_binary())
 
 
-def linked_audio_files(audio: Any) -> Iterator[str]:
-    """The files that rows point to, where they do not hold the sound themselves."""
+def linked_audio_files(audio: Any) -> Iterator[str | None]:
+    """For each row, the file that it points to, unless it holds the sound itself."""
     for chunk in [] if audio is None else audio.chunks:
         chunk = getattr(chunk, "storage", chunk)
         if pyarrow.types.is_struct(chunk.type) and {"bytes", "path"} <= set(chunk.type.names):
-            chunk = chunk.field("path").filter(chunk.field("bytes").is_null())
-        if is_text_type(chunk.type):
-            yield from chunk.drop_null().to_pylist()
+            chunk = pyarrow.compute.if_else(chunk.field("bytes").is_null(), chunk.field("path"), None)
+        yield from chunk.to_pylist() if is_text_type(chunk.type) else [None] * len(chunk)

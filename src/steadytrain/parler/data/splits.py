@@ -11,12 +11,13 @@ import numpy
 
 from steadytrain.core.console import say, warn, with_progress
 from steadytrain.core.data.cache import cache_key, cache_root
+from steadytrain.core.data.tally import Tally
 from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
 from steadytrain.core.randomness import derive_seed
 from steadytrain.parler.data.checksum import damage_in_table
-from steadytrain.parler.data.clips import ClipSource, count_of_clips
-from steadytrain.parler.data.encode import UNREADABLE_CLIP, ClipEncoder, ClipTally, program_key
+from steadytrain.parler.data.clips import ClipSource
+from steadytrain.parler.data.encode import ClipEncoder, program_key
 from steadytrain.parler.data.prepared import (
     PREPARED_FORMAT_VERSION,
     PreparedClips,
@@ -26,6 +27,7 @@ from steadytrain.parler.data.prepared import (
     prepared_sets_in,
     write_prepared_rows,
 )
+from steadytrain.parler.data.report import ClipReport, review_clips
 from steadytrain.parler.data.sources import SourceReader
 from steadytrain.parler.modeling.assets import ParlerAssets
 from steadytrain.parler.options.trainer import ParlerOptions
@@ -62,7 +64,9 @@ class SpeechSplit:
             cache_dir=options.cache_dir,
             token=options.model_files.token,
             workers=options.preprocessing_num_workers,
-            text_encoding=options.text_encoding,
+            text_encoding=options.data_encoding,
+            reads_times=options.data_rules > 1 and not options.ignore_start_and_end,
+            plain_texts=options.data_rules == 1,
         )
         try:
             return [reader.open(wanted) for wanted in self.names]
@@ -85,8 +89,11 @@ class SpeechSplit:
             clips = PreparedClips([path])
         else:
             clips = ranks.on_main(lambda: choose_prepared_set(self.folder, self.split, assets, self.options))
-        with ranks.together():
-            self.review(clips)
+        skips_bad = self.options.skip_bad_samples or self.options.data_rules == 1
+        keeps_bad = bool(self.options.keep_bad_clips)
+        with ranks.together():  # each must be able to read the table
+            notes = clips.notes
+        ranks.on_main(lambda: review_clips(notes, len(clips), self.split, skips_bad, keeps_bad))
         return clips
 
     def is_ready(self, path: Path) -> bool:
@@ -108,7 +115,7 @@ class SpeechSplit:
             *(content for tokenizer in assets.tokenizers.both() for content in tokenizer.files.values()),
             *(() if options.keep_bad_clips else ["checked"]),  # tables from before the checks keep their names
         )
-        state = cache_key([source.stamp for source in self.sources], program_key(options))
+        state = cache_key([source.stamp for source in self.sources], options.data_rules, program_key(options))
         return self.folder / f"{self.split}-{recipe[:16]}-{state[:16]}.arrow"
 
     def chosen_rows(self) -> numpy.ndarray:
@@ -146,7 +153,7 @@ class SpeechSplit:
             with ranks.together(), self.writing():
                 rows = encoder.rows(with_progress(clips, f"Encoding the {self.split} clips", len(mine)))
                 write_prepared_rows(parts[ranks.index], rows, rows_at_once)
-            reports = ranks.gather((encoder.dropped, encoder.doubtful, encoder.undescribed))
+            reports = ranks.gather(encoder.report)
             with ranks.together(), self.writing():
                 if ranks.is_main:
                     join_prepared_parts(parts, whole, self.notes(reports, assets))
@@ -169,25 +176,17 @@ class SpeechSplit:
                 "has room, and that all machines share."
             ) from error
 
-    def notes(self, reports: list[tuple[ClipTally, ClipTally, int]], assets: ParlerAssets) -> dict[str, object]:
-        options, dropped, doubtful = self.options, ClipTally(), ClipTally()
-        for source in self.sources:
-            for reason, names in source.left_out.items():
-                for name in names:
-                    dropped.add(reason, name)
-        for dropped_by_rank, doubted_by_rank, _ in reports:
-            dropped.absorb(dropped_by_rank)
-            doubtful.absorb(doubted_by_rank)
+    def notes(self, reports: list[ClipReport], assets: ParlerAssets) -> dict[str, object]:
+        options, report = self.options, ClipReport()
+        for part in [*(ClipReport(Tally(source.left_out)) for source in self.sources), *reports]:
+            report.absorb(part)
         changed = filter(options.changed, preparation_settings(self.split))
         return {
             "sources": [source.name for source in self.sources],
             "settings": {name: getattr(options, name) for name in changed}
             | ({"keep_bad_clips": True} if options.keep_bad_clips else {}),
             "codec": assets.codec.fingerprint,
-            "dropped": dropped.summary(),
-            "doubtful": doubtful.summary(),
-            "undescribed": [sum(count for *_, count in reports), options.default_description],
-        }
+        } | report.as_notes(options.default_description)
 
     def remove_outdated(self, path: Path) -> None:
         """Delete what the same settings made of earlier states of data and code, and what killed runs left long ago."""
@@ -198,25 +197,3 @@ class SpeechSplit:
         for other in self.folder.glob(f"{path.name.rpartition('-')[0]}-*.arrow"):
             if other != path:
                 other.unlink(missing_ok=True)
-
-    def review(self, clips: PreparedClips) -> None:
-        """Tell what was left out or is in doubt, in every run that uses the data, and refuse data with no clips."""
-        notes = clips.notes
-        dropped, doubtful = (tally_lines(notes.get(kind, {})) for kind in ("dropped", "doubtful"))
-        if not len(clips):
-            raise InputError(f"--{self.split}_dataset_name: no usable clip is left.{dropped and ' Dropped:'}{dropped}")
-        if dropped and self.run.ranks.is_main:
-            warn(f"Keeping {count_of_clips(len(clips), self.split)}. Dropped:{dropped}")
-        if doubtful and self.run.ranks.is_main:
-            warn(f"Check these {self.split} clips, which are kept:{doubtful}")
-        count, description = notes.get("undescribed", (0, ""))
-        if count:
-            say(f"No description for {count_of_clips(count, self.split)}; using {description!r}")
-
-
-def tally_lines(summary: dict[str, tuple[int, list[str]]]) -> str:
-    lines = ""
-    for reason, (count, names) in summary.items():
-        shown = names if reason == UNREADABLE_CLIP else names[:3]
-        lines += f"\n  {count:,} {reason}: {', '.join(shown)}{', ...' if count > len(shown) else ''}"
-    return lines

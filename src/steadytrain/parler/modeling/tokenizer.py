@@ -1,7 +1,6 @@
 """The two tokenizers of a Parler-TTS model: one for the description of the voice, one for the words to speak."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,9 +81,10 @@ class SpeechTokenizers:
     def both(self) -> tuple[CopiedTokenizer, CopiedTokenizer]:
         if self.description is None or self.prompt is None:
             absent = "prompt" if self.prompt is None else "description"
+            which = "one" if self.prompt is None else "that of its text encoder, such as google/flan-t5-large,"
             raise InputError(
-                f"The model's files have no {absent} tokenizer. Name one with --{absent}_tokenizer_name, or with "
-                f"`{absent}_tokenizer=` in from_pretrained."
+                f"The model's files have no {absent} tokenizer. Name {which} with --{absent}_tokenizer_name, "
+                f"or with `{absent}_tokenizer=` in from_pretrained."
             )
         return self.description, self.prompt
 
@@ -101,10 +101,9 @@ def load_speech_tokenizers(
     """Load the named tokenizers, or else the model's own."""
     prompt_folder = files.sibling(prompt_name or files.name).folder()
     prompt = CopiedTokenizer(prompt_folder) if prompt_name or holds_tokenizer(prompt_folder) else None
-    if description_name in (None, files.name):
-        description = find_description_tokenizer(files, config)
-    else:
-        folder = files.sibling(str(description_name)).folder()
+    description = find_description_tokenizer(files, config) if description_name in (None, files.name) else None
+    if description is None and description_name:
+        folder = files.sibling(description_name).folder()
         inner = folder / DESCRIPTION_TOKENIZER_FOLDER
         description = CopiedTokenizer(inner if holds_tokenizer(inner) else folder)
 
@@ -121,17 +120,26 @@ def load_speech_tokenizers(
 
 
 def find_description_tokenizer(files: PretrainedFiles, config: ParlerConfig) -> CopiedTokenizer | None:
-    """From v1.1 on, the tokenizer beside the weights is the prompt's alone, and descriptions need the encoder's."""
+    """Give the text encoder's own tokenizer, or none: any other turns a description into other words.
+
+    parler-tts saves only the prompt's tokenizer. Up to v1 that is the encoder's too, and both have tables of one size.
+    """
     folder, text_encoder = files.folder(), config.stored["text_encoder"]
     if holds_tokenizer(folder / DESCRIPTION_TOKENIZER_FOLDER):
         return CopiedTokenizer(folder / DESCRIPTION_TOKENIZER_FOLDER)
-    encoder_name = text_encoder.get("_name_or_path")
-    if encoder_name and text_encoder["vocab_size"] != config.prompt_vocab_size:
-        with suppress(InputError):
-            return CopiedTokenizer(files.sibling(encoder_name).folder())
-        warn(f"The tokenizer of {encoder_name}, this model's text encoder, cannot be loaded.")
-    own = CopiedTokenizer(folder) if holds_tokenizer(folder) else None
-    return own if own is not None and len(own) <= text_encoder["vocab_size"] else None
+    beside = CopiedTokenizer(folder) if holds_tokenizer(folder) else None
+    is_t5s = beside is not None and type(beside.tokenizer).__name__.startswith("T5")
+    is_shared = text_encoder["vocab_size"] == config.prompt_vocab_size
+    if not (encoder_name := text_encoder.get("_name_or_path")):
+        return beside if beside and (is_t5s or is_shared) and len(beside) <= text_encoder["vocab_size"] else None
+    try:
+        own = CopiedTokenizer(files.sibling(encoder_name).folder())
+    except InputError as error:
+        if is_t5s and is_shared:  # so that such a model works offline
+            return beside
+        warn(f"The tokenizer of {encoder_name}, this model's text encoder, cannot be loaded: {error}")
+        return None
+    return beside if beside and beside.tokenizer.get_vocab() == own.tokenizer.get_vocab() else own
 
 
 def pad_token_rows(

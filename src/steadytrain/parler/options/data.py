@@ -54,6 +54,7 @@ class SpeechDataOptions(BaseOptions):
     prompt_column_name: str | None = option(None, "The column of spoken words, unless it is 'text' or 'transcript'.")
     description_column_name: str | None = option(None, "The column that describes the voice, unless 'description'.")
     id_column_name: str | None = option(None, "Pair rows with their metadata by this column, and not by position.")
+    ignore_start_and_end: bool = option(False, "Train on each row's whole file, whatever times the row gives.")
     default_description: str = option(PLAIN_DESCRIPTION, "The description of clips that have none.")
 
     max_train_samples: int | None = option(
@@ -69,12 +70,19 @@ class SpeechDataOptions(BaseOptions):
     max_prompt_token_length: int | None = option(
         None, "The same for the tokens of the spoken words.", at_least=1, at_most=MOST_TOKENS
     )
+    skip_bad_samples: bool = option(False, "Go on without broken clips, or although most of the speech is lost.")
     keep_bad_clips: bool | None = option(
         None, "Keep clips that cannot be right, such as silent ones. A resumed run keeps its way."
     )
 
     save_to_disk: str | None = option(
-        None, "Folder for the prepared data, instead of the cache.", group="Encoding and batching"
+        None,
+        "Folder for the prepared data, instead of the cache.",
+        group="Encoding and batching",
+        replaces=(
+            "train_dataset_name",
+            "eval_dataset_name",
+        ),  # given without them, it means the data as it was prepared
     )
     temporary_save_to_disk: str | None = option(
         None, "Folder for each clip's codes, instead of the cache.", per_launch=True

@@ -1,15 +1,19 @@
-"""Sharing out the transcript of a whole recording among its clips, by what Whisper heard in each."""
+"""Sharing out the transcript of a whole recording among its clips, by what Whisper heard or by subtitles' times."""
 
 import itertools
 import re
 from collections.abc import Sequence
 
 import jiwer
+import numpy
+
+from steadytrain.parler.data.subtitles import Cue
 
 # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
 UNSPACED_SCRIPTS = "\u3040-\u30ff\u3400-\u9fff"
 TRANSCRIPT_WORD = re.compile(rf"[^\w\s]*(?:[{UNSPACED_SCRIPTS}][^\w\s]*|\w[^\s\-\u2014{UNSPACED_SCRIPTS}]*)")
 MOST_LETTERS_MISHEARD = 0.3
+CUE_SLACK_SECONDS = 0.4  # subtitles appear a little early, and stay a little longer
 
 
 def _bare_word(word: re.Match[str]) -> str:
@@ -42,3 +46,23 @@ def share_transcript(transcript: str, heard: Sequence[str]) -> list[str | None]:
         else:
             shares.append(None)
     return shares
+
+
+def fill_from_cues(shares: list[str | None], spans: Sequence[Sequence[float]], cues: Sequence[Cue]) -> list[str | None]:
+    """Where Whisper did not find a clip's words, take the cues of its time, if they cover it and no other clip."""
+    if not cues or not spans:
+        return shares
+    (starts, ends), (cue_starts, cue_ends) = numpy.array(spans).T, numpy.array([cue[:2] for cue in cues]).T
+    overlap = (numpy.minimum(ends[:, None], cue_ends) - numpy.maximum(starts[:, None], cue_starts)).clip(0)
+    belongs = overlap > numpy.minimum(CUE_SLACK_SECONDS, overlap.max(axis=0) / 2)
+    is_divided = belongs.sum(axis=0) > 1
+    timed = [
+        " ".join(cue.text for cue in itertools.compress(cues, own))
+        if not is_divided[own].any() and seconds[own].sum() > 0.7 * length
+        else None
+        for own, seconds, length in zip(belongs, overlap, ends - starts, strict=True)
+    ]
+    agree = [share in text for share, text in zip(shares, timed, strict=True) if share and text]
+    if 2 * sum(agree) < len(agree):  # the subtitles are out of step with the sound
+        return shares
+    return [share or text for share, text in zip(shares, timed, strict=True)]

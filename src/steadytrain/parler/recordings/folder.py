@@ -4,14 +4,15 @@ import contextlib
 import io
 import json
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import soundfile
 
+from steadytrain.core.data.cache import cache_key
 from steadytrain.core.errors import InputError
-from steadytrain.core.files import file_lock, write_atomically
+from steadytrain.core.files import file_checksum, file_lock, write_atomically
 from steadytrain.core.text import read_lines
 from steadytrain.parler.data.audio import Recording
 
@@ -51,20 +52,36 @@ class ClipFolder:
         soundfile.write(content := io.BytesIO(), clip.samples, clip.rate, format="WAV")
         write_atomically(self.path / name, content.getvalue())
 
+    def rows_by_clip(self) -> dict[str, list[dict[str, Any]]]:
+        rows: dict[str, list[dict[str, Any]]] = {}
+        for _, row in self._table_lines():
+            rows.setdefault(row["file_name"], []).append(row)
+        return rows
+
+    def digest(self, rows: Iterable[dict[str, Any]]) -> str:
+        """It changes with any edit of these rows or of their clips."""
+        clips = ((json.dumps(row, sort_keys=True), self.path / row["file_name"]) for row in rows)
+        return cache_key([(row, clip.exists() and file_checksum(clip)) for row, clip in clips])
+
     def update_table(self, rows: Sequence[dict[str, Any]], without: Collection[str]) -> None:
         """Add rows, and take out those of some clips. All other lines stay as they are: they may have been edited."""
-        kept = []
-        for number, line in enumerate(read_lines(self.table) if self.table.exists() else (), 1):
-            try:
-                if line.strip() and json.loads(line)["file_name"] not in without:
-                    kept.append(line.rstrip("\n"))
-            except (ValueError, LookupError, TypeError):
-                raise InputError(
-                    f"{self.table}, line {number}: this is no JSON object with a file_name. Mend it, and run the same "
-                    "command again."
-                ) from None
-        lines = kept + [json.dumps(row, ensure_ascii=False) for row in rows]
+        lines = [line for line, row in self._table_lines() if row["file_name"] not in without]
+        lines += [json.dumps(row, ensure_ascii=False) for row in rows]
         write_atomically(self.table, "".join(f"{line}\n" for line in lines).encode(errors="replace"))
+
+    def _table_lines(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        for number, line in enumerate(read_lines(self.table) if self.table.exists() else (), 1):
+            if line.strip():
+                try:
+                    row = json.loads(line)
+                except (ValueError, RecursionError):
+                    row = None
+                if not isinstance(row, dict) or not isinstance(row.get("file_name"), str):
+                    raise InputError(
+                        f"{self.table}, line {number}: this is no JSON object with a file_name. Mend it, and run the "
+                        "same command again."
+                    )
+                yield line.rstrip("\n"), row
 
     def _read_journal(self) -> None:
         self._journal.touch()

@@ -4,30 +4,33 @@ import itertools
 import re
 import statistics
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy
 from accelerate import PartialState
 
-from steadytrain.core.console import did_you_mean, say, warn, with_progress
+from steadytrain.core.console import did_you_mean, first_few, say, warn, with_progress
 from steadytrain.core.data.cache import cache_key
+from steadytrain.core.data.tally import Tally
 from steadytrain.core.errors import InputError, import_extra
-from steadytrain.core.files import file_checksum, real_path
+from steadytrain.core.files import file_checksum
 from steadytrain.core.models.pretrained import hide_loading_bars
-from steadytrain.parler.data.audio import Recording
+from steadytrain.parler.data.audio import Recording, move_to_stretch, open_sound
 from steadytrain.parler.data.clips import count_of_clips, length_of_speech
-from steadytrain.parler.data.encode import UNREADABLE_CLIP, ClipTally
 from steadytrain.parler.data.faults import TOO_MUCH_TEXT, count_letters, is_unspeakable
-from steadytrain.parler.data.splits import tally_lines
+from steadytrain.parler.data.report import UNREADABLE_CLIP
+from steadytrain.parler.data.sound_folder import FoundSound
+from steadytrain.parler.data.subtitles import Cue
+from steadytrain.parler.data.time_stamps import without_time_stamps
 from steadytrain.parler.data.transcribe import Transcriber
 from steadytrain.parler.modeling.tensors import PretrainedFiles
-from steadytrain.parler.recordings.aligning import share_transcript
+from steadytrain.parler.recordings.aligning import fill_from_cues, share_transcript
 from steadytrain.parler.recordings.cutting import MARGIN_SECONDS, SpeechDetector, plan_cuts
 from steadytrain.parler.recordings.folder import ClipFolder
 from steadytrain.parler.recordings.measuring import at_even_loudness, describe_voice, median_pitch
-from steadytrain.parler.recordings.reading import FoundRecording, LongRecording, find_recordings
+from steadytrain.parler.recordings.reading import LongRecording
 
 GIVEN_BY_USER = "given"
 CLIPS_HEARD_FOR_LANGUAGE = 8
@@ -35,7 +38,7 @@ CLIPS_HEARD_FOR_LANGUAGE = 8
 
 @dataclass(frozen=True)
 class PreparationSettings:
-    """The command's flags."""
+    """The flags that shape the clips, and are noted with each recording."""
 
     speaker: str
     min_duration_in_seconds: float
@@ -43,35 +46,79 @@ class PreparationSettings:
     asr_model_name_or_path: str
     language: str | None
 
-    def __post_init__(self) -> None:
-        if not 0 <= 2 * self.min_duration_in_seconds <= self.max_duration_in_seconds >= 1:
-            raise InputError(
-                "--max_duration_in_seconds must be at least 1, and at least twice --min_duration_in_seconds, which "
-                "cannot be negative."
-            )
-        if not self.speaker.strip():
-            raise InputError("--speaker is empty. Give the name that the descriptions should use.")
-
-
-def prepare_speech(recordings: str, output: Path, settings: PreparationSettings, text_encoding: str | None) -> None:
-    if real_path(Path(recordings)).is_relative_to(real_path(output)):
-        raise InputError(f"The clips need a folder of their own, and {output} holds the recordings. Name a new one.")
-    found = find_recordings(recordings, output, text_encoding)
-    hide_loading_bars()
-    folder = ClipFolder(output)
-    with folder.opened():
-        preparation = SpeechPreparation(folder, settings)
-        names = list(map(preparation.add, with_progress(found, "Recordings") if len(found) > 1 else found))
-        preparation.finish(list(dict.fromkeys(filter(None, names))))
-
 
 class SpeechPreparation:
     """A recording is known by its content, so one that is moved or copied is not prepared twice."""
 
-    def __init__(self, folder: ClipFolder, settings: PreparationSettings) -> None:
+    def __init__(self, folder: ClipFolder, settings: PreparationSettings, broken: Tally, skips_bad: bool) -> None:
         import_extra("pyloudnorm", "prepare-speech")
         self.folder, self.notes, self.settings = folder, folder.notes, settings
-        self.detector, self.left_out = SpeechDetector(), ClipTally()
+        self.broken, self.skips_bad = broken, skips_bad  # whole recordings
+        self.left_out = Tally()
+        self.lost_seconds = 0.0
+
+    def prepare(self, found: list[FoundSound], keeps_earlier_clips: bool) -> None:
+        hide_loading_bars()
+        with self.folder.opened():
+            named = self.by_name(found)
+            self.require_nothing_broken()
+            if keeps_earlier_clips and (edited := self.edited_paths(named)):
+                say(f"Passing over {first_few(edited)}, whose earlier clips stay.")
+                named = {
+                    name: each for name, each in named.items() if self.is_listed(name) or str(each.path) not in edited
+                }
+            self.require_no_edits(named)
+            pairs = with_progress(named.items(), "Recordings") if len(named) > 1 else named.items()
+            self.finish({name: each for name, each in pairs if self.add(name, each)})
+
+    def by_name(self, found: list[FoundSound]) -> dict[str, FoundSound]:
+        named, checksum = {}, cache(file_checksum)
+        for each in found:
+            try:
+                with open_sound(each.path) as sound:
+                    move_to_stretch(sound, each.stretch)
+                text, times = without_time_stamps(each.text), each.stretch[:2] if each.stretch else ()
+                named[cache_key(checksum(each.path), text, each.description, *times)[:12]] = each._replace(text=text)
+            except (OSError, ValueError) as error:
+                self.broken.add(UNREADABLE_CLIP, str(each.path), getattr(error, "strerror", str(error)))
+        return named
+
+    def require_nothing_broken(self) -> None:
+        if self.broken and not self.skips_bad:
+            raise InputError(
+                f"These recordings would be left out:{self.broken.lines()}\nRepair or remove them, or add "
+                "--skip_bad_samples to go on without them."
+            )
+
+    def is_listed(self, name: str) -> bool:
+        return bool(self.notes.get(name, {}).get("is_listed"))
+
+    def outdated(self, named: dict[str, FoundSound]) -> list[str]:
+        """Give the earlier states of the files that have changed."""
+        paths = {str(each.path) for name, each in named.items() if not self.is_listed(name)}
+        listed = filter(self.is_listed, self.notes)
+        return [name for name in listed if name not in named and self.notes[name]["path"] in paths]
+
+    def edited_paths(self, named: dict[str, FoundSound]) -> list[str]:
+        """Give the changed files whose rows are not as they were written. Rows that have no digest may not be."""
+        table, paths = self.folder.rows_by_clip(), set()
+        for note in (self.notes[name] for name in self.outdated(named)):
+            rows = [row for clip in note["clips"] for row in table.get(clip, ())]
+            if rows and self.folder.digest(rows) != note.get("digest"):
+                paths.add(note["path"])
+        return sorted(paths)
+
+    def require_no_edits(self, named: dict[str, FoundSound]) -> None:
+        if edited := self.edited_paths(named):
+            raise InputError(
+                f"{first_few(edited)}: the recording or its transcript has changed, and new clips would replace rows "
+                f"of {self.folder.table} that may have been edited. Add --keep_earlier_clips to keep them and pass "
+                "over the change. To prepare it anew, name a new folder, or take all its rows out of the table."
+            )
+
+    @cached_property
+    def detector(self) -> SpeechDetector:
+        return SpeechDetector()
 
     @cached_property
     def transcriber(self) -> Transcriber:
@@ -90,33 +137,35 @@ class SpeechPreparation:
             )
         return transcriber
 
-    def add(self, found: FoundRecording) -> str | None:
-        """Write whichever of the recording's clips are not there yet, and give its name if it can be read."""
-        try:
-            name = cache_key(file_checksum(found.path), found.text, found.description)[:12]
-            earlier = self.notes.get(name, {})
-            changed = {key: was for key, was in earlier.get("settings", {}).items() if was != vars(self.settings)[key]}
-            if earlier.get("is_listed") and not changed:
-                return name
-            sound = LongRecording(found.path)
-        except (OSError, ValueError) as error:
-            self.left_out.add(UNREADABLE_CLIP, str(found.path), getattr(error, "strerror", str(error)))
-            return None
-        if earlier.get("is_listed") and earlier["measured"]:  # its rows may have been corrected since
+    def add(self, name: str, found: FoundSound) -> bool:
+        """Write whichever of the recording's clips are not there yet, and tell whether it can be read."""
+        earlier = self.notes.get(name, {})
+        changed = {key: was for key, was in earlier.get("settings", {}).items() if was != vars(self.settings)[key]}
+        if self.is_listed(name) and not changed:
+            return True
+        if changed and earlier.get("measured"):  # it has rows, which may have been corrected since
             flags = (f"without --{key}" if was is None else f"with --{key} {was!r}" for key, was in changed.items())
             raise InputError(
                 f"{found.path} was prepared into {self.folder.path} {' and '.join(flags)}. Keep to that, or name a "
                 "new folder."
             )
+        try:
+            sound = LongRecording(found.path, found.stretch)
+        except ValueError as error:
+            self.broken.add(UNREADABLE_CLIP, str(found.path), str(error))
+            self.require_nothing_broken()
+            return False
         if changed or not earlier:
             for clip in earlier.get("clips", ()):
                 (self.folder.path / clip).unlink(missing_ok=True)
             self.plan(name, found, sound)
         self.write_clips(self.notes[name], sound)
-        return name
+        return True
 
-    def plan(self, name: str, found: FoundRecording, sound: LongRecording) -> None:
+    def plan(self, name: str, found: FoundSound, sound: LongRecording) -> None:
         shortest, longest = self.settings.min_duration_in_seconds, self.settings.max_duration_in_seconds
+        if found.is_translation(self.settings.language):
+            found = found._replace(text="")
         if not found.text:
             _ = self.transcriber  # so that a wrong name costs no waiting
         if sound.only_channel is not None:
@@ -134,7 +183,13 @@ class SpeechPreparation:
             say(f"Whisper takes the language of {found.path.name} for '{language}'. If it is not, use --language.")
         stem = re.sub(r"[^A-Za-z0-9]+", "-", found.path.stem)[:40].strip("-") or "clip"
         clips = {f"clips/{stem}-{name}-{number:04}.wav": span for number, span in enumerate(spans, 1)}
-        facts = found._asdict() | {"path": str(found.path), "settings": asdict(self.settings)}
+        facts: dict[str, Any] = {
+            "path": str(found.path),
+            "start": sound.start,
+            "text": found.text,
+            "description": found.description,
+        }
+        facts |= {"cues": () if found.is_translation(language) else found.cues, "settings": asdict(self.settings)}
         self.folder.note(name, **facts, clips=clips, is_whole=is_whole, language=language, is_listed=False)
 
     def write_clips(self, plan: dict[str, Any], sound: LongRecording) -> None:
@@ -159,19 +214,22 @@ class SpeechPreparation:
     def rows_of(self, plan: dict[str, Any]) -> list[dict[str, Any]]:
         """Give the table's rows for the clips that are usable, and count the others."""
         if not plan["clips"]:
-            self.left_out.add("without speech", plan["path"])
+            (self.broken if plan["text"] else self.left_out).add("without speech", plan["path"])
         heard = [self.notes[name]["heard"] for name in plan["clips"]]
         given = [" ".join(plan["text"].split())] if plan["is_whole"] else share_transcript(plan["text"], heard)
+        given = fill_from_cues(given, list(plan["clips"].values()), [Cue(*cue) for cue in plan.get("cues", ())])
         rows = []
-        for (name, (start, end)), model_text, given_text in zip(plan["clips"].items(), heard, given, strict=True):
+        for (name, span), model_text, given_text in zip(plan["clips"].items(), heard, given, strict=True):
+            start, end = (plan.get("start", 0) + time for time in span)
             text = given_text or model_text
             faults = {
-                "under --min_duration_in_seconds": not self.is_long_enough((start, end)),
+                "under --min_duration_in_seconds": not self.is_long_enough(span),
                 "without words": not count_letters(text),
                 TOO_MUCH_TEXT: is_unspeakable(text, end - start),  # as when Whisper repeats itself
             }
             if reason := next((reason for reason, applies in faults.items() if applies), None):
                 self.left_out.add(reason, f"{Path(plan['path']).name} at {start:.1f} s")
+                self.lost_seconds += end - start
                 continue
             rows.append(
                 {
@@ -199,42 +257,56 @@ class SpeechPreparation:
             )
             row["description"] = row["description"] or describe_voice(self.settings.speaker.strip(), *factors)
 
-    def finish(self, names: list[str]) -> None:
+    def finish(self, named: dict[str, FoundSound]) -> None:
         """List the new clips in place of those of the same files' earlier states, and report."""
-        new = {name: self.rows_of(self.notes[name]) for name in names if not self.notes[name].get("is_listed")}
-        paths, current = {self.notes[name]["path"] for name in new}, set(names)
-        listed = {name: note for name, note in self.notes.items() if note.get("is_listed")}
-        outdated = [name for name, note in listed.items() if note["path"] in paths and name not in current]
+        new = {name: self.rows_of(self.notes[name]) for name in named if not self.is_listed(name)}
+        listed = {name: note for name, note in self.notes.items() if self.is_listed(name)}
         of_speaker = (note for note in listed.values() if note["settings"]["speaker"] == self.settings.speaker)
         rows = list(itertools.chain(*new.values()))
         self.describe(rows, [pair for note in of_speaker for pair in note["measured"]])
 
-        reasons = tally_lines(self.left_out.summary())
-        if not rows and not any(listed[name]["measured"] for name in current & listed.keys()):
+        reasons, seconds = self.broken.lines() + self.left_out.lines(), sum(row["end"] - row["start"] for row in rows)
+        if not rows and not any(note["measured"] for name, note in listed.items() if name in named or not named):
             raise InputError(f"No usable clip was found.{reasons and ' Left out:'}{reasons}")
-        touched = {clip for name in (*new, *outdated) for clip in self.notes[name]["clips"]}
-        if touched:
-            self.folder.update_table(rows, without=touched)
-        for clip in touched - {row["file_name"] for row in rows}:
-            (self.folder.path / clip).unlink(missing_ok=True)
-        for name in outdated:
-            say(f"{self.notes[name]['path']} or its transcript has changed, so new clips replace its earlier ones.")
-            self.folder.note(name, is_listed=False)
-        for name, its_rows in new.items():
-            self.folder.note(name, is_listed=True, measured=list(map(_pace_and_pitch, its_rows)))
+        self.require_nothing_broken()
+        if self.lost_seconds > seconds and not self.skips_bad:
+            raise InputError(
+                f"Most of the speech would be left out:{reasons}\nChange that limit or mend the transcripts, or add "
+                "--skip_bad_samples to keep the rest."
+            )
+        self.require_no_edits(named)  # again, as transcribing takes long
+        self.replace_rows(new, self.outdated(named))
 
         if reasons:
             warn(f"Left out:{reasons}")
-        if done := len(names) - len(new):
+        if done := len(named) - len(new):
             say(f"Recordings that were in {self.folder.path} already, and stay as they are: {done:,}.")
         if rows:
-            length = length_of_speech(sum(row["end"] - row["start"] for row in rows))
+            length = length_of_speech(seconds)
             say(f"Wrote {count_of_clips(len(rows))}, {length}. Train with --train_dataset_name {self.folder.path}")
         if by_model := sum(row["text_source"] != GIVEN_BY_USER for row in rows):
             say(
                 f"A model, {self.settings.asr_model_name_or_path}, wrote {by_model:,} of the transcripts. Correct its "
                 f"mistakes in {self.folder.table}."
             )
+
+    def replace_rows(self, new: dict[str, list[dict[str, Any]]], outdated: list[str]) -> None:
+        table, added = self.folder.rows_by_clip(), []
+        for name, rows in new.items():
+            self.folder.note(name, measured=list(map(_pace_and_pitch, rows)), digest=self.folder.digest(rows))
+            if table.keys().isdisjoint(self.notes[name]["clips"]):  # or a killed run has got as far as the table
+                added += rows
+        replaced = {clip for name in outdated for clip in self.notes[name]["clips"]}
+        if added or replaced:
+            self.folder.update_table(added, without=replaced)
+        unused = {clip for name in new for clip in self.notes[name]["clips"]} - table.keys()
+        for clip in replaced | (unused - {row["file_name"] for row in added}):
+            (self.folder.path / clip).unlink(missing_ok=True)
+        for name in outdated:
+            say(f"{self.notes[name]['path']} or its transcript has changed, so new clips replace its earlier ones.")
+            self.folder.note(name, is_listed=False, measured=[])
+        for name in new:
+            self.folder.note(name, is_listed=True)
 
 
 def _pace_and_pitch(row: dict[str, Any]) -> list[float]:

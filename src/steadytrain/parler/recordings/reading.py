@@ -3,79 +3,66 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy
 
-from steadytrain.core.console import first_few, say, warn
-from steadytrain.core.data.media_folder import open_media_folder
-from steadytrain.core.data.tables import Column
+from steadytrain.core.console import first_few, say
 from steadytrain.core.data.tally import Tally
 from steadytrain.core.data.walk import file_suffix
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import existing_folder
-from steadytrain.core.text import read_text_file
 from steadytrain.parler.data.audio import (
-    AUDIO_SUFFIXES,
     UNSUPPORTED_AUDIO_SUFFIXES,
     Recording,
+    move_to_stretch,
     open_sound,
     require_sane_samples,
 )
 from steadytrain.parler.data.faults import channels_cancel
-from steadytrain.parler.data.sources import SourceReader, unsupported_sound_files
+from steadytrain.parler.data.sound_folder import (
+    UNSUPPORTED_FORMAT,
+    FoundSound,
+    SoundFolder,
+    transcript_columns,
+    transcripts_beside,
+    with_transcript,
+)
+from steadytrain.parler.data.stretches import Stretch
 
 SAMPLES_AT_ONCE = 2**17
-HOW_TO_CONVERT = "Convert to WAV or FLAC first, as with `ffmpeg -i talk.m4a talk.flac`."
 
 
-class FoundRecording(NamedTuple):
-    path: Path
-    text: str = ""
-    description: str = ""
-
-
-def find_recordings(name: str, output: Path, text_encoding: str | None) -> list[FoundRecording]:
-    """Take one file or a folder. Transcripts, where there are any, lie as they do for the trainer."""
+def find_recordings(
+    name: str, output: Path, encoding: str | None, language: str | None, reads_times: bool
+) -> tuple[list[FoundSound], Tally]:
+    """Take one file or a folder, with transcripts that lie as they do for the trainer. Also give what is left out."""
     if os.path.isfile(path := os.path.expanduser(name)):  # noqa: PTH111, PTH113 - Path raises for an impossible name
         if file_suffix(path) in UNSUPPORTED_AUDIO_SUFFIXES:
-            raise InputError(f"{name} is in a format that cannot be read. {HOW_TO_CONVERT}")
-        beside = filter(Path.is_file, (Path(f"{path}.txt"), Path(path).with_suffix(".txt")))
-        texts = (read_text_file(file, text_encoding) for file in beside if file != Path(path))
-        return [FoundRecording(Path(path).absolute(), next(texts, ""))]
+            raise InputError(f"{name} is {UNSUPPORTED_FORMAT}.")
+        beside = transcripts_beside(sound := Path(path).absolute())
+        return [with_transcript(sound, beside, encoding, language) if beside else FoundSound(sound)], Tally()
 
-    folder = open_media_folder(
-        existing_folder(name, "RECORDINGS"),
-        suffixes=AUDIO_SUFFIXES,
-        file_column=Column("file_name", other_names=("file", "path", "audio")),
-        text_columns=SourceReader("train").text_columns()[:2],
-        keep_without_text=True,
-        without=[output],
-        text_encoding=text_encoding,
-    )
-    found = [
-        FoundRecording(folder.path(row), *((folder.texts(row, column) or ("",))[0] for column in range(2)))
-        for row in range(len(folder))
-    ]
-    found += [FoundRecording(folder.root / file) for file in folder.without_text]
-    if remarks := Tally(folder.unread).lines("not read, ", 5):
-        say(f"In {name}:{remarks}")
-    if folder.other_splits:
-        say(f"Leaving out {first_few(folder.other_splits)}, which is not for training. Prepare it into its own folder.")
-    if unsupported := unsupported_sound_files(folder):
-        warn(f"Leaving out {first_few(unsupported)}, whose format cannot be read. {HOW_TO_CONVERT}")
+    root, columns = existing_folder(name, "RECORDINGS"), transcript_columns(None, None, None, required=False)
+    folder = SoundFolder(root, columns, [output], encoding, keep_without_text=True, reads_times=reads_times)
+    files, without_row = folder.files, set(folder.files.without_text)
+    found = folder.sounds(language) + [FoundSound(files.root / file) for file in files.without_text]
+    strays = {why: [file for file in names if file not in without_row] for why, names in files.overlooked.items()}
+    left_out = Tally(strays | {UNSUPPORTED_FORMAT: folder.unsupported()})
+    if files.other_splits:
+        say(f"Leaving out {first_few(files.other_splits)}, which is not for training. Prepare it into its own folder.")
     if not found:
-        raise InputError(f"{name} holds no sound file that can be read, such as WAV, FLAC, MP3 or OGG.")
-    return list({recording.path: recording for recording in found}.values())
+        raise InputError(f"{name} holds no sound file such as WAV, FLAC, MP3 or OGG.{left_out.lines()}")
+    return list({(recording.path, recording.stretch): recording for recording in found}.values()), left_out
 
 
 class LongRecording:
-    """Creating it reads the file through once, and raises ValueError with the cause if that fails."""
+    """A file, or a stretch of one. Creating it reads that through once, and may raise ValueError with the cause."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.length, self.peak = path, 0, 0.0
+    def __init__(self, path: Path, stretch: Stretch | None = None) -> None:
+        self.path, self.stretch, self.length, self.peak = path, stretch, 0, 0.0
         with open_sound(path) as sound:
             self.rate: int = sound.samplerate
+            self.start = move_to_stretch(sound, stretch).start / self.rate
             powers, power_of_mix = numpy.zeros(sound.channels), 0.0
         for block in self._channels():
             require_sane_samples(block)
@@ -104,5 +91,7 @@ class LongRecording:
 
     def _channels(self) -> Iterator[numpy.ndarray]:
         with open_sound(self.path) as sound:
-            while len(block := sound.read(SAMPLES_AT_ONCE, "float32", always_2d=True)):
+            left = len(move_to_stretch(sound, self.stretch))
+            while left and len(block := sound.read(min(left, SAMPLES_AT_ONCE), "float32", always_2d=True)):
+                left -= len(block)
                 yield block

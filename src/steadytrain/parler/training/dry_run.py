@@ -1,5 +1,6 @@
 """What `--dry_run` leaves to listen to."""
 
+import io
 import itertools
 import json
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 import soundfile
 
 from steadytrain.core.console import say
-from steadytrain.core.files import remove_tree
+from steadytrain.core.errors import InputError
+from steadytrain.core.files import remove_tree, write_atomically
 from steadytrain.core.loop.run import Run
 from steadytrain.parler.data.dataset import SpeechSamples
 from steadytrain.parler.modeling.assets import ParlerAssets
@@ -25,8 +27,7 @@ def write_dry_run_clips(run: Run, assets: ParlerAssets) -> None:
     count = min(CLIPS_IN_A_DRY_RUN, len(samples))
     indices = [draw.sample for draw in itertools.islice(run.upcoming_draws(), count)] or range(count)
     folder, lines = Path(run.options.output_dir, "samples", "dry-run"), []
-    remove_tree(folder)
-    folder.mkdir(parents=True)
+    files: dict[str, bytes] = {}
     description_tokenizer, prompt_tokenizer = assets.tokenizers.both()
     for place, index in enumerate(indices):
         labels = samples.clips.labels(index).T
@@ -38,7 +39,14 @@ def write_dry_run_clips(run: Run, assets: ParlerAssets) -> None:
             "clip": samples.name(index),
         }
         audio = assets.codec.decode(codes.to(run.device)).cpu().numpy()
-        soundfile.write(folder / row["file_name"], audio, assets.codec.sampling_rate)
+        soundfile.write(content := io.BytesIO(), audio, assets.codec.sampling_rate, format="WAV")
+        files[row["file_name"]] = content.getvalue()
         lines.append(json.dumps(row, ensure_ascii=False) + "\n")
-    (folder / "metadata.jsonl").write_text("".join(lines), encoding="utf-8")
+    try:
+        remove_tree(folder)
+        folder.mkdir(parents=True)
+        for name, data in (files | {"metadata.jsonl": "".join(lines).encode()}).items():
+            write_atomically(folder / name, data, durable=False)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Make room, or change --output_dir.") from error
     say(f"Dry run: nothing was trained. {folder} has the first clips as the model would get them.")

@@ -36,11 +36,6 @@ class SpeechEvaluator:
             measure_noise=options.compute_noise_level_metric,
         )
 
-    @property
-    def judges(self) -> SpeechMetrics:
-        """The name of `metrics` in 0.1."""
-        return self.metrics
-
     def evaluate_if_due(self, loss_of: LossFunction) -> None:
         """After the last evaluation, `--load_best_model_at_end` replaces the result, which must be saved by then."""
         run, options = self.run, self.options

@@ -1,10 +1,11 @@
 """What comes before the first step: check the flags against the model, prepare the data, add the adapter."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
-from steadytrain.core.console import warn
+from steadytrain.core.console import say, warn
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
@@ -19,7 +20,9 @@ from steadytrain.parler.modeling.loading import holds_only_an_adapter
 from steadytrain.parler.modeling.merging import PARLER_ROLE
 from steadytrain.parler.modeling.model import ParlerTTS
 from steadytrain.parler.modeling.tensors import holds_model_weights
+from steadytrain.parler.modeling.tokenizer import DESCRIPTION_TOKENIZER_FOLDER, CopiedTokenizer, holds_tokenizer
 from steadytrain.parler.options.trainer import ParlerOptions
+from steadytrain.parler.training.inputs import SpeechInputs
 from steadytrain.parler.training.weights import PARLER_LORA_LAYERS
 
 
@@ -39,13 +42,16 @@ def open_speech_data(run: Run, options: ParlerOptions) -> tuple[ParlerAssets, di
     }
     splits = {name: SpeechSplit(name, options, run) for name in wanted if wanted[name]}
     with run.ranks.together():
-        assets = read_assets(options)
+        assets = read_assets(options, run.resumed.path if run.resumed else None)
     clips = {name: split.prepare(assets) for name, split in splits.items()}
     if options.eval_fraction:
         clips = hold_out_clips(clips["train"], options.eval_fraction, options.max_eval_samples)
     samples = {name: SpeechSamples(part, assets, options) for name, part in clips.items()}
     if options.do_train:
         assets.voice = {"description": samples["train"].usual_description}
+    if options.preprocessing_only:
+        for name, part in samples.items():
+            say(f"Prepared the {name} data in {part.clips.paths[0]}: {part.description}.")
     return assets, samples
 
 
@@ -55,6 +61,21 @@ def refuse_to_replace_model(run: Run, options: ParlerOptions) -> None:
             f"{options.output_dir} holds a model, and no checkpoint to continue from. Choose another --output_dir, or "
             "add --overwrite_output_dir to replace it."
         )
+
+
+def read_base_tensors(options: ParlerOptions) -> dict[str, torch.Tensor]:
+    """Map the tensors of --model_name_or_path from disk."""
+    return options.model_files.tensors()
+
+
+def create_speech_inputs(
+    run: Run, options: ParlerOptions, model: ParlerTTS, splits: dict[str, SpeechSamples]
+) -> SpeechInputs:
+    """A frozen text encoder leaves the model here, so the run is told of it, to search it for a NaN's cause."""
+    inputs_of = SpeechInputs(model, splits.values(), options.freeze_text_encoder, run.device)
+    if inputs_of.descriptions:
+        run.runtime.loaded["text_encoder"] = inputs_of.descriptions.encoder
+    return inputs_of
 
 
 def create_parler_adapters(run: Run, options: ParlerOptions) -> Adapters | None:
@@ -76,7 +97,7 @@ def attach_parler_adapter(model: ParlerTTS, adapters: Adapters, runtime: Runtime
     adapters.attach(PARLER_ROLE, model, PARLER_LORA_LAYERS, split_commas(adapters.options.lora_layers))
 
 
-def read_assets(options: ParlerOptions) -> ParlerAssets:
+def read_assets(options: ParlerOptions, checkpoint: Path | None = None) -> ParlerAssets:
     """Read the config, the tokenizers and the codec, and check the flags that depend on them."""
     if holds_only_an_adapter(options.model_name_or_path):
         raise InputError(
@@ -84,6 +105,10 @@ def read_assets(options: ParlerOptions) -> ParlerAssets:
             "with --use_lora --init_lora."
         )
     assets = ParlerAssets.read(options.model_files, options.description_tokenizer_name, options.prompt_tokenizer_name)
+    as_it_began = options.data_rules == 1 and not options.description_tokenizer_name
+    saved = checkpoint and checkpoint / DESCRIPTION_TOKENIZER_FOLDER
+    if saved and holds_tokenizer(saved) and (as_it_began or not assets.tokenizers.description):
+        assets.tokenizers.description = CopiedTokenizer(saved)
     assets.tokenizers.both()
     config = assets.config
     if options.codebook_weights:
