@@ -26,6 +26,7 @@ class LocalHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions = {}  # (repository, branch) -> {path: bytes}
         self.uploads = {}  # repository -> {path: bytes}
+        self.private = set()  # repositories
         self.tokens = set()
         self.refuse = None  # requests with this in their path get a 403
         self.requests = []  # the path of each
@@ -90,7 +91,8 @@ class _HubHandler(BaseHTTPRequestHandler):
             if commit and match[2] == "tree":
                 return self.reply(_listing(files))
             if commit:
-                return self.reply({"id": match[1], "sha": commit, "siblings": [{"rfilename": name} for name in files]})
+                about = {"id": match[1], "sha": commit, "private": match[1] in self.server.private}
+                return self.reply(about | {"siblings": [{"rfilename": name} for name in files]})
         elif match := re.fullmatch(r"/api/(?:models|datasets)/([^/]+/[^/]+)/tree/([^/]+)/(.+)", path):
             _, files = self.server.find(match[1], match[2])
             if inside := {name: data for name, data in files.items() if name.startswith(f"{match[3]}/")}:

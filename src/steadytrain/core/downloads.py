@@ -14,7 +14,7 @@ from huggingface_hub.utils import filter_repo_objects
 
 from steadytrain.core.console import say, warn
 from steadytrain.core.errors import InputError, without_token
-from steadytrain.core.files import real_path
+from steadytrain.core.files import make_private, private_files, real_path
 
 HUB_TIMEOUT = 10  # seconds. The client's own questions have no limit
 
@@ -93,9 +93,10 @@ def load_hub_dataset(name: str, token: str | None, load: Callable[[], Any]) -> A
     import datasets
 
     if name.startswith("hf://") or constants.HF_HUB_OFFLINE or datasets.config.HF_HUB_OFFLINE:
-        return load()
+        with private_files():
+            return load()
     try:
-        HfApi(token=token).dataset_info(name, timeout=HUB_TIMEOUT)
+        is_private = HfApi(token=token).dataset_info(name, timeout=HUB_TIMEOUT).private
     except Exception as error:
         if _is_outage(error):  # `datasets` has the better words for any other answer
             with (
@@ -107,7 +108,15 @@ def load_hub_dataset(name: str, token: str | None, load: Callable[[], Any]) -> A
                 _warn_of_cached_copy(name, error)
                 return cached
             raise
-    return load()
+        is_private = True
+    if not is_private:  # colleagues may share the copy of a public set
+        return load()
+    with private_files():
+        splits = load()
+    make_private(Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="dataset")))
+    for file in (file for split in splits.values() for file in split.cache_files):  # an earlier run's are open
+        make_private(Path(file["filename"]).parent)
+    return splits
 
 
 def _with_causes(error: BaseException | None) -> Iterator[BaseException]:

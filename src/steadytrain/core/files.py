@@ -54,6 +54,24 @@ def writing_folder(destination: Path, staging: Path | None = None) -> Iterator[P
         remove_tree(staging)
 
 
+@contextlib.contextmanager
+def private_files() -> Iterator[None]:
+    """Make the files and folders that are created meanwhile, by any library, for their owner alone."""
+    before = os.umask(0o077)
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
+def make_private(folder: Path) -> None:
+    """Create a folder for its owner alone, or close an existing one to others. Whoever writes there reports trouble."""
+    with contextlib.suppress(OSError):  # such as a drive without modes, or another user's folder
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if (mode := folder.stat().st_mode) & 0o077:
+            folder.chmod(mode & ~0o077)
+
+
 def flush_to_disk(path: Path) -> None:
     """Wait until a file's content, or a folder's list of names, is really stored."""
     if path.is_dir() and os.name == "nt":  # Windows cannot open folders, and journals their changes anyway

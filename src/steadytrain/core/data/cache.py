@@ -12,14 +12,24 @@ import xxhash
 from huggingface_hub.constants import HF_ASSETS_CACHE
 
 from steadytrain.core.console import warn
-from steadytrain.core.files import stamp_of_files, write_atomically
+from steadytrain.core.files import make_private, stamp_of_files, write_atomically
 from steadytrain.core.options.shared import CacheOptions
 
 CHECKSUM_BYTES = 8
+# What this and earlier releases keep in the cache's root.
+_OUR_NAMES = {"encoded", "image-sizes", "memory-checks", "single-file", "speech", "speech-codes"}
 
 
 def cache_root(options: CacheOptions) -> Path:
-    return Path(options.cache_dir or os.environ.get("HF_ASSETS_CACHE", HF_ASSETS_CACHE)).expanduser() / "steadytrain"
+    """Give our folder, closed to other users: it holds copies of photos, and what was said and written."""
+    root = Path(options.cache_dir or os.environ.get("HF_ASSETS_CACHE", HF_ASSETS_CACHE)).expanduser() / "steadytrain"
+    with contextlib.suppress(OSError):
+        inside = list(root.iterdir()) if root.is_dir() else []
+        ours = [path for path in inside if path.name in _OUR_NAMES]
+        # With `--cache_dir .`, this may be the user's copy of the package.
+        for folder in [root] if ours == inside else ours:
+            make_private(folder)
+    return root
 
 
 def cache_key(*parts: object) -> str:
@@ -78,6 +88,7 @@ class TensorCache:
                 self._allowance = self._make_room(max(size, self.limit_bytes / 20))
             if size > self._allowance:
                 raise OSError(0, f"it has reached --cache_limit_gb {self.limit_bytes / 1e9:g}")
+            make_private(self.folder)
             self._path(key).parent.mkdir(parents=True, exist_ok=True)
             write_atomically(self._path(key), xxhash.xxh3_64_digest(payload) + payload, durable=False)
             self._allowance -= size
