@@ -12,7 +12,7 @@ from steadytrain.core.console import say
 from steadytrain.core.data.walk import AbsentSplitError
 from steadytrain.core.downloads import load_hub_dataset
 from steadytrain.core.errors import InputError, without_token
-from steadytrain.core.files import existing_folder, is_hub_name, stamp_of_files
+from steadytrain.core.files import existing_folder, is_hub_name, make_private, stamp_of_files
 
 
 def is_saved_dataset(name: str) -> bool:
@@ -151,4 +151,8 @@ def _cache_for_local_files(choice: dict[str, Any], cache_dir: str | None) -> str
         changed = max((Path(file).stat().st_ctime_ns for file in files if Path(file).exists()), default=0)
         if changed < record.stat().st_mtime_ns:
             return cache_dir
-    return str(Path(cache_dir or datasets.config.HF_DATASETS_CACHE, f"local-{stamp_of_files(files, '')}").expanduser())
+    root = Path(cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser()
+    own = root / f"local-{stamp_of_files(files, '')}"
+    for folder in (own, *root.glob("local-" + "[0-9a-f]" * 32)):  # earlier releases left theirs open
+        make_private(folder)
+    return str(own)

@@ -22,7 +22,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
 from steadytrain.core.randomness import Draw
 from steadytrain.diffusion.class_images import ClassImages
-from steadytrain.diffusion.data.check import check_images
+from steadytrain.diffusion.data import check
 from steadytrain.diffusion.data.dataset import TrainingImages
 from steadytrain.diffusion.data.splits import ImageData
 from steadytrain.diffusion.encoders.latents import CachedVAE
@@ -141,7 +141,7 @@ class Simulation:
             ]:
                 stack.enter_context(patch.object(owner, name, _around(getattr(owner, name), stand_in)))
             # The run itself opens every file, which can take minutes. Here they are read as those of a large set are.
-            stack.enter_context(patch.dict(check_images.__globals__, MAX_IMAGES_CHECKED_AT_START=0))
+            stack.enter_context(patch.object(check, "MAX_IMAGES_CHECKED_AT_START", 0))
             yield
 
     def _begin(self, stage: str) -> None:
