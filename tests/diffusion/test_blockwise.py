@@ -61,8 +61,7 @@ def open_family(base, name, tmp_path, precision="no", device="cpu", **options):
 
 def watch_reads(monkeypatch):
     names, mapped = [], StoredTensors.mapped
-    record = names.append  # the list itself would be part of the cache's keys
-    monkeypatch.setattr(StoredTensors, "mapped", lambda stored, name: record(name) or mapped(stored, name))
+    monkeypatch.setattr(StoredTensors, "mapped", lambda stored, name: names.append(name) or mapped(stored, name))
     return names
 
 

@@ -39,6 +39,10 @@ class ChatTextEncoder(BlockwiseTextEncoder):
         self._read = functools.partial(language_states, layers=self._kept_states, skipped=skipped)
         self._thinks, self._pads = thinks, pads
 
+    @property
+    def caption_tokens(self) -> int:
+        return max(0, self._length - len(self._tokenizer(self._chat("")).input_ids))
+
     def _trimmed(self, model: Any) -> Any:
         """Leave out the head, any tower for images, and the layers past the last one that is read."""
         trunk = getattr(model.base_model, "language_model", model.base_model)

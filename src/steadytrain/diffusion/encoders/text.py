@@ -1,7 +1,7 @@
 """One text encoder with its tokenizer: cached while it is frozen, live while it is trained."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -67,7 +67,6 @@ class CachedTextEncoder:
         self._model = LazyModel(runtime, pipeline, role, runtime.dtype, self._trimmed)
         self._cache = pipeline.cache
         self._pipeline, self._files = pipeline, (role, tokenizer_role)
-        pipeline.identity(*self._files)  # so that missing files are found now
         self._is_trained = self._is_random = False
 
     @property
@@ -79,6 +78,14 @@ class CachedTextEncoder:
     @cached_property
     def _identity(self) -> str:
         return encoder_key(self._runtime, self._pipeline, self._files, TEXT_OPTIONS)
+
+    @property
+    def caption_tokens(self) -> int:
+        """Count the tokens that are left for a caption, beside those that are put around it."""
+        return self._length - self._tokenizer.num_special_tokens_to_add()
+
+    def require_files(self) -> None:
+        self._pipeline.identity(*self._files)
 
     def add_token(self, token: str, like: str) -> torch.nn.Parameter:
         """Teach the tokenizer a new word, and return its embedding, for `weights.add`."""
@@ -211,8 +218,10 @@ class BlockwiseTextEncoder(CachedTextEncoder):
         )
 
 
-def encode_captions_ahead(encoders: Iterable[CachedTextEncoder], captions: Sequence[str] | None) -> None:
+def encode_captions_ahead(encoders: Sequence[CachedTextEncoder], captions: Sequence[str] | None) -> None:
     """Let each encoder do all its work and leave memory. None stands for too many captions to wait for."""
+    for encoder in encoders:
+        encoder.require_files()  # before any of them has spent time
     if captions is None:
         for encoder in encoders:
             encoder.expect_too_many()

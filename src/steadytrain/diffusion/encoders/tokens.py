@@ -1,4 +1,4 @@
-"""New words for a text encoder, each with an embedding that is trained apart from the frozen table."""
+"""New words for a text encoder, each with an embedding that is trained while the table stays frozen."""
 
 from typing import Any
 

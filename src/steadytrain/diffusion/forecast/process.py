@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from unittest.mock import patch
 import psutil
 import torch
 from huggingface_hub import constants
+from tqdm import tqdm
 
 from steadytrain.core.errors import RunError, Stopped
 from steadytrain.diffusion.forecast.savers import Advice, SaverSearch
@@ -127,6 +129,7 @@ def _lone_environment() -> dict[str, str]:
 
 def _serve(connection: Any, main: Any, options: ImageOptions, several_devices: bool, fork: _Isolation | None) -> None:
     torch.set_num_threads(1)  # a fork has lost the others
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which the kill would leak with a warning
     gc.freeze()  # dropping a model collects garbage, which need not search the libraries
     gc.set_threshold(50_000)  # nor need it keep searching a model's thousands of modules
     parent: Any = multiprocessing.parent_process()

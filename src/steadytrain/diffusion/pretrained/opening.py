@@ -49,7 +49,8 @@ def open_pipeline(model: Family, families: Collection[type[Family]]) -> Pretrain
         other = next((other for other in families if _is_of(other, pipeline)), None)
         hint = other and f"It looks like {other.title}: use {other.script_for(pipeline.classes)}."
         raise InputError(f"{label} is no {family.title} model. {hint or _no_script_for(pipeline)}")
-    pipeline.require_unquantized(role)
+    for part in filter(pipeline.has, (role, *family.text_encoder_roles)):
+        pipeline.require_unquantized(part)
     if file:
         file.require_size_of(pipeline.on_meta(role), options.single_file_config)
     return pipeline

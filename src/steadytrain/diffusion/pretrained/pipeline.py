@@ -155,13 +155,15 @@ class PretrainedPipeline:
             # On a GPU, each switch between training and evaluation would fetch code from the Hub and swap it in.
             settings |= {"dtype": dtype, "use_kernels": False}
         else:
-            _refuse_quantized_files(weights)
             settings["torch_dtype"] = dtype  # older diffusers pass over `dtype` in silence
         try:
             model, missing = load_converting(kind, folder, weights, dtype, shrink), []
             if model is None:
                 model, report = kind.from_pretrained(folder, **settings, output_loading_info=True)
                 missing = sorted(report["missing_keys"])
+                # A pickle shows its scales only now.
+                linear = [name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)]
+                _refuse_quantized(folder, _scales_beside(linear, report["unexpected_keys"]))
         except (OSError, ValueError, SafetensorError, pickle.UnpicklingError) as error:
             raise InputError(f"Cannot load the {role} from {folder}: {error}") from error
         if missing:
@@ -217,6 +219,7 @@ class PretrainedPipeline:
         if not (weights := files.weights(component, self._variant_of(files, component))):
             raise files.lacks(f"ordinary weight files for its {role}", "Does it need --variant?")
         refuse_lfs_pointers(weights)
+        _refuse_quantized_files(weights)
         return weights
 
     def _variant_of(self, files: ModelFiles, component: str) -> str | None:
@@ -241,12 +244,24 @@ class PretrainedPipeline:
 
 
 def _refuse_quantized_files(paths: Iterable[Path]) -> None:
-    """diffusers would load such weights without their scales."""
+    """The libraries would load such weights without their scales."""
     for path in paths:
         # A pickle or a damaged file is left to the loader.
         with contextlib.suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
-            if keys := quantized_keys({key: file.get_slice(key).get_dtype() for key in file.offset_keys()}):
-                raise InputError(f"{path} is already quantized (it holds {keys[0]}). {UNQUANTIZED_REMEDY}")
+            dtypes = {key: file.get_slice(key).get_dtype() for key in file.offset_keys()}
+            in_fp8 = [key.removesuffix(".weight") for key in dtypes if dtypes[key].startswith("F8")]
+            _refuse_quantized(path, quantized_keys(dtypes) or _scales_beside(in_fp8, dtypes))
+
+
+def _scales_beside(layers: Iterable[str], keys: Iterable[str]) -> list[str]:
+    """Quantizers differ in what they call a scale, but a plain layer has only a weight and a bias."""
+    layers, split = set(layers), ((key, *key.replace(".weight.", ".").rpartition(".")) for key in keys)
+    return [key for key, layer, _, name in split if layer in layers and name not in ("weight", "bias")]
+
+
+def _refuse_quantized(path: Path, signs: list[str]) -> None:
+    if signs:
+        raise InputError(f"{path} is already quantized (it holds {signs[0]}). {UNQUANTIZED_REMEDY}")
 
 
 def _too_old(library: Any) -> str:
