@@ -1,7 +1,7 @@
 """One text encoder with its tokenizer: cached while it is frozen, live while it is trained."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -218,7 +218,7 @@ class BlockwiseTextEncoder(CachedTextEncoder):
         )
 
 
-def encode_captions_ahead(encoders: Sequence[CachedTextEncoder], captions: Sequence[str] | None) -> None:
+def encode_captions_ahead(encoders: Collection[CachedTextEncoder], captions: Sequence[str] | None) -> None:
     """Let each encoder do all its work and leave memory. None stands for too many captions to wait for."""
     for encoder in encoders:
         encoder.require_files()  # before any of them has spent time

@@ -13,6 +13,7 @@ from steadytrain.core.console import say, warn, with_progress
 from steadytrain.core.data.cache import cache_key, cache_root
 from steadytrain.core.data.tally import Tally
 from steadytrain.core.errors import InputError
+from steadytrain.core.files import private_files
 from steadytrain.core.loop.run import Run
 from steadytrain.core.randomness import derive_seed
 from steadytrain.parler.data.checksum import damage_in_table
@@ -168,8 +169,9 @@ class SpeechSplit:
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            yield
+            with private_files():
+                self.folder.mkdir(parents=True, exist_ok=True)
+                yield
         except OSError as error:
             raise InputError(
                 f"Cannot write the prepared data to {self.folder}: {error}. Choose a folder with --save_to_disk that "
