@@ -8,9 +8,11 @@ from typing import Any
 
 from steadytrain.check.command import run_check
 from steadytrain.check.report import MOST_STEPS, USUAL_STEPS, Request
+from steadytrain.commands.adding import add_command
 from steadytrain.commands.copy import copy_script
+from steadytrain.commands.export import EXPORT_HELP, EXPORT_SUMMARY, ExportOptions
 from steadytrain.commands.prepare_speech import add_prepare_speech
-from steadytrain.commands.result_commands import add_result_commands
+from steadytrain.commands.sample import SAMPLE_HELP, SAMPLE_SUMMARY, SampleOptions
 from steadytrain.commands.speak import add_speak
 from steadytrain.core.console import escape_unprintable
 from steadytrain.core.errors import RunError
@@ -21,16 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     escape_unprintable()
     parser = argparse.ArgumentParser(prog="steadytrain", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for add_command in (
-        _add_check,
-        _add_copy,
-        _add_demo,
-        _add_report,
-        add_result_commands,
-        add_prepare_speech,
-        add_speak,
-    ):
-        add_command(commands)
+    for add in (_add_check, _add_copy, _add_demo, _add_report, _add_results, add_prepare_speech, add_speak):
+        add(commands)
     options = parser.parse_args(arguments)
     try:
         options.run(options)
@@ -92,6 +86,23 @@ def _report(options: argparse.Namespace) -> None:
     from steadytrain.commands.report.page import write_report
 
     print(f"Wrote {write_report(options.runs)}")
+
+
+def _add_results(commands: Any) -> None:
+    add_command(commands, "sample", SampleOptions, _sample, SAMPLE_SUMMARY, SAMPLE_HELP)
+    add_command(commands, "export", ExportOptions, _export, EXPORT_SUMMARY, EXPORT_HELP)
+
+
+def _sample(options: SampleOptions) -> None:
+    from steadytrain.commands.sampling import write_samples
+
+    write_samples(options)
+
+
+def _export(options: ExportOptions) -> None:
+    from steadytrain.commands.exporting import write_export
+
+    write_export(options)
 
 
 if __name__ == "__main__":

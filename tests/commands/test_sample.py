@@ -9,7 +9,7 @@ from diffusers import ControlNetModel, DiffusionPipeline, StableDiffusionControl
 from PIL import Image
 
 from steadytrain.__main__ import main as steadytrain_command
-from steadytrain.commands import sample as sampling
+from steadytrain.commands import sampling
 from steadytrain.core.files import file_lock
 from steadytrain.core.lora.format import read_adapter
 from steadytrain.diffusion.validation import image_seed
@@ -118,7 +118,7 @@ def test_each_prompt_and_seed_has_its_place_in_the_grid(models, sample, grids, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("saving", [{"mixed_precision": "bf16"}, {"quantize_base": "fp8"}, {"quantize_base": "nf4"}])
+@pytest.mark.parametrize("saving", [{"mixed_precision": "bf16"}, {"quantize_base": "fp8"}, {"quantize_base": "fp4"}])
 def test_saving_memory_comes_close(train, sample, saving):
     output = train("sdxl", train_text_encoder=True, **STRONG)
     exact, near, base = (np.asarray(sample(output, **flags), float) for flags in ({}, saving, {"strength": 0}))
@@ -185,7 +185,7 @@ def test_bad_input_is_named_before_a_model_loads(train, models, sample, tmp_path
         (output, {"output": tmp_path / "x.jpg"}, "must name a .png file"),
         (output, {"output": alone / "x.png"}, "cannot be written"),
         (output, {"width": 20}, "--width must be a multiple of 8"),
-        (output, {"strength": "nan"}, "takes a number"),
+        (output, {"strength": "nan"}, "a finite number"),
         (output, {"device": "abacus"}, "--device abacus cannot be used"),
         (output, {"image": alone}, "other weights take none"),
         (output, {"max_sequence_length": 8}, "does not apply to Stable Diffusion 1 or 2"),

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from steadytrain.core.checkpoints.folder import OutputFolder
-from steadytrain.core.checkpoints.format import DamagedCheckpointError, Manifest, open_checkpoint
+from steadytrain.core.checkpoints.format import open_checkpoint
+from steadytrain.core.checkpoints.manifest import DamagedCheckpointError, Manifest
 from steadytrain.core.errors import InputError
 
 

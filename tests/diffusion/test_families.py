@@ -133,7 +133,7 @@ def test_a_qwen_image_adapter_is_not_exported_as_sd3(tmp_path, capsys):
 
 
 def test_an_export_that_a_family_lacks_is_refused_before_training(train, tmp_path, monkeypatch):
-    monkeypatch.delattr(SD3, "kohya_names")
+    monkeypatch.delattr(SD3, "kohya")
     with pytest.raises(InputError, match="--export_kohya"):
         train("sd3", export_kohya=True)
     assert not (tmp_path / "out/metrics.jsonl").exists()

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from steadytrain.api.images import SD, SD3, SDXL
 from steadytrain.core.errors import InputError, NumericalError
-from steadytrain.core.lora.format import ADAPTER_FILE
+from steadytrain.core.lora.format import ADAPTER_FILE, read_adapter
 from steadytrain.diffusion.kohya.export import export_adapter
 from tests.support.image_models import sd3_pipeline, sd_pipeline, sdxl_pipeline
 from tests.support.original_layout import unet_tensors
@@ -31,8 +31,8 @@ FAMILIES = {
 }
 
 
-def exported(folder, adapter=None):
-    export_adapter(adapter or folder, folder / "kohya/style.safetensors", [SD3, SDXL, SD])
+def exported(folder):
+    export_adapter(read_adapter(folder), folder / "kohya/style.safetensors", [SD3, SDXL, SD])
     return load_file(folder / "kohya/style.safetensors")
 
 
@@ -209,5 +209,5 @@ def test_nan_is_not_exported(tmp_path):
 def test_a_bad_destination_is_refused_and_harms_nothing(tmp_path, name, cause):
     before = (write_layers(tmp_path, "unet.conv_in") / ADAPTER_FILE).read_bytes()
     with pytest.raises(InputError, match=cause):
-        export_adapter(tmp_path, tmp_path / name, [SD3, SDXL, SD])
+        export_adapter(read_adapter(tmp_path), tmp_path / name, [SD3, SDXL, SD])
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]

@@ -3,14 +3,14 @@
 import pytest
 import torch
 from diffusers import DiffusionPipeline, Flux2Pipeline, FluxPipeline, FluxTransformer2DModel
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from steadytrain.core.errors import InputError
 from steadytrain.core.lora.format import read_adapter
-from steadytrain.diffusion.families.flux import FLUX_DOUBLE_BLOCK, FLUX_SINGLE_BLOCK
-from steadytrain.diffusion.kohya.names import in_diffusers_names
+from steadytrain.diffusion.kohya.importing import in_diffusers_names
+from tests.diffusion.test_adapter_layouts import KOHYA, PEFT, XLABS, xlabs_tensors
 from tests.diffusion.test_families import TRAINERS, opened
-from tests.support.original_layout import clip_tensors, mmdit_tensors, unet_tensors
+from tests.support.original_layout import clip_tensors, flow_tensors, mmdit_tensors, unet_tensors
 from tests.support.training import ADAPTER, assert_identical, trained_weights
 
 SHAPES = [(2, 1.0), (4, 4.0), (3, 12.0)]
@@ -68,8 +68,8 @@ def test_every_layer_keeps_its_rank_and_alpha_through_to_stock_diffusers(name, t
     stock.unload_lora_weights()
     found = weights_as_kohya_sees_them(name, stock)
     if name == "sd3":  # the last block's queries of the text are thrown away, and so not adapted
-        idle = "lora_unet_joint_blocks_1_context_block_attn_qkv"
-        found[idle], expected[idle] = found[idle][32:], expected[idle][32:]
+        unused = "lora_unet_joint_blocks_1_context_block_attn_qkv"
+        found[unused], expected[unused] = found[unused][32:], expected[unused][32:]
     torch.testing.assert_close({layer: found[layer] for layer in expected}, expected)
 
 
@@ -109,30 +109,38 @@ def updates(tensors, alphas):
     return found
 
 
-def write_fused_file(model, outline, path):
-    shapes = {name: layer.weight.shape for name, layer in outline.named_modules() if isinstance(layer, torch.nn.Linear)}
-    tensors = {}
-    for name, (parts, _) in model.original_layers(shapes).items():
-        shape = (sum(shapes[part][0] for part in parts), shapes[parts[0]][1])
-        tensors |= kohya_layer(f"lora_unet_{name.replace('.', '_')}", shape)
-    save_file(tensors, path)
-
-
-@pytest.mark.parametrize(("name", "loader"), [("flux", FluxPipeline), ("flux2_klein", Flux2Pipeline)])
-def test_fused_layers_are_split_as_diffusers_splits_them(name, loader, models, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "loader", "layout", "prefix", "halves"),
+    [
+        ("flux", FluxPipeline, flow_tensors, "lora_unet_", KOHYA),
+        ("flux", FluxPipeline, xlabs_tensors, "", XLABS),
+        ("flux2_klein", Flux2Pipeline, flow_tensors, "diffusion_model.", PEFT),
+    ],
+)
+def test_fused_layers_are_split_as_diffusers_splits_them(
+    name, loader, layout, prefix, halves, models, tmp_path, monkeypatch
+):
+    """Only the names are compared with diffusers', which loses the alpha of FLUX.1's final layer."""
     model, stock = opened(name, models)
-    outline = stock.transformer
+    denoiser = stock.transformer
     if name == "flux":  # diffusers converts only at the published width
         with torch.device("meta"):
-            outline = FluxTransformer2DModel(num_layers=1, num_single_layers=1)
-        model.config = outline.config
-        monkeypatch.setattr(model.pipeline, "on_meta", lambda role: outline)
-    write_fused_file(model, outline, file := tmp_path / "theirs.safetensors")
+            denoiser = FluxTransformer2DModel(num_layers=1, num_single_layers=1, guidance_embeds=True)
+        monkeypatch.setattr(model.pipeline, "on_meta", lambda role: denoiser)
+    tensors = {}
+    for key, weight in layout(denoiser).items():
+        if weight.dim() > 1:
+            layer = key.removesuffix(".weight")
+            layer = prefix + (layer.replace(".", "_") if halves == KOHYA else layer)
+            tensors[f"{layer}.{halves[0]}.weight"] = torch.randn(2, weight.shape[1])
+            tensors[f"{layer}.{halves[1]}.weight"] = torch.randn(len(weight), 2)
+    save_file(tensors, file := tmp_path / "theirs.safetensors")
 
     ours = in_diffusers_names(model, read_adapter(file))
 
-    assert name != "flux" or len(load_file(file)) == 3 * len(FLUX_DOUBLE_BLOCK | FLUX_SINGLE_BLOCK)
-    theirs = loader.lora_state_dict(load_file(file))
+    theirs = {
+        "transformer." + key.removeprefix("transformer."): item for key, item in loader.lora_state_dict(tensors).items()
+    }
     torch.testing.assert_close(updates(ours.tensors, ours.alphas), updates(theirs, {}), atol=1e-2, rtol=1e-2)
 
 
@@ -148,10 +156,13 @@ LAYER = "lora_unet_mid_block_attentions_0_proj_in"
         (kohya_layer(LAYER, (32, 32), alpha=torch.nan), "an alpha that is no positive number"),
         (kohya_layer(LAYER, (32, 32)) | {f"{LAYER}.dora_scale": torch.ones(1, 32)}, "magnitude for each output"),
         (kohya_layer(LAYER, (32, 32)) | {f"{LAYER}.lora_up.weight": torch.ones(32, 3)}, "do not fit together"),
+        (kohya_layer("lora_te3_encoder_block_0_layer_0_SelfAttention_q", (8, 8)), "adapts lora_te3_encoder"),
+        (kohya_layer(LAYER, (32, 32)) | {"bundle_emb.me.clip_l": torch.ones(1, 8)}, "it holds bundle_emb"),
+        (kohya_layer(LAYER, (32, 32)) | kohya_layer("mid_block.attentions.0.proj_in", (32, 32)), "twice"),
         ({f"{LAYER}.hada_w1_a": torch.ones(32, 2)}, "not a LoRA adapter"),
     ],
 )
 def test_a_file_that_cannot_be_followed_in_full_is_refused(train, tmp_path, tensors, cause):
     save_file(tensors, tmp_path / "theirs.safetensors")
-    with pytest.raises(InputError, match=f"--init_lora: .*{cause}"):
+    with pytest.raises(InputError, match=cause):
         train(init_lora=tmp_path / "theirs.safetensors")

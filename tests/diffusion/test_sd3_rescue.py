@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from steadytrain.core.errors import InputError
+from steadytrain.core.lora.format import read_adapter
 from steadytrain.diffusion.families.sd3 import SD3
 from steadytrain.diffusion.kohya.export import export_adapter
 from tests.support.training import ADAPTER, ROOT, assert_identical, metrics, trained_weights
@@ -96,7 +97,7 @@ def test_encoders_can_join_a_run_that_began_without_them(train):
 def test_neither_init_lora_nor_the_export_takes_encoder_2_for_encoder_1(train, damaged, tmp_path):
     start = {"name": "new", "init_lora": damaged, "train_text_encoder": True}
     with pytest.raises(InputError, match="--recover_checkpoint"):
-        export_adapter(damaged, tmp_path / "exported.safetensors", [SD3], "sd3")
+        export_adapter(read_adapter(damaged), tmp_path / "exported.safetensors", [SD3], "sd3")
     with pytest.raises(InputError, match="--recover_checkpoint"):
         train("sd3", **start)
 

@@ -19,7 +19,7 @@ from steadytrain.diffusion.families.sd3 import SD3, SD3Options
 from steadytrain.diffusion.families.sdxl import SDXL, SDXLOptions, SDXLWithEDM
 from steadytrain.diffusion.families.z_image import ZImage
 from steadytrain.diffusion.finish import CardText, finish_image_run
-from steadytrain.diffusion.kohya.names import KohyaNames, OriginalLayer
+from steadytrain.diffusion.kohya.names import KohyaLayout, KohyaNames, OriginalLayer
 from steadytrain.diffusion.objectives import (
     FlowOptions,
     denoising_target,
@@ -66,6 +66,7 @@ __all__ = [
     "ImageBatch",
     "ImageData",
     "ImageOptions",
+    "KohyaLayout",
     "KohyaNames",
     "LatentSpace",
     "ModelWeights",

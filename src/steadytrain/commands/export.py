@@ -1,91 +1,28 @@
 """`steadytrain export`: an adapter in kohya's format, or a whole pipeline around trained weights."""
 
-import argparse
-from collections.abc import Mapping
+from dataclasses import MISSING, dataclass
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError
+from steadytrain.commands.recorded_model import RecordedModelOptions
+from steadytrain.core.options.fields import option
 
-from steadytrain.commands.saved import SavedWeights, advice_on_memory, find_base_model, fitted_adapter, open_weights
-from steadytrain.core.checkpoints.names import BEST_FOLDER, CHECKPOINT_NAME, OPTIONS_FILE
-from steadytrain.core.console import say
-from steadytrain.core.engine.runtime import Runtime
-from steadytrain.core.errors import InputError, NumericalError
-from steadytrain.core.files import writing_folder
-from steadytrain.core.lora.applying import merge_adapter
-from steadytrain.core.models.nonfinite import first_nonfinite_tensor
-from steadytrain.diffusion.families.known import known_families
-from steadytrain.diffusion.kohya.export import export_adapter
-from steadytrain.diffusion.kohya.format import EXPORT_DTYPES, kohya_file_name
+EXPORT_SUMMARY = "write an adapter for ComfyUI and A1111, or a whole pipeline"
+EXPORT_HELP = """Write an adapter in kohya's format, or with --merge into a copy of its base model.
+The checkpoint of a whole denoiser becomes a pipeline."""
 
 
-def write_export(options: argparse.Namespace, given: Mapping[str, Any]) -> None:
-    saved = open_weights(options.weights)
-    if saved.kind in ("controlnet", "pipeline"):
-        raise InputError(f"{saved.path} needs no export: diffusers loads it with from_pretrained.")
-    if saved.adapter and not options.merge:
-        _refuse([*given, *["strength"] * (options.strength is not None)], "without --merge")
-        destination = (options.destination or _usual_destination(options.weights.expanduser(), saved)).expanduser()
-        families = list(known_families().values())
-        export_adapter(saved.path, destination, families, options.family, options.precision, options.trigger)
-        is_pruned = any(CHECKPOINT_NAME.fullmatch(folder.name) for folder in destination.parents)
-        return say(f"Wrote {destination}" + ". It goes when its checkpoint is pruned." * is_pruned)
+@dataclass(kw_only=True)
+class ExportOptions(RecordedModelOptions):
+    """What to export."""
 
-    _refuse([name for name in ("trigger", "family") if getattr(options, name)], "to a pipeline")
-    if not saved.adapter:
-        _refuse(["strength"] * (options.strength is not None), "to a whole model")
-    strength = 1 if options.strength is None else options.strength
-    with advice_on_memory("--precision fp16 or bf16 needs half as much."):
-        _write_pipeline(saved, given, _new_folder(options.destination), options.precision or "fp32", strength)
-    say(f"Wrote the pipeline {options.destination}, from {saved.path}")
-
-
-def _refuse(names: list[str], when: str) -> None:
-    if names:
-        raise InputError(f"--{names[0]} does not apply {when}.")
-
-
-def _usual_destination(named: Path, saved: SavedWeights) -> Path:
-    home = saved.path.parent
-    if named.is_dir() and home != named:  # the newest checkpoint of a run that goes on
-        return named / kohya_file_name(named, saved.step or "")
-    if home.resolve().name == BEST_FOLDER and ((run := home.resolve().parent) / OPTIONS_FILE).exists():
-        return run / kohya_file_name(run, BEST_FOLDER)
-    return home / kohya_file_name(home)
-
-
-def _new_folder(destination: Path | None) -> Path:
-    if destination is None or destination.suffix == ".safetensors":
-        raise InputError("A pipeline is a folder. Name a new one after the weights, as in `export my-run my-model`.")
-    destination = destination.expanduser().resolve()
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise InputError(f"{destination} exists already. Name a new folder for the pipeline.")
-    return destination
-
-
-def _write_pipeline(
-    saved: SavedWeights, given: Mapping[str, Any], destination: Path, precision: str, strength: float
-) -> None:
-    """One model is in memory at a time, and the folder gets its name only when it is whole."""
-    family, options = find_base_model(saved, given)
-    model = family(Runtime.local(device="cpu"), options)
-    base, adapter = model.pipeline, saved.adapter and fitted_adapter(saved.adapter, model)
-    changed = adapter.roles if adapter else [model.denoiser_role]
-    own_vae = ["vae"] * bool(model.separate_vae())
-    try:
-        with writing_folder(destination) as staging:
-            for role in changed + own_vae:
-                part = base.load(role, EXPORT_DTYPES["fp32" if role == "vae" else precision])
-                if adapter:
-                    merge_adapter(adapter, role, part, strength)
-                elif role in changed:
-                    saved.copy_into(part)
-                if spoiled := first_nonfinite_tensor(part.state_dict()):
-                    raise NumericalError(f"{role}.{spoiled} is not finite in {precision}. Nothing was written.")
-                part.save_pretrained(staging / role)
-                del part
-            base.scheduler(**model.scheduling()).save_pretrained(staging / "scheduler")
-            base.copy_to(staging, leaving_out=(*changed, *own_vae, "scheduler"))
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{destination} cannot be written: {error}.") from error
+    weights: Path = option(MISSING, "An adapter, an output folder, a checkpoint or a best/ folder.", positional=True)
+    destination: Path | None = option(
+        None, "A new folder for a pipeline, or an adapter's file; else kohya/<name>.safetensors.", positional=True
+    )
+    precision: str | None = option(
+        None, "Else the adapter's, and fp32 for a pipeline.", choices=("fp32", "fp16", "bf16")
+    )
+    trigger: str | None = option(None, "The words that call the adapter up, for its header. Else the run's.")
+    family: str | None = option(None, "The base model's family, such as sdxl or flux, if the adapter does not show it.")
+    merge: bool = option(False, "Write the base model with the adapter added to its weights.")
+    strength: float | None = option(None, "At which to merge. Else 1, as trained.", at_least=-100, at_most=100)

@@ -1,33 +1,33 @@
 """Find the weights that a path stands for, and the base model that they belong to. Nothing is locked or written."""
 
 import contextlib
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from steadytrain.core.checkpoints.folder import OutputFolder
-from steadytrain.core.checkpoints.format import (
-    DamagedCheckpointError,
-    options_behind,
-    read_manifest,
-)
-from steadytrain.core.checkpoints.names import BEST_FOLDER, MANIFEST_NAME, OPTIONS_FILE, STEP_EXPORT_NAME
-from steadytrain.core.console import first_few, warn
+from steadytrain.core.checkpoints.manifest import options_behind, read_manifest, read_record
+from steadytrain.core.checkpoints.names import BEST_FOLDER, EARLIER_RUNS, MANIFEST_NAME, STEP_EXPORT_NAME
+from steadytrain.core.checkpoints.reading import RunFolder
+from steadytrain.core.console import warn
 from steadytrain.core.errors import InputError
-from steadytrain.core.lora.applying import adapted_modules
-from steadytrain.core.lora.format import ADAPTER_FILE, PEFT_ADAPTER_FILE, AdapterFile, read_adapter
+from steadytrain.core.lora.format import (
+    ADAPTER_FILE,
+    PEFT_ADAPTER_FILE,
+    AdapterFile,
+    read_adapter,
+    refuse_earlier_result,
+)
 from steadytrain.core.models.pretrained import hide_loading_bars, locate_model
 from steadytrain.core.models.weights import EXTRA_FILE, copy_strictly
-from steadytrain.core.options.fields import option_types
+from steadytrain.core.options.fields import BaseOptions, option_rules, option_types
+from steadytrain.core.options.parser import field_value
 from steadytrain.core.stages import is_out_of_memory
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.families.known import known_families
 from steadytrain.diffusion.families.sdxl import SDXL, SDXLWithEDM
-from steadytrain.diffusion.kohya.format import BASE_MODEL_OPTION, HEADER_OPTIONS_KEY, shareable_options
-from steadytrain.diffusion.kohya.names import in_diffusers_names
-from steadytrain.diffusion.options import BaseModelOptions
+from steadytrain.diffusion.kohya.export import BASE_MODEL_OPTION, HEADER_OPTIONS_KEY, shareable_options
+from steadytrain.diffusion.options import BaseModelOptions, ImageOptions
 from steadytrain.diffusion.pretrained.pipeline import MODEL_FLAG, PretrainedPipeline
 from steadytrain.diffusion.pretrained.single_file import single_file_keys
 from steadytrain.diffusion.weights import read_model_folder
@@ -46,6 +46,16 @@ class SavedWeights:
     label: str
     adapter: AdapterFile | None = None
 
+    def recorded(self, name: str, options_class: type[BaseOptions], field: str | None = None) -> Any:
+        """Return one of the run's options, held to the type and the limits of a field. None if it is not recorded."""
+        if (value := self.options.get(name)) is None:
+            return None
+        source, field = f"The options recorded with {self.label} are damaged: {name}", field or name
+        value = field_value(options_class, field, value, source)
+        if not isinstance(value, list | None) and (demand := option_rules(options_class, field).demand(value)):
+            raise InputError(f"{source} must be {demand}.")
+        return value
+
     def copy_into(self, model: Any) -> None:
         try:
             copy_strictly(model.state_dict(), read_model_folder(self.path))
@@ -58,9 +68,14 @@ def open_weights(path: Path) -> SavedWeights:
     path = path.expanduser()
     if not path.exists():
         raise InputError(f"There is no file or folder {path}.")
-    is_unfinished = (path / OPTIONS_FILE).is_file() and not (path / MANIFEST_NAME).exists()
-    if is_unfinished and (states := OutputFolder(path).states()):
+    if (run := RunFolder(path)).is_unfinished:
+        if not (states := run.states()):
+            raise InputError(
+                f"The last run in {path} has saved no weights: it has failed, or not reached its first checkpoint. "
+                f"What an earlier run left is kept in {EARLIER_RUNS}/."
+            )
         path = states[-1][1]
+    refuse_earlier_result(path)
     if path.is_dir() and (path / EXTRA_FILE).exists():
         warn(f"{path / EXTRA_FILE} is left out: only the script that trained it knows its use.")
     if not path.is_dir() or any((path / name).exists() for name in (ADAPTER_FILE, PEFT_ADAPTER_FILE)):
@@ -74,8 +89,6 @@ def open_weights(path: Path) -> SavedWeights:
         if any(folder.glob("diffusion_pytorch_model*.safetensors")):
             is_controlnet = _json_object(folder / "config.json").get("_class_name") == "ControlNetModel"
             return SavedWeights("controlnet" if is_controlnet else "denoiser", folder, options, step, str(path))
-    if is_unfinished:
-        raise InputError(f"The run in {path} has saved no weights yet. Wait for its first checkpoint.")
     raise InputError(f"{path} holds no adapter and no image model. Give an output folder, a checkpoint or a file.")
 
 
@@ -84,15 +97,12 @@ def open_every_step(folder: Path) -> list[SavedWeights]:
     if not (folder := folder.expanduser()).is_dir():
         raise InputError(f"--checkpoints: {folder} is no output folder.")
     exports = ((STEP_EXPORT_NAME.match(path.name), path) for path in folder.glob("kohya/*.safetensors"))
-    places = {int(match[1]): path for match, path in exports if match} | dict(OutputFolder(folder).states())
-    marks: dict[int, str] = {}
-    for place, mark in ((folder, ""), (folder / BEST_FOLDER, " (best)")):
-        with contextlib.suppress(DamagedCheckpointError):
-            places[step := read_manifest(place).step], marks[step] = place, mark
+    places = {int(match[1]): path for match, path in exports if match} | RunFolder(folder).weights_by_step()
     found = []
     for step, place in sorted(places.items()):
         with unless_pruned(place):
-            found.append(replace(open_weights(place), step=step, label=f"step {step}{marks.get(step, '')}"))
+            label = f"step {step}" + " (best)" * (place == folder / BEST_FOLDER)
+            found.append(replace(open_weights(place), step=step, label=label))
     if not found:
         raise InputError(f"--checkpoints: {folder} holds no checkpoint.")
     return found
@@ -126,30 +136,28 @@ def find_base_model(saved: SavedWeights, given: Mapping[str, Any]) -> tuple[type
         if BASE_MODEL_OPTION in given:
             raise InputError(f"{MODEL_FLAG}: {saved.path} is a whole pipeline, and needs no base model. Drop the flag.")
         given = {**given, BASE_MODEL_OPTION: str(saved.path)}
-    replaced = OPTIONS_OF_ONE_BASE if BASE_MODEL_OPTION in given else ()
-    values = {name: value for name, value in saved.options.items() if name not in replaced} | dict(given)
-    if not values.get(BASE_MODEL_OPTION):
+    replaced = [*given, *(OPTIONS_OF_ONE_BASE if BASE_MODEL_OPTION in given else ())]
+
+    def options_for(kind: type[BaseModelOptions]) -> BaseModelOptions:
+        values = {
+            name: given.get(name) if name in replaced else saved.recorded(name, kind) for name in option_types(kind)
+        }
+        return kind(**{name: value for name, value in values.items() if value is not None})
+
+    if not {**saved.options, **given}.get(BASE_MODEL_OPTION):
         raise InputError(f"{saved.label} does not say which base model it is for. Name it with {MODEL_FLAG}.")
+    options = options_for(BaseModelOptions)
     try:
-        family = _family_of_base(_options_from(values, BaseModelOptions))
+        family = _family_of_base(options)
     except InputError as error:
         if BASE_MODEL_OPTION in given:
             raise
         raise InputError(f"{error}\nThat is the base model that {saved.label} has recorded.") from error
     for name in given.keys() - option_types(family.options_class).keys():
         raise InputError(f"--{name} does not apply to {family.title}. Drop it.")
-    options = _options_from(values, family.options_class)
-    vars(options)["resolution"] = values.get("resolution", 0)  # at which the flow models draw
+    options = options_for(family.options_class)
+    vars(options)["resolution"] = saved.recorded("resolution", ImageOptions) or 0  # at which the flow models draw
     return SDXLWithEDM if family is SDXL else family, options
-
-
-def fitted_adapter(adapter: AdapterFile, model: Family) -> AdapterFile:
-    """Translate the adapter for the model, and try it on the outline of the denoiser."""
-    adapter, role = in_diffusers_names(model, adapter), model.denoiser_role
-    if foreign := [name for name in adapter.roles if name not in (role, *model.clip_roles)]:
-        raise InputError(f"{adapter.path} adapts {first_few(foreign)}, so it is not for {model.title}.")
-    adapted_modules(adapter, role, model.pipeline.on_meta(role))
-    return adapter
 
 
 def _open_adapter(path: Path) -> SavedWeights:
@@ -157,28 +165,20 @@ def _open_adapter(path: Path) -> SavedWeights:
     home = adapter.path.parent
     if options := options_behind(adapter.path):
         return SavedWeights("adapter", adapter.path, options, read_manifest(home).step, str(path), adapter)
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
-        options = shareable_options(dict(json.loads(adapter.header.get(HEADER_OPTIONS_KEY, "{}"))))
+    with contextlib.suppress(ValueError):
+        options = shareable_options(read_record(adapter.header.get(HEADER_OPTIONS_KEY, "{}")))
     if not adapter.path.exists():
         raise InputError(f"{adapter.path} was removed while it was being read. Run the command again.")
-    # An export's header leaves out paths, and the best weights get their manifest last.
-    run = home.resolve().parent if home.resolve().name in ("kohya", BEST_FOLDER) else home
-    options = _json_object(run / OPTIONS_FILE) | options
+    if home.resolve().name in ("kohya", BEST_FOLDER):  # a header leaves out paths, and best/ gets its manifest last
+        options = RunFolder(home.resolve().parent).options() | options
     return SavedWeights("adapter", adapter.path, options, None, str(path), adapter)
 
 
 def _json_object(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (OSError, ValueError, TypeError, RecursionError) as error:
+        return read_record(path.read_bytes()) if path.exists() else {}
+    except (OSError, ValueError) as error:
         raise InputError(f"{path} is damaged: it holds no JSON object.") from error
-
-
-def _options_from(values: Mapping[str, Any], options_class: type[BaseModelOptions]) -> Any:
-    try:
-        return options_class(**{name: values[name] for name in option_types(options_class) if name in values})
-    except TypeError as error:
-        raise InputError(f"The options that are recorded with the weights are damaged: {error}.") from error
 
 
 def _family_of_base(options: BaseModelOptions) -> type[Family]:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from steadytrain.core.checkpoints.names import BEST_FOLDER
 from steadytrain.core.console import say
 from steadytrain.core.loop.run import Run
+from steadytrain.core.lora.format import read_adapter
 from steadytrain.core.uploads import model_card, verbatim
 from steadytrain.diffusion.data.captions import finished_caption
 from steadytrain.diffusion.families.family import imported_families
-from steadytrain.diffusion.kohya.export import export_adapter
-from steadytrain.diffusion.kohya.format import kohya_file_name
+from steadytrain.diffusion.kohya.export import export_adapter, kohya_file_name
 from steadytrain.diffusion.objectives import ZERO_SNR_SCHEDULE
 from steadytrain.diffusion.options import DenoisingModelOptions, ImageAdapterOptions, ImageOptions
 from steadytrain.diffusion.validation import Validator
@@ -50,7 +50,9 @@ def finish_image_run(
 
     def export(source: Path, name: str, precision: str | None) -> None:
         exports.append(name)
-        run.ranks.on_main(lambda: export_adapter(source, folder / name, imported_families(), None, precision))
+        run.ranks.on_main(
+            lambda: export_adapter(read_adapter(source), folder / name, imported_families(), None, precision)
+        )
         say(f"In kohya's format: {folder / name}")
 
     if isinstance(options, ImageAdapterOptions) and options.export_kohya:

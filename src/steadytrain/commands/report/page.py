@@ -24,8 +24,9 @@ def write_report(folders: Sequence[str]) -> Path:
         raise InputError(f"A report compares up to {len(RUN_COLOURS)} runs, not {len(folders)}.")
     try:
         runs = [read_run(folder) for folder in folders]
-        # A file name that is not Unicode holds surrogates.
-        write_atomically(path := runs[0].folder / REPORT_FILE, _render(runs).encode(errors="backslashreplace"))
+        if (path := runs[0].folder / REPORT_FILE).exists() and b": training report</title>" not in path.read_bytes():
+            raise InputError(f"{path} exists, and is no report of this command. Move it.")
+        write_atomically(path, _render(runs).encode(errors="backslashreplace"))  # file names may hold surrogates
     except OSError as error:
         raise InputError(f"Cannot make the report: {error}.") from error
     return path

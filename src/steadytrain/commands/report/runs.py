@@ -1,27 +1,17 @@
 """Read what a report shows from an output folder, which a live run may be writing to."""
 
-import contextlib
-import json
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from steadytrain.core.checkpoints.evaluations import Evaluations
-from steadytrain.core.checkpoints.names import (
-    BEST_FOLDER,
-    CHECKPOINT_NAME,
-    LAST_STATE_NAME,
-    MANIFEST_NAME,
-    OPTIONS_FILE,
-    WEIGHTS_OF_STEP,
-    numbered_folders,
-)
+from steadytrain.core.checkpoints.reading import RunFolder, manifest_if_readable
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import existing_folder
 from steadytrain.core.tracking.metrics import METRICS_FILE, read_metrics
 
+LARGEST_DRAWN = 1e100  # a chart's arithmetic would overflow on the largest floats
 Curve = dict[int, float]
 
 
@@ -31,12 +21,17 @@ class RecordedRun:
     curves: dict[str, Curve]
     options: dict[str, Any]
     best_step: int | None
-    weights: dict[int, str]  # by step, the folder inside the run's that holds them; the result's is ""
+    weights: dict[int, Path]  # by step, the folder that holds them
     status: str
 
     @property
     def name(self) -> str:
         return str(self.folder)
+
+    @property
+    def prompts(self) -> list[Any]:
+        more = self.options.get("validation_prompts")
+        return [self.options.get("validation_prompt"), *(more if isinstance(more, list) else [more])]
 
     @property
     def best_kept_step(self) -> int | None:
@@ -55,33 +50,23 @@ def read_run(path: str) -> RecordedRun:
     curves: dict[str, Curve] = defaultdict(dict)
     for row in read_metrics(folder / METRICS_FILE):
         for name, value in row.items():
-            if isinstance(value, int | float) and math.isfinite(value):
-                curves[name][row["step"]] = value
+            if isinstance(value, int | float) and abs(value) < LARGEST_DRAWN and 0 <= row["step"] < 2**53:
+                curves[name][row["step"]] = float(value)
     last_step = max(curves.pop("step", [0]))
 
-    weights = {step: state.name for step, state in numbered_folders(folder, CHECKPOINT_NAME, LAST_STATE_NAME)}
-    result, best = _read_object(folder / MANIFEST_NAME), _read_object(folder / BEST_FOLDER / MANIFEST_NAME)
-    for name, manifest in (("", result), (BEST_FOLDER, best)):
-        if "step" in manifest:
-            weights[manifest["options"].get(WEIGHTS_OF_STEP, manifest["step"])] = name
-    newest = _read_object(folder / weights[max(weights)] / MANIFEST_NAME) if weights else {}
-    evaluations = Evaluations.from_records(newest.get("options", {}))
-    for step, loss in curves.get("eval_loss", {}).items():
+    run = RunFolder(folder)
+    weights, options, result = run.weights_by_step(), run.options(), manifest_if_readable(folder)
+    newest = manifest_if_readable(weights[max(weights)]) if weights else None
+    evaluations, losses = Evaluations.from_records(newest.options if newest else {}), curves.get("eval_loss", {})
+    for step, loss in losses.items():
         evaluations.add(step, loss)
+    best_step = evaluations.best_step if evaluations.best_step in losses else None
 
-    options = _read_object(folder / OPTIONS_FILE)
-    if result.get("step", -1) < result.get("total_steps", 0):
+    patience = options.get("early_stopping_patience")
+    if not result or result.step < result.total_steps:
         status = f"Unfinished, at step {last_step:,}"
-    elif Evaluations.from_records(result["options"]).exhaust(options.get("early_stopping_patience")):
+    elif isinstance(patience, int) and Evaluations.from_records(result.options).exhaust(patience):
         status = f"Stopped early at step {last_step:,}, as eval_loss no longer improved"
     else:
         status = f"Finished at step {last_step:,}"
-    return RecordedRun(folder, dict(curves), options, evaluations.best_step, weights, status)
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    """A report can do without any of these files."""
-    with contextlib.suppress(OSError, ValueError):
-        if isinstance(value := json.loads(path.read_bytes()), dict):
-            return value
-    return {}
+    return RecordedRun(folder, dict(curves), options, best_step, weights, status)

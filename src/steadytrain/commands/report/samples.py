@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from steadytrain.commands.report.runs import RecordedRun
+from steadytrain.core.checkpoints.manifest import read_record
 from steadytrain.core.checkpoints.names import SAMPLES_NAME
 
 MOST_STEPS_SHOWN = 16
@@ -48,7 +48,10 @@ def _read_images(paths: list[Path]) -> list[list[bytes]]:
     places = ((int(match[1]), int(match[2]), path) for path in paths if (match := _IMAGE_NAME.fullmatch(path.name)))
     for row, column, path in sorted(places):
         if row < MOST_PROMPTS_SHOWN and column < MOST_IMAGES_SHOWN:
-            with contextlib.suppress(OSError), Image.open(path) as image:
+            with (
+                contextlib.suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError),
+                Image.open(path) as image,
+            ):
                 image.thumbnail(THUMBNAIL_SIZE)
                 image.convert("RGB").save(encoded := io.BytesIO(), "JPEG", quality=90)
                 rows[row].append(encoded.getvalue())
@@ -58,8 +61,8 @@ def _read_images(paths: list[Path]) -> list[list[bytes]]:
 def _read_clips(paths: list[Path]) -> list[tuple[str, bytes]]:
     texts, clips = {}, []
     for folder in filter(Path.is_dir, paths):
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            rows = map(json.loads, (folder / "metadata.jsonl").read_bytes().splitlines())
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            rows = map(read_record, (folder / "metadata.jsonl").read_bytes().splitlines())
             texts = {row["file_name"]: row["prompt"] for row in rows}
         clips += sorted(folder.glob("*.wav"))[:MOST_CLIPS_SHOWN]
     return [(texts.get(clip.name, clip.name), clip.read_bytes()) for clip in clips]

@@ -19,9 +19,9 @@ class Evaluations:
     @classmethod
     def from_records(cls, records: Mapping[str, Any]) -> Self:
         record = records.get(EVALUATIONS_RECORD, {})
-        evaluations = cls({}, record.get("first_step", 0), record.get("data", {}))
+        evaluations = cls({}, int(record.get("first_step", 0)), record.get("data", {}))
         for step, loss in record.get("losses", []):
-            evaluations.add(step, loss)
+            evaluations.add(int(step), loss)
         return evaluations
 
     def as_records(self) -> dict[str, Any]:

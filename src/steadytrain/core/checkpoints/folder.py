@@ -12,18 +12,13 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
-from steadytrain.core.checkpoints.format import (
-    Checkpoint,
-    DamagedCheckpointError,
-    Manifest,
-    open_checkpoint,
-    read_manifest,
-    write_manifest,
-)
+from steadytrain.core.checkpoints.format import Checkpoint, open_checkpoint, write_manifest
+from steadytrain.core.checkpoints.manifest import DamagedCheckpointError, Manifest, read_manifest
 from steadytrain.core.checkpoints.names import (
     BEST_FOLDER,
     CHECKPOINT_NAME,
     EARLIER_RUNS,
+    EXPORT_PATTERNS,
     LAST_STATE_NAME,
     MANIFEST_NAME,
     OPTIONS_FILE,
@@ -32,19 +27,22 @@ from steadytrain.core.checkpoints.names import (
     WEIGHTS_OF_STEP,
     numbered_folders,
 )
+from steadytrain.core.checkpoints.reading import RunFolder, manifest_if_readable
 from steadytrain.core.console import first_few, say, warn
 from steadytrain.core.errors import InputError
-from steadytrain.core.files import file_lock, flush_to_disk, remove_tree, write_atomically
+from steadytrain.core.files import file_lock, flush_to_disk, real_path, remove_tree, write_atomically
 from steadytrain.core.stages import is_out_of_memory
 
 
-class OutputFolder:
+class OutputFolder(RunFolder):
     """Only the first rank uses this."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        super().__init__(path)
         self._staging = path / ".staging"
         self._discard = path / ".discard"
+        self._earlier = path / ".earlier"  # has the manifest of an earlier result, until a new one takes its place
+        self._earlier_exports: list[Path] = []
         self._is_foreign = False  # whether the folder may hold a result that no manifest lists, such as upstream's
 
     @contextlib.contextmanager
@@ -70,10 +68,6 @@ class OutputFolder:
     def checkpoints(self) -> list[tuple[int, Path]]:
         """List the checkpoint folders with their steps, oldest first."""
         return numbered_folders(self.path, CHECKPOINT_NAME)
-
-    def states(self) -> list[tuple[int, Path]]:
-        """List all that a run could continue from, oldest first."""
-        return numbered_folders(self.path, CHECKPOINT_NAME, LAST_STATE_NAME)
 
     def latest(self) -> Checkpoint | None:
         for _, path in reversed(self.states()):
@@ -112,9 +106,8 @@ class OutputFolder:
         """Set aside what a run would overwrite that continues this folder from `step`, or with -1 does not."""
         will_train = last_step > max(step, 0)
         later = [path for number, path in self.states() if number > step and will_train]
-        result = None
-        with contextlib.suppress(DamagedCheckpointError):
-            result = read_manifest(self.path)
+        result, exports = manifest_if_readable(self.path), self._exports()
+        self._earlier_exports = [path for path in exports if not STEP_EXPORT_NAME.match(path.name)]
         # An extended run's last state goes when there is a later one, so its result needs keeping too.
         kept_through = step - (will_train and step not in dict(self.checkpoints()))
         superseded = list(result.files) if result and result.step > kept_through else []
@@ -125,14 +118,15 @@ class OutputFolder:
             self._keep_copies(superseded)  # the result stays in place until there is a new one
             for path in reversed(later):
                 path.rename(self._archive / path.name.replace("checkpoint", "step"))
-            for pattern, name in (("samples/step-*", SAMPLES_NAME), ("kohya/*", STEP_EXPORT_NAME)):
-                for path in sorted(self.path.glob(pattern)) if will_train else ():
+            for paths, name in ((sorted(self.path.glob("samples/step-*")), SAMPLES_NAME), (exports, STEP_EXPORT_NAME)):
+                for path in paths if will_train else ():
                     if (match := name.match(path.name)) and int(match[1]) > step:
                         self._set_aside(path)
             names = first_few([path.name for path in later] + ["the result"] * bool(superseded))
             say(f"{self._archive} keeps what this run would replace: {names}.")
         if result and will_train:
-            (self.path / MANIFEST_NAME).unlink()
+            self._earlier.mkdir(exist_ok=True)
+            (self.path / MANIFEST_NAME).replace(self._earlier / MANIFEST_NAME)
 
     def rewind_best(self, start: Checkpoint | None, keeps_best: bool) -> None:
         """Make the best weights what they were where the run starts."""
@@ -150,8 +144,9 @@ class OutputFolder:
         if (self._archive / BEST_FOLDER).exists():
             del self._archive  # the next number serves
         (self.path / BEST_FOLDER).rename(self._archive / BEST_FOLDER)
-        if (export := self.path / f"kohya/{self.path.resolve().name}-{BEST_FOLDER}.safetensors").exists():
-            self._set_aside(export)
+        for export in self._exports():
+            if export.stem == f"{self.path.resolve().name}-{BEST_FOLDER}":
+                self._set_aside(export)
         say(f"{self._archive} keeps the earlier {BEST_FOLDER}/.")
 
     def add_checkpoint(self, write: Callable[[Path], None], manifest: Manifest) -> Path:
@@ -167,7 +162,9 @@ class OutputFolder:
             if self._is_foreign and (in_the_way := [name for name in manifest.files if (self.path / name).exists()]):
                 self._keep_copies(in_the_way)
                 say(f"{self._archive} keeps the earlier {first_few(in_the_way)}.")
+            self._clear_for(manifest)
             self._put_in_place(manifest, self.path)
+            remove_tree(self._earlier)
         return manifest
 
     def add_best(self, write: Callable[[Path], None], manifest: Manifest) -> Manifest:
@@ -210,6 +207,26 @@ class OutputFolder:
             flush_to_disk(self.path)
         return self.path / name
 
+    def _exports(self) -> list[Path]:
+        return sorted(path for pattern in EXPORT_PATTERNS for path in self.path.glob(pattern))
+
+    def _clear_for(self, result: Manifest) -> None:
+        """Set aside what is left of an earlier result, unless it is the base model of this one, and its exports."""
+        earlier = manifest_if_readable(self.path) or manifest_if_readable(self._earlier)
+        bases = [
+            Path(value).expanduser()
+            for name, value in result.options.items()
+            if name.endswith("_name_or_path") and value
+        ]
+        is_base = any(real_path(base).is_relative_to(real_path(self.path)) for base in bases)
+        names = [name for name in earlier.files if name not in result.files] if earlier and not is_base else []
+        if paths := [path for path in (*map(self.path.joinpath, names), *self._earlier_exports) if path.exists()]:
+            for path in paths:
+                self._set_aside(path)
+                with contextlib.suppress(OSError):
+                    path.parent.rmdir()
+            say(f"{self._archive} keeps the earlier {first_few([path.name for path in paths])}.")
+
     def _put_in_place(self, manifest: Manifest, place: Path) -> None:
         """Move the staged files one by one, each whole, and the manifest last."""
         for name in (*manifest.files, MANIFEST_NAME):
@@ -243,8 +260,12 @@ class OutputFolder:
         return archive
 
     def _set_aside(self, path: Path) -> None:
-        (place := self._archive / path.parent.name).mkdir(exist_ok=True)
-        shutil.move(path, place)
+        place = self._archive / path.relative_to(self.path)
+        if place.exists():  # as a copy that `_keep_copies` has made
+            path.unlink()
+        else:
+            place.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, place)
 
     def _keep_copies(self, names: Iterable[str]) -> None:
         for name in names:

@@ -1,6 +1,5 @@
 """What a checkpoint folder holds, and how to tell a whole one from a torn one."""
 
-import contextlib
 import dataclasses
 import json
 import pickle
@@ -13,39 +12,17 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from steadytrain.core.checkpoints.manifest import DamagedCheckpointError, Manifest, read_manifest
 from steadytrain.core.checkpoints.names import MANIFEST_NAME
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import file_checksum, flush_to_disk, write_atomically
 
-FORMAT_VERSION = 1
 OPTIMIZER_FILE = "optimizer.bin"
 SCHEDULER_FILE = "scheduler.bin"
 SCALER_FILE = "scaler.pt"
 SEEN_FILE = "seen_samples.u64"
 # accelerate writes this last, so it marks a checkpoint that an upstream script finished. It is never opened.
 UPSTREAM_LAST_FILE = "random_states_0.pkl"
-
-
-class DamagedCheckpointError(InputError):
-    """A checkpoint is incomplete, or has changed since it was written."""
-
-
-@dataclass(frozen=True)
-class Manifest:
-    """Where the run stood. It is written after all other files, and lists them with their sizes and checksums."""
-
-    step: int
-    epoch: int
-    offset: int
-    samples: int
-    total_steps: int
-    skipped_steps: int
-    seed: int
-    parameters: list[str]  # in the optimizer's order
-    options: dict[str, Any]
-    protected: list[str]  # checkpoints that must never be pruned
-    files: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
-    format_version: int = FORMAT_VERSION
 
 
 @dataclass(frozen=True)
@@ -94,30 +71,6 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         if path.stat().st_size != expected["bytes"] or file_checksum(path) != expected["xxh3"]:
             raise DamagedCheckpointError(f"{folder} is damaged: {name} is not as it was written.")
     return Checkpoint(folder, manifest.step, manifest)
-
-
-def read_manifest(folder: Path) -> Manifest:
-    try:
-        values = json.loads((folder / MANIFEST_NAME).read_bytes())
-        if values["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{folder} has format version {values['format_version']}, and this steadytrain reads up to "
-                f"{FORMAT_VERSION}. Upgrade steadytrain."
-            )
-        if any(Path(name).anchor or ".." in Path(name).parts for name in values["files"]):
-            raise ValueError("a file lies outside the folder")
-        return Manifest(**values)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise DamagedCheckpointError(f"{folder} is damaged: {MANIFEST_NAME} cannot be read.") from error
-
-
-def options_behind(path: Path) -> dict[str, Any]:
-    """Return the records of the run that wrote this file, or nothing if no manifest beside it vouches for it."""
-    with contextlib.suppress(DamagedCheckpointError):
-        manifest = read_manifest(path.parent)
-        if manifest.files.get(path.name, {}).get("xxh3") == file_checksum(path):
-            return manifest.options
-    return {}
 
 
 def _open_upstream_checkpoint(folder: Path) -> Checkpoint:

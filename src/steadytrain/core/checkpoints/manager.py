@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from steadytrain.core.checkpoints.folder import OutputFolder
-from steadytrain.core.checkpoints.format import Checkpoint, Manifest
+from steadytrain.core.checkpoints.format import Checkpoint
+from steadytrain.core.checkpoints.manifest import Manifest
 from steadytrain.core.checkpoints.names import WEIGHTS_OF_STEP
 from steadytrain.core.checkpoints.progress import reaches_the_end
 from steadytrain.core.checkpoints.state import TrainingState

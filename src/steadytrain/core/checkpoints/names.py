@@ -9,6 +9,7 @@ CHECKPOINT_NAME = re.compile(r"checkpoint-([0-9]+)(-epoch-[0-9]+)?")
 LAST_STATE_NAME = re.compile(r"last-state-([0-9]+)")
 SAMPLES_NAME = re.compile(r"step-([0-9]{6,})\b")
 STEP_EXPORT_NAME = re.compile(r".*-step-([0-9]{6,})\.safetensors$")
+EXPORT_PATTERNS = ("kohya/*.safetensors", "*_kohya.safetensors")  # copies of weights in other tools' formats
 BEST_FOLDER = "best"
 EARLIER_RUNS = "earlier-runs"
 MANIFEST_NAME = "steadytrain.json"

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from steadytrain.core.checkpoints.evaluations import Evaluations
-from steadytrain.core.checkpoints.format import SEEN_FILE, Checkpoint, Manifest
+from steadytrain.core.checkpoints.format import SEEN_FILE, Checkpoint
+from steadytrain.core.checkpoints.manifest import Manifest
 from steadytrain.core.console import say
 from steadytrain.core.data.fingerprints import hash_names, seen_first
 from steadytrain.core.data.sampler import Position, StepPlan

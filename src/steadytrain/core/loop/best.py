@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from steadytrain.core.checkpoints.evaluations import Evaluations
 from steadytrain.core.checkpoints.folder import OutputFolder
-from steadytrain.core.checkpoints.format import Manifest
 from steadytrain.core.checkpoints.manager import Checkpointer
+from steadytrain.core.checkpoints.manifest import Manifest
 from steadytrain.core.checkpoints.names import BEST_FOLDER
 from steadytrain.core.checkpoints.state import TrainingState
 from steadytrain.core.console import first_few, say, warn
@@ -78,12 +78,8 @@ class BestStep:
             if self._options.watches_eval_loss and not self._progress.steps_left:
                 warn("The run logged no finite eval_loss, so it has no best step.")
             return
-        if kept and kept.step == step:
-            where = f"Its weights are in {place}."
-        elif (result := self._checkpoints.result) and result.step == step:
-            where = "Its weights are the result."
-        elif state := dict(self._folder.states()).get(step):
-            where = f"Its weights are in {state}."
+        if home := self._folder.weights_by_step().get(step):
+            where = "Its weights are the result." if home == self._folder.path else f"Its weights are in {home}."
         else:
             where = "Its weights were not kept" + ("." if self._options.keep_best else "; --keep_best would keep them.")
         if step == 0 and len(evaluations.losses) > 1:

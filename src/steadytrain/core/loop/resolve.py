@@ -6,7 +6,8 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from steadytrain.core.checkpoints.format import Checkpoint, Manifest
+from steadytrain.core.checkpoints.format import Checkpoint
+from steadytrain.core.checkpoints.manifest import Manifest
 from steadytrain.core.checkpoints.progress import Progress
 from steadytrain.core.data.sampler import StepPlan
 from steadytrain.core.engine.backends import resolve_engine_config

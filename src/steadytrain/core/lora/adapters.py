@@ -11,7 +11,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 
 from steadytrain.core.checkpoints.format import Checkpoint
-from steadytrain.core.console import did_you_mean, first_few, say
+from steadytrain.core.console import first_few, say
 from steadytrain.core.errors import InputError, import_extra
 from steadytrain.core.lora.format import (
     ADAPTER_FILE,
@@ -20,22 +20,22 @@ from steadytrain.core.lora.format import (
     canonical_adapter_key,
     layer_patterns,
     read_adapter,
+    refuse_earlier_result,
     write_adapter,
 )
 from steadytrain.core.lora.forward import fold_adapters
-from steadytrain.core.lora.presets import expand_layer_presets
+from steadytrain.core.lora.layers import adaptable_layers, expand_layer_presets, layer_shapes, layers_ending_in, lies_in
+from steadytrain.core.lora.merging import fitted_layers
 from steadytrain.core.models.precision import keep_trainable_in_float32
 from steadytrain.core.models.weights import EXTRA_FILE, Weights, copy_strictly, read_extra_weights
 from steadytrain.core.options.shared import AdapterOptions
 from steadytrain.core.randomness import seeded_generator
 
-CLIP_ATTENTION_LAYERS = ("q_proj", "k_proj", "v_proj", "out_proj")
-
 
 class Adapters(Weights):
     """The adapters of a run. Create this before the models load: it checks the checkpoint and `--init_lora` first.
 
-    A trainer that gives `translate`, from kohya's names to its own, can also continue layers of several ranks.
+    A trainer that gives `translate`, from other tools' names to its own, can also continue layers of several ranks.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class Adapters(Weights):
     ) -> None:
         self.options, self.seed, self.models = options, seed, {}
         self.fresh_roles: Collection[str] = ()  # roles that may start afresh although the run resumes
-        self._idle_layers: set[str] = set()
+        self._unused_layers: set[str] = set()
         if options.quantize_base not in (None, "fp8"):
             import_extra("bitsandbytes", "--quantize_base")
 
@@ -56,10 +56,12 @@ class Adapters(Weights):
         try:
             if source := resumed.path if resumed else options.init_lora:
                 self.start = read_adapter(Path(source).expanduser())
+                if self.start.path.parent.resolve() != Path(getattr(options, "output_dir", "")).resolve():
+                    refuse_earlier_result(self.start.path)
                 if translate:
                     self.start = translate(self.start)
-                elif self.start.has_kohya_names or len(_ranks_and_alphas(self.start)) > 1:
-                    raise InputError("it is in kohya's format, or its layers differ in rank or alpha")
+                elif len(_ranks_and_alphas(self.start)) > 1:
+                    raise InputError("its layers differ in rank or alpha")
                 self._agree_with(self.start)
         except InputError as error:
             context = f"Cannot resume from {resumed.path}" if resumed else "Cannot continue from --init_lora"
@@ -69,21 +71,14 @@ class Adapters(Weights):
     def alpha(self) -> float:
         return self.options.lora_alpha or self.options.rank
 
-    def check_fit(self, role: str, outline: Callable[[], torch.nn.Module], chosen: Sequence[str] = ()) -> None:
-        """Try `--lora_layers` and the saved adapter on the weightless model that `outline` builds."""
+    def check_fit(self, role: str, on_meta: Callable[[str], torch.nn.Module], chosen: Sequence[str] = ()) -> None:
+        """Try `--lora_layers` and the saved adapter on the weightless model that `on_meta` builds for the role."""
         if not chosen and self.start is None:
             return
-        layers = _adaptable_layers(model := outline())
-        _layers_ending_in(layers, expand_layer_presets(chosen, model, layers), role, strict=True)
-        for name, layer in layers.items() if self.start else ():
-            key = canonical_adapter_key(f"{role}.{name}")
-            if self.start and key in self.start.alphas:
-                down, up = (self.start.tensors[f"{key}.lora_{half}.weight"] for half in "AB")
-                if (theirs := [len(up), down.shape[1]]) != (ours := list(layer.weight.shape[:2])):
-                    raise InputError(
-                        f"{self.start.path} was trained on another base model: {key} has shape {theirs} there "
-                        f"and {ours} here."
-                    )
+        shapes = layer_shapes(model := on_meta(role))
+        layers_ending_in(shapes, expand_layer_presets(chosen, model, shapes), role, strict=True)
+        if self.start:  # a script may yet add layers to the loaded model
+            fitted_layers(self.start, role, shapes, allow_missing=True)
 
     def attach(
         self,
@@ -91,22 +86,22 @@ class Adapters(Weights):
         model: torch.nn.Module,
         layers: Sequence[str],
         chosen: Sequence[str] | None = None,
-        idle: Collection[str] = (),
+        unused: Collection[str] = (),
         within: Collection[str] = (),
     ) -> None:
         """Freeze the model and adapt the layers whose names end in `chosen`.
 
         Without a choice, the layers are those of the adapter that the run continues from, or else `layers`.
         With `--init_lora`, a choice adds to those of the file.
-        `idle` names modules that cannot reach the loss; nothing in them is adapted. `within` names the only modules
+        `unused` names modules that cannot reach the loss; nothing in them is adapted. `within` names the only modules
         in which anything is.
         """
-        allowed = [name for name in _adaptable_layers(model) if not within or _lies_in(name, within)]
+        allowed = [name for name in adaptable_layers(model) if not within or lies_in(name, within)]
         candidates = {name: canonical_adapter_key(f"{role}.{name}") for name in allowed}
-        for name in [name for name in candidates if _lies_in(name, idle)]:
-            self._idle_layers.add(candidates.pop(name))
+        for name in [name for name in candidates if lies_in(name, unused)]:
+            self._unused_layers.add(candidates.pop(name))
         chosen = chosen and expand_layer_presets(chosen, model, candidates)
-        names = _layers_ending_in(candidates, chosen or layers, role, strict=bool(chosen))
+        names = layers_ending_in(candidates, chosen or layers, role, strict=bool(chosen))
         saved = set(self.start.layers(role)) if self.start else set()
         saved_names = [name for name, key in candidates.items() if key in saved]
         if chosen and self.options.init_lora:
@@ -152,9 +147,6 @@ class Adapters(Weights):
     def saved_parameters(self) -> set[torch.nn.Parameter]:
         return set(self.adapter_tensors().values())
 
-    def parameters_of(self, role: str) -> list[torch.nn.Parameter]:
-        return [parameter for parameter in self.models[role].parameters() if parameter.requires_grad]
-
     def require_roles(
         self, roles: Collection[str], text_encoders: Collection[str] = ("text_encoder", "text_encoder_2")
     ) -> None:
@@ -185,6 +177,7 @@ class Adapters(Weights):
 
     def start_afresh(self) -> None:
         """With `--init_lora`, what was trained beside that adapter continues too."""
+        self.require_roles(self.models)
         if self.start and (saved := read_extra_weights(self.start.path.parent)):
             try:
                 copy_strictly({name: item for name, item in self.extra_tensors().items() if name in saved}, saved)
@@ -248,7 +241,7 @@ class Adapters(Weights):
     def _in_use(self, adapter: AdapterFile) -> dict[str, torch.Tensor]:
         """Leave out layers that cannot reach the loss. Upstream adapts them, to no effect."""
         tensors = adapter.tensors.items()
-        return {key: tensor for key, tensor in tensors if key.rpartition(".lora_")[0] not in self._idle_layers}
+        return {key: tensor for key, tensor in tensors if key.rpartition(".lora_")[0] not in self._unused_layers}
 
 
 def settings_from_init_lora(options: AdapterOptions, resumed: Checkpoint | None) -> dict[str, Any]:
@@ -278,22 +271,3 @@ def _settings_left_open(options: AdapterOptions, adapter: AdapterFile) -> dict[s
 
 def split_commas(text: str | None) -> list[str]:
     return [part.strip() for part in (text or "").split(",") if part.strip()]
-
-
-def _adaptable_layers(model: torch.nn.Module) -> dict[str, torch.nn.Linear | torch.nn.Conv2d]:
-    return {name: item for name, item in model.named_modules() if isinstance(item, torch.nn.Linear | torch.nn.Conv2d)}
-
-
-def _lies_in(name: str, modules: Collection[str]) -> bool:
-    return any(f".{module}." in f".{name}." for module in modules)
-
-
-def _layers_ending_in(names: Collection[str], endings: Sequence[str], role: str, strict: bool) -> list[str]:
-    for ending in endings if strict else ():
-        if not any(f".{name}".endswith(f".{ending}") for name in names):
-            known = {".".join(name.split(".")[-len(ending.split(".")) :]) for name in names}
-            raise InputError(
-                f"--lora_layers: no linear or convolution layer of the {role} that reaches the loss ends in "
-                f"{ending!r}.{did_you_mean(ending, known)}"
-            )
-    return [name for name in names if any(f".{name}".endswith(f".{ending}") for ending in endings)]

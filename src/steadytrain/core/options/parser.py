@@ -49,7 +49,7 @@ def parse_options(
     for key, raw in (settings | flags).items():
         source = options_class.flag(names.get(key, key)) if key in flags else f"{config_file}: {key}"
         if key in names:
-            values[names[key]] = _field_value(options_class, names[key], raw, source)
+            values[names[key]] = field_value(options_class, names[key], raw, source)
             if is_path_name(names[key]) or isinstance(values[names[key]], Path):
                 _refuse_empty_path(raw, source)
         elif key in options_class.IGNORED_FLAGS:
@@ -135,7 +135,7 @@ def _from_checkpoint(options_class: type[RunOptions], given: Mapping[str, Any]) 
     inherited = inherited_values(options_class, given, stored)
     unusual = {name: value for name, value in inherited.items() if value != defaults[name]}
     for name, value in unusual.items():
-        inherited[name] = _field_value(options_class, name, value, f"{place}: {options_class.flag(name)}")
+        inherited[name] = field_value(options_class, name, value, f"{place}: {options_class.flag(name)}")
     if unusual:
         listed = ", ".join(f"{options_class.flag(name)} {value!r}" for name, value in unusual.items())
         say(f"The run goes on with what {place} was trained with: {listed}.")
@@ -203,7 +203,7 @@ def _element_type(annotation: Any) -> tuple[type, bool]:
     return typing.get_args(annotation)[0] if is_list else annotation, is_list
 
 
-def _field_value(options_class: type[BaseOptions], name: str, raw: Any, source: str) -> Any:
+def field_value(options_class: type[BaseOptions], name: str, raw: Any, source: str) -> Any:
     annotation, rules = option_types(options_class)[name], option_rules(options_class, name)
     kind, is_list = _element_type(annotation)
     # The word unsets an option that a checkpoint or a config file has set, unless it might be meant as text.

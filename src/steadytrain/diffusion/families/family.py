@@ -5,40 +5,38 @@ and it predicts `noise - latents`. A denoising model's level is its timestep. Pa
 signs stay inside the family.
 """
 
-import contextlib
-import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from os import PathLike
 from typing import Any, ClassVar, Self
 
-import torch
 from PIL import Image
 from torch import Tensor
 
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError, set_by
 from steadytrain.core.loop.run import Run
-from steadytrain.core.lora.adapters import CLIP_ATTENTION_LAYERS, Adapters, split_commas
-from steadytrain.core.lora.format import AdapterFile
+from steadytrain.core.lora.adapters import Adapters, split_commas
 from steadytrain.core.models.precision import autocast_to
 from steadytrain.core.options.shared import RunOptions
-from steadytrain.core.stages import stage
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.data.buckets import training_sizes
 from steadytrain.diffusion.data.crops import Size
 from steadytrain.diffusion.data.splits import ImageData
 from steadytrain.diffusion.encoders.latents import CachedVAE, LatentSpace
 from steadytrain.diffusion.encoders.text import BlockwiseTextEncoder, CachedTextEncoder, Encoded, encode_captions_ahead
-from steadytrain.diffusion.families.sample_settings import SampleSettings, stock_arguments
-from steadytrain.diffusion.kohya.format import export_each_checkpoint
-from steadytrain.diffusion.kohya.names import KohyaNames, OriginalLayer, in_diffusers_names
+from steadytrain.diffusion.generation import SampleSettings, generate_with_stock_pipeline, stock_arguments
+from steadytrain.diffusion.kohya.export import export_each_checkpoint
+from steadytrain.diffusion.kohya.importing import in_diffusers_names
+from steadytrain.diffusion.kohya.names import KohyaLayout
 from steadytrain.diffusion.options import BaseModelOptions, ImageOptions
 from steadytrain.diffusion.pretrained.opening import open_pipeline, require_input_channels
 from steadytrain.diffusion.pretrained.placement import load_frozen, load_trainable
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
-from steadytrain.diffusion.pretrained.widening import widen_input, with_extra_input
+from steadytrain.diffusion.pretrained.widening import widen_input
+
+CLIP_ATTENTION_LAYERS = ("q_proj", "k_proj", "v_proj", "out_proj")
 
 
 class Family(ABC):
@@ -56,6 +54,7 @@ class Family(ABC):
     lora_layers: ClassVar[tuple[str, ...]]
     input_layer: ClassVar[str | None] = None  # the convolution that takes the latents; None: it cannot be widened
     unguided_scale: ClassVar[float] = 1  # the guidance at which the pipeline reads no negative prompt
+    kohya: ClassVar[KohyaLayout] = KohyaLayout()
     options_class: ClassVar[type[BaseModelOptions]] = BaseModelOptions
     single_file: ClassVar[SingleFileLayout | None] = None  # None: single files are refused
 
@@ -143,7 +142,7 @@ class Family(ABC):
         """Bring what the stock pipeline gave for these arguments into the convention."""
         return output
 
-    def idle_layers(self) -> dict[str, list[str]]:
+    def unused_layers(self) -> dict[str, list[str]]:
         """Name, by role, the modules that cannot reach the loss."""
         return {}
 
@@ -153,20 +152,6 @@ class Family(ABC):
 
     def review_adapters(self, run: Run, adapters: Adapters) -> None:  # noqa: B027
         """Refuse or repair the adapter that the run continues from."""
-
-    @classmethod
-    def recognises_adapter(cls, adapter: AdapterFile, trained_with: Mapping[str, Any]) -> bool:
-        """Tell whether an adapter that does not record its family is this one's. `trained_with` are its options."""
-        return False
-
-    @classmethod
-    def kohya_names(cls, adapter: AdapterFile) -> KohyaNames | None:
-        """None refuses the export."""
-        return None
-
-    def original_layers(self, layers: Collection[str]) -> dict[str, OriginalLayer]:
-        """Give the names that these layers of the denoiser have in the model's original code, and in kohya's files."""
-        return {}
 
     # What all families share.
 
@@ -194,15 +179,14 @@ class Family(ABC):
         if train_text_encoder and not self.clip_roles:
             raise InputError(f"{self.title} has no text encoder that can be adapted.")
         if getattr(self.options, "export_kohya", False):
-            if inspect.getattr_static(self, "kohya_names") is vars(Family)["kohya_names"]:
-                raise InputError(f"--export_kohya: adapters of {self.title} cannot be exported.")
             export_each_checkpoint(run, self)
         adapters = Adapters(self.options, run.seed, run.resumed, partial(in_diffusers_names, self))
         self.review_adapters(run, adapters)
         adapters.require_roles([self.denoiser_role, *self.adapted_encoders], self.clip_roles)
         self.adapted_blocks()
-        role = self.denoiser_role
-        adapters.check_fit(role, lambda: self.pipeline.on_meta(role), split_commas(adapters.options.lora_layers))
+        adapters.check_fit(self.denoiser_role, self.pipeline.on_meta, split_commas(adapters.options.lora_layers))
+        for role in self.adapted_encoders:
+            adapters.check_fit(role, self.pipeline.on_meta)
         return adapters
 
     def precompute(self, run: Run, data: ImageData) -> None:
@@ -225,13 +209,13 @@ class Family(ABC):
 
     def attach(self, adapters: Adapters) -> None:
         """Load the denoiser and adapt it, and the text encoders too if `create_adapters` was told so."""
-        idle, role = self.idle_layers(), self.denoiser_role
+        unused, role = self.unused_layers(), self.denoiser_role
         denoiser = self.load_denoiser(quantize=adapters.options.quantization)
         chosen = split_commas(adapters.options.lora_layers)
-        adapters.attach(role, denoiser, self.lora_layers, chosen, idle.get(role, ()), self.adapted_blocks())
+        adapters.attach(role, denoiser, self.lora_layers, chosen, unused.get(role, ()), self.adapted_blocks())
         for role in self.adapted_encoders:
             encoder = self.encoders[role].for_training(self._recomputes)
-            adapters.attach(role, encoder, CLIP_ATTENTION_LAYERS, idle=idle.get(role, ()))
+            adapters.attach(role, encoder, CLIP_ATTENTION_LAYERS, unused=unused.get(role, ()))
 
     def encode_images(self, batch: ImageBatch) -> Tensor:
         """Return a sample of each row's latents."""
@@ -251,39 +235,10 @@ class Family(ABC):
         with autocast_to(self.runtime.dtype, self.runtime.device):
             return self.generate_with(denoiser, prompt, seeds, steps, **self.sample_arguments | arguments)
 
-    @stage("generating images")
-    @torch.no_grad()
     def generate_with(
-        self,
-        denoiser: Any,
-        prompt: str,
-        seeds: Sequence[int],
-        steps: int,
-        pipeline_class: str | None = None,
-        components: Mapping[str, Any] | None = None,
-        extra_input: Tensor | None = None,
-        **arguments: Any,
+        self, denoiser: Any, prompt: str, seeds: Sequence[int], steps: int, **arguments: Any
     ) -> list[Image.Image]:
-        """Run a stock pipeline's denoising loop between our own text encoding and VAE decoding.
-
-        `components` are the further models of another `pipeline_class`. `extra_input` fills a widened input.
-        """
-        kind, downscale = pipeline_class or self.pipeline_class, self.space.downscale
-        parts = self.pipeline_components() | dict(components or {})
-        pipeline = self.pipeline.assemble(kind, denoiser, downscale, parts, **self.scheduling())
-        if self.extra_channels and extra_input is None:
-            raise InputError("A widened model generates only with `extra_input`, the content of its further channels.")
-        if extra_input is not None:
-            height, width = (cells * downscale for cells in extra_input.shape[2:])
-            arguments = {"height": height, "width": width} | arguments
-        if (negative := arguments.pop("negative_prompt", None)) is not None:
-            encoded = self.generation_arguments([negative] * len(seeds)).items()
-            arguments |= {f"negative_{key}": item for key, item in encoded if key.startswith(("prompt", "pooled"))}
-        arguments = self.generation_arguments([prompt] * len(seeds)) | arguments
-        generators = [torch.Generator().manual_seed(seed) for seed in seeds]  # as a user of the stock pipeline would
-        with contextlib.nullcontext() if extra_input is None else with_extra_input(denoiser, extra_input):
-            output = pipeline(**arguments, generator=generators, num_inference_steps=steps, output_type="latent")
-        return self.vae.decode(self.generated_latents(output.images, arguments))
+        return generate_with_stock_pipeline(self, denoiser, prompt, seeds, steps, **arguments)
 
     @classmethod
     def script_for(cls, classes: Mapping[str, str]) -> str:

@@ -14,11 +14,10 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
-from steadytrain.core.lora.format import AdapterFile
 from steadytrain.core.options.fields import option
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.families.family import Family
-from steadytrain.diffusion.kohya.names import KohyaNames
+from steadytrain.diffusion.kohya.flow_models import FLOW_LAYOUT
 from steadytrain.diffusion.options import BaseModelOptions
 
 PATCH_SIDE = 2
@@ -49,6 +48,7 @@ class FlowModelOptions(BaseModelOptions):
 
 class FlowFamily(Family):
     denoiser_role = "transformer"
+    kohya = FLOW_LAYOUT
     options_class: ClassVar[type[FlowModelOptions]] = FlowModelOptions
     oldest_diffusers: ClassVar[tuple[int, int]] = (0, 35)
 
@@ -102,11 +102,6 @@ class FlowFamily(Family):
 
     def generated_latents(self, output: Tensor, arguments: Mapping[str, Any]) -> Tensor:
         return output if output.dim() == 4 else unpack_tokens(output, arguments["height"] // self.space.downscale)
-
-    @classmethod
-    def kohya_names(cls, adapter: AdapterFile) -> KohyaNames:
-        """diffusers' names are the only ones by which ComfyUI finds a part of its fused layers in all of these."""
-        return KohyaNames({role: role for role in (cls.denoiser_role, *cls.clip_roles)}, {}, keeps_names=True)
 
 
 def pack_tokens(latents: Tensor) -> Tensor:

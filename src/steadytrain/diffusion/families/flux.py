@@ -1,6 +1,6 @@
 """FLUX.1: a flow transformer that reads T5's tokens and CLIP's pooled vector, and may be told a guidance."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -8,21 +8,7 @@ from torch import Tensor
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.text import CachedTextEncoder, Encoded
 from steadytrain.diffusion.families.flow import FlowFamily, pack_tokens, position_ids, token_counts, unpack_tokens
-from steadytrain.diffusion.kohya.names import OriginalLayer, joint_attention_layers, two_kinds_of_block
-
-FLUX_DOUBLE_BLOCK = joint_attention_layers("img_attn", "txt_attn") | {
-    "img_mlp.0": "ff.net.0.proj",
-    "img_mlp.2": "ff.net.2",
-    "img_mod.lin": "norm1.linear",
-    "txt_mlp.0": "ff_context.net.0.proj",
-    "txt_mlp.2": "ff_context.net.2",
-    "txt_mod.lin": "norm1_context.linear",
-}
-FLUX_SINGLE_BLOCK = {
-    "linear1": "attn.to_q attn.to_k attn.to_v proj_mlp",
-    "linear2": "proj_out",
-    "modulation.lin": "norm.linear",
-}
+from steadytrain.diffusion.kohya.flow_models import FLUX_LAYOUT
 
 
 def pooled_vector(model: Any, tokens: Tensor) -> Encoded:
@@ -33,6 +19,7 @@ class Flux1(FlowFamily):
     name, title, script = "flux", "FLUX.1", "train_dreambooth_lora_flux.py"
     pipeline_class, denoiser_class = "FluxPipeline", "FluxTransformer2DModel"
     text_encoder_roles, clip_roles = ("text_encoder", "text_encoder_2"), ("text_encoder",)
+    kohya = FLUX_LAYOUT
     lora_layers = (
         *("attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0", "ff.net.0.proj", "ff.net.2"),  # the image's stream
         *("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj", "attn.to_add_out"),  # the text's
@@ -45,9 +32,6 @@ class Flux1(FlowFamily):
     def guidance_argument(self, has_negative_prompt: bool) -> str:
         """The guidance input stands for a second pass of the model, and only a real one reads a negative prompt."""
         return "guidance_scale" if self.has_guidance_input() and not has_negative_prompt else "true_cfg_scale"
-
-    def original_layers(self, layers: Collection[str]) -> dict[str, OriginalLayer]:
-        return two_kinds_of_block(self.config, FLUX_DOUBLE_BLOCK, FLUX_SINGLE_BLOCK)
 
     def text_encoders(self) -> list[CachedTextEncoder]:
         t5 = self.t5_encoder("text_encoder_2", self.options.max_sequence_length)

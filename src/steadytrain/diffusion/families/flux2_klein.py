@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -28,18 +28,11 @@ from steadytrain.diffusion.families.flow import (
     token_counts,
     unpack_tokens,
 )
-from steadytrain.diffusion.kohya.names import OriginalLayer, joint_attention_layers, two_kinds_of_block
+from steadytrain.diffusion.kohya.flow_models import KLEIN_LAYOUT
 from steadytrain.diffusion.pretrained.pipeline import import_pipeline_class
 
 KLEIN_TEXT_LAYERS = (9, 18, 27)  # those that sampling reads; 0 is the embedding
 KLEIN_SAMPLING_STEPS = 50
-KLEIN_DOUBLE_BLOCK = joint_attention_layers("img_attn", "txt_attn") | {
-    "img_mlp.0": "ff.linear_in",
-    "img_mlp.2": "ff.linear_out",
-    "txt_mlp.0": "ff_context.linear_in",
-    "txt_mlp.2": "ff_context.linear_out",
-}
-KLEIN_SINGLE_BLOCK = {"linear1": "attn.to_qkv_mlp_proj", "linear2": "attn.to_out"}
 
 
 @dataclass(kw_only=True)
@@ -94,6 +87,7 @@ class Flux2Klein(FlowFamily):
     text_encoder_roles = ("text_encoder",)
     lora_layers = ("to_q", "to_k", "to_v", "to_out.0", "to_qkv_mlp_proj", "attn.to_out")
     options_class = Flux2KleinOptions
+    kohya = KLEIN_LAYOUT
 
     def __init__(self, runtime: Runtime, options: Any, extra_channels: int = 0) -> None:
         super().__init__(runtime, options, extra_channels)
@@ -131,9 +125,6 @@ class Flux2Klein(FlowFamily):
             **extra,
         ).sample
         return unpack_tokens(tokens, noisy.shape[2])
-
-    def original_layers(self, layers: Collection[str]) -> dict[str, OriginalLayer]:
-        return two_kinds_of_block(self.config, KLEIN_DOUBLE_BLOCK, KLEIN_SINGLE_BLOCK)
 
     def sampling_mu(self, tokens: int) -> float:
         home = importlib.import_module(import_pipeline_class(self.pipeline_class).__module__)

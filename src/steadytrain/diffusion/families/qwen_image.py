@@ -103,7 +103,7 @@ class QwenImage(FlowFamily):
     def guidance_argument(self, has_negative_prompt: bool) -> str:
         return "true_cfg_scale"
 
-    def idle_layers(self) -> dict[str, list[str]]:
+    def unused_layers(self) -> dict[str, list[str]]:
         """The last block's text tokens are only attended to."""
         last = f"transformer_blocks.{self.config['num_layers'] - 1}"
         return {"transformer": [f"{last}.{name}" for name in ("attn.add_q_proj", "attn.to_add_out", "txt_mlp")]}

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -13,20 +12,16 @@ from torch import Tensor
 from steadytrain.core.console import say, warn
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
-from steadytrain.core.lora.format import AdapterFile
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.chunks import ChunkedCLIPEncoder
 from steadytrain.diffusion.encoders.text import CachedTextEncoder, Encoded, final_states
 from steadytrain.diffusion.families.family import Family
-from steadytrain.diffusion.kohya.names import KohyaNames
+from steadytrain.diffusion.kohya.unets import SD_LAYOUT
 from steadytrain.diffusion.objectives import ONLY_DDPM_SCHEDULES, ZERO_SNR_SCHEDULE, load_noise_scheduler
 from steadytrain.diffusion.options import DenoisingModelOptions
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
 
 UNET_ATTENTION_LAYERS = ("to_q", "to_k", "to_v", "to_out.0")
-SD2_TEXT_WIDTH = 1024
-# Size conditioning, and stacks of transformer blocks.
-_LAYERS_BEYOND_SD = re.compile(r"add_embedding|transformer_blocks\.[1-9]")
 
 
 def declared_objective(keys: Collection[str], header: Mapping[str, str]) -> dict[str, Any]:
@@ -73,6 +68,7 @@ class SD(Family):
     clip_roles = text_encoder_roles
     lora_layers = UNET_ATTENTION_LAYERS
     input_layer = "conv_in"
+    kohya = SD_LAYOUT
     options_class: ClassVar[type[DenoisingModelOptions]] = DenoisingModelOptions
     single_file = SingleFileLayout(
         marks=("model.diffusion_model.input_blocks.",),
@@ -124,7 +120,7 @@ class SD(Family):
     def predict(self, noisy: Tensor, level: Tensor, text: dict[str, Tensor], batch: ImageBatch, **extra: Any) -> Tensor:
         return self.denoiser(noisy, level, text["prompt_embeds"], **extra).sample
 
-    def idle_layers(self) -> dict[str, list[str]]:
+    def unused_layers(self) -> dict[str, list[str]]:
         depth = self.pipeline.config("text_encoder")["num_hidden_layers"]
         return {"text_encoder": [f"layers.{depth - place}" for place in range(1, self.clip_skip)]}
 
@@ -136,29 +132,3 @@ class SD(Family):
             negative = [arguments.pop("negative_prompt", None) or ""] * len(seeds)
             arguments.setdefault("negative_prompt_embeds", self.encoders["text_encoder"](negative)[-1].float())
         return super().generate_with(denoiser, prompt, seeds, *more, **arguments)
-
-    @classmethod
-    def recognises_adapter(cls, adapter: AdapterFile, trained_with: Mapping[str, Any]) -> bool:
-        return set(adapter.roles) <= {"unet", "text_encoder"} and not outgrows_sd(adapter, trained_with)
-
-    @classmethod
-    def kohya_names(cls, adapter: AdapterFile) -> KohyaNames:
-        is_sd2 = adapted_text_width(adapter) == SD2_TEXT_WIDTH
-        header = {"ss_v2": "True"} if is_sd2 else {"ss_base_model_version": "sd_v1"}
-        return KohyaNames({"unet": "lora_unet", "text_encoder": "lora_te"}, header)
-
-
-def adapted_text_width(adapter: AdapterFile) -> int:
-    """Read the width of the text embeddings from the UNet's cross-attention; 0 if that is not adapted."""
-    layers = (layer for layer in adapter.layers("unet") if layer.endswith(("attn2.to_k", "attn2.to_v")))
-    return next((adapter.tensors[f"{layer}.lora_A.weight"].shape[1] for layer in layers), 0)
-
-
-def outgrows_sd(adapter: AdapterFile, trained_with: Mapping[str, Any]) -> bool:
-    """Tell whether a UNet's adapter shows a larger model than these two."""
-    return (
-        "text_encoder_2" in adapter.roles
-        or adapted_text_width(adapter) > SD2_TEXT_WIDTH
-        or any(map(_LAYERS_BEYOND_SD.search, adapter.layers("unet")))
-        or "enable_npu_flash_attention" in trained_with  # 0.1 recorded no family, and had this flag for SDXL alone
-    )

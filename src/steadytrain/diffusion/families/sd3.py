@@ -1,7 +1,6 @@
 """Stable Diffusion 3 and 3.5: a flow transformer that reads two CLIPs and, if the model has it, T5."""
 
-import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +14,6 @@ from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
 from steadytrain.core.lora.adapters import Adapters, split_commas
-from steadytrain.core.lora.format import AdapterFile
 from steadytrain.core.options.fields import option
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.text import (
@@ -24,26 +22,11 @@ from steadytrain.diffusion.encoders.text import (
     penultimate_states_and_pooled,
 )
 from steadytrain.diffusion.families.family import Family
-from steadytrain.diffusion.families.sd3_rescue import CLIP_ROLES, has_misplaced_encoder, rescue_text_encoders
-from steadytrain.diffusion.kohya.names import KohyaNames, OriginalLayer, in_each_block, joint_attention_layers
+from steadytrain.diffusion.kohya.flow_models import SD3_LAYOUT
 from steadytrain.diffusion.options import BaseModelOptions
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
+from steadytrain.diffusion.sd3_rescue import CLIP_ROLES, rescue_text_encoders
 
-SD3_PUBLISHED_WIDTHS = (1536, 2432)  # Medium and Large
-_SD3_LAYER = re.compile(
-    r"transformer\.(transformer_blocks\.\d+\.(attn2?|ff|ff_context|norm1|norm1_context)\..+"
-    r"|(pos_embed|time_text_embed|norm_out)\..+|context_embedder|proj_out)"
-)
-SD3_JOINT_BLOCK = joint_attention_layers("x_block.attn", "context_block.attn") | {
-    "x_block.attn2.qkv": "attn2.to_q attn2.to_k attn2.to_v",
-    "x_block.attn2.proj": "attn2.to_out.0",
-    "x_block.mlp.fc1": "ff.net.0.proj",
-    "x_block.mlp.fc2": "ff.net.2",
-    "x_block.adaLN_modulation.1": "norm1.linear",
-    "context_block.mlp.fc1": "ff_context.net.0.proj",
-    "context_block.mlp.fc2": "ff_context.net.2",
-    "context_block.adaLN_modulation.1": "norm1_context.linear",
-}
 _SD3_CLIP_PROJECTION = "text_encoders.clip_l.transformer.text_projection.weight"
 
 
@@ -76,6 +59,7 @@ class SD3(Family):
     )
     input_layer = "pos_embed.proj"
     options_class = SD3Options
+    kohya = SD3_LAYOUT
     single_file = SingleFileLayout(
         marks=("joint_blocks.",),
         parts={
@@ -118,7 +102,7 @@ class SD3(Family):
             **extra,
         ).sample
 
-    def idle_layers(self) -> dict[str, list[str]]:
+    def unused_layers(self) -> dict[str, list[str]]:
         """The last block's text tokens are only attended to; what they would ask is thrown away."""
         return {"transformer": [f"transformer_blocks.{self._config['num_layers'] - 1}.attn.add_q_proj"]}
 
@@ -127,44 +111,6 @@ class SD3(Family):
 
     def review_adapters(self, run: Run, adapters: Adapters) -> None:
         rescue_text_encoders(run, adapters, bool(self.adapted_encoders), self.options.recover_checkpoint)
-
-    @classmethod
-    def recognises_adapter(cls, adapter: AdapterFile, trained_with: Mapping[str, Any]) -> bool:
-        """FLUX and Qwen-Image give their attention the same names, so a name that fits is not enough."""
-        layers = adapter.layers("transformer")
-        if not layers or not all(map(_SD3_LAYER.fullmatch, layers)):
-            return False
-        inputs = [adapter.tensors[f"{layer}.lora_A.weight"].shape[1] for layer in layers if ".attn." in layer]
-        keys, outputs = (sum(layer.endswith(name) for layer in layers) for name in ("add_k_proj", "to_add_out"))
-        return (
-            "precondition_outputs" in trained_with  # 0.1 recorded no family, and had this flag for SD3 alone
-            or "text_encoder_2" in adapter.roles
-            or any(width in SD3_PUBLISHED_WIDTHS for width in inputs)
-            or any(".attn2." in layer or ".pos_embed." in layer for layer in layers)
-            or keys - 1 == outputs > 0  # the last block alone gives the text no output
-        )
-
-    @classmethod
-    def kohya_names(cls, adapter: AdapterFile) -> KohyaNames:
-        if has_misplaced_encoder(adapter):
-            raise InputError(
-                f"{adapter.path} has text encoder 2's adapter filed under encoder 1's name. Resume it with the SD3 "
-                "trainer's --recover_checkpoint, and export what that saves."
-            )
-        if foreign := [layer for layer in adapter.layers("transformer") if not _SD3_LAYER.fullmatch(layer)]:
-            raise InputError(f"{adapter.path} adapts {foreign[0]}, which {cls.title} does not have.")
-        return KohyaNames(
-            {"transformer": "lora_transformer", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"},
-            {"ss_base_model_version": "sd3"},
-            "ComfyUI loads this file, but A1111 1.10 loads no SD3 adapter in kohya's format.",
-        )
-
-    def original_layers(self, layers: Collection[str]) -> dict[str, OriginalLayer]:
-        """The last block's norm of the text gives the shift first in the original, and the scale in diffusers."""
-        depth = self._config["num_layers"]
-        table = in_each_block(depth, "joint_blocks", "transformer_blocks", SD3_JOINT_BLOCK)
-        last = f"joint_blocks.{depth - 1}.context_block.adaLN_modulation.1"
-        return table | {last: table[last]._replace(swaps_halves=True)}
 
     @cached_property
     def _config(self) -> dict[str, Any]:

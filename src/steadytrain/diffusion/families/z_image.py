@@ -11,6 +11,7 @@ from steadytrain.diffusion.encoders.chat import ChatTextEncoder
 from steadytrain.diffusion.encoders.latents import LatentSpace
 from steadytrain.diffusion.encoders.text import CachedTextEncoder
 from steadytrain.diffusion.families.flow import FlowFamily
+from steadytrain.diffusion.kohya.flow_models import Z_IMAGE_LAYOUT
 
 
 class ZImage(FlowFamily):
@@ -18,6 +19,7 @@ class ZImage(FlowFamily):
     pipeline_class, denoiser_class = "ZImagePipeline", "ZImageTransformer2DModel"
     oldest_diffusers = (0, 36)
     unguided_scale = 0
+    kohya = Z_IMAGE_LAYOUT
     text_encoder_roles = ("text_encoder",)
     lora_layers = ("to_q", "to_k", "to_v", "to_out.0")
 

@@ -20,10 +20,10 @@ from steadytrain.diffusion.data.opening import open_training_set
 from steadytrain.diffusion.data.sources import ImageSet
 from steadytrain.diffusion.data.splits import ImageData, split_image_data
 from steadytrain.diffusion.encoders.text import encode_captions_ahead
-from steadytrain.diffusion.families.caption_limit import caption_limit
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.options import ImageAdapterOptions, ImageOptions, TextEncoderOptions
 from steadytrain.diffusion.pretrained.placement import load_quantized
+from steadytrain.diffusion.trainers.caption_limit import caption_limit
 
 LEAST_STEPS = 500  # one epoch of a few photos teaches nothing
 

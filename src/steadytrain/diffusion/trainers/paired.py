@@ -11,7 +11,7 @@ from steadytrain.core.options.fields import option
 from steadytrain.diffusion.data.crops import choose_view
 from steadytrain.diffusion.data.decode import BadImageError, decode_hint, decode_image
 from steadytrain.diffusion.families.family import Family
-from steadytrain.diffusion.families.sample_settings import SampleSettings
+from steadytrain.diffusion.generation import SampleSettings
 from steadytrain.diffusion.options import TextToImageOptions
 
 

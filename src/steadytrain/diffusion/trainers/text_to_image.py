@@ -7,9 +7,9 @@ from steadytrain.core.loop.run import Run
 from steadytrain.diffusion.data.columns import ExtraColumns
 from steadytrain.diffusion.data.opening import open_captioned_images
 from steadytrain.diffusion.data.splits import ImageData, split_image_data
-from steadytrain.diffusion.families.caption_limit import caption_limit
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.options import TextToImageOptions
+from steadytrain.diffusion.trainers.caption_limit import caption_limit
 
 
 def open_text_to_image_data(

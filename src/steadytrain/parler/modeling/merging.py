@@ -8,6 +8,7 @@ from torch import Tensor
 
 from steadytrain.core.errors import InputError
 from steadytrain.core.lora.format import read_adapter
+from steadytrain.core.lora.merging import merged_weights
 from steadytrain.core.models.weights import read_extra_weights
 
 PARLER_ROLE = "parler"
@@ -22,16 +23,6 @@ def base_digest(tensors: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def merged_layer(weight: Tensor, adapter: Mapping[str, Tensor], layer: str, scale: float) -> Tensor:
-    """Give a layer's weight with its update added, in float32."""
-    weight = (
-        weight.float() + adapter[f"{layer}.lora_B.weight"].float() @ adapter[f"{layer}.lora_A.weight"].float() * scale
-    )
-    if (magnitude := adapter.get(f"{layer}.lora_magnitude_vector")) is not None:
-        weight *= (magnitude / weight.norm(dim=1))[:, None]
-    return weight
-
-
 def with_adapter_merged(base: dict[str, Tensor], path: Path) -> dict[str, Tensor]:
     """Tensors of the base that a script trained beside the adapter are taken too."""
     try:
@@ -41,13 +32,9 @@ def with_adapter_merged(base: dict[str, Tensor], path: Path) -> dict[str, Tensor
     extra = read_extra_weights(adapter.path.parent).items()
     trained = {key.removeprefix(f"{PARLER_ROLE}.").replace(".base_layer.", "."): tensor for key, tensor in extra}
     tensors = base | {name: tensor for name, tensor in trained.items() if name in base}
-    for layer, alpha in adapter.alphas.items():
-        name = layer.removeprefix(f"{PARLER_ROLE}.") + ".weight"
-        down, up = (adapter.tensors[f"{layer}.lora_{half}.weight"] for half in "AB")
-        if name not in tensors or tensors[name].shape != (len(up), down.shape[1]):
-            raise InputError(
-                f"{adapter.path} does not fit this model, which has no {layer} of its shape. Name the model that the "
-                "adapter was trained on."
-            )
-        tensors[name] = merged_layer(tensors[name], adapter.tensors, layer, alpha / adapter.rank(layer))
-    return tensors
+    if adapter.roles != [PARLER_ROLE]:
+        raise InputError(f"{adapter.path} does not fit this model. Name an adapter that --use_lora trained.")
+    try:
+        return tensors | dict(merged_weights(adapter, PARLER_ROLE, tensors))
+    except InputError as error:
+        raise InputError(f"{error} It does not fit this model, so name the one that it was trained on.") from error

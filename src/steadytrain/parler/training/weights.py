@@ -11,10 +11,11 @@ from steadytrain.core.checkpoints.format import OPTIMIZER_FILE
 from steadytrain.core.errors import InputError
 from steadytrain.core.lora.adapters import Adapters
 from steadytrain.core.lora.format import ADAPTER_FILE, canonical_adapter_key
+from steadytrain.core.lora.merging import merged_layer
 from steadytrain.core.models.weights import Weights, copy_strictly
 from steadytrain.parler.modeling.assets import T5_EMBEDDING_ALIAS, VOICE_FILE, network_tensors, uncompiled_names
 from steadytrain.parler.modeling.loading import base_reference, holds_only_an_adapter
-from steadytrain.parler.modeling.merging import PARLER_ROLE, base_digest, merged_layer
+from steadytrain.parler.modeling.merging import PARLER_ROLE, base_digest
 from steadytrain.parler.modeling.model import ParlerTTS
 from steadytrain.parler.modeling.tensors import PretrainedFiles
 from steadytrain.parler.options.trainer import ParlerOptions

@@ -1,11 +1,19 @@
-"""What a user may choose of a sample, and how each family's stock pipeline is told."""
+"""Draw with a family's stock pipeline, and tell it what the user has chosen of a sample."""
 
+import contextlib
 import inspect
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+import torch
+from PIL import Image
+from torch import Tensor
+
 from steadytrain.core.errors import InputError
+from steadytrain.core.stages import stage
 from steadytrain.diffusion.pretrained.pipeline import import_pipeline_class
+from steadytrain.diffusion.pretrained.widening import with_extra_input
 
 SAMPLE_SIDE_MULTIPLE = 8  # the UNet pipelines insist on it, whatever their VAE
 
@@ -27,6 +35,41 @@ class SampleSettings(NamedTuple):
         """One side alone gives a square."""
         side = self.width or self.height
         return (self.width or side, self.height or side) if side else None
+
+
+@stage("generating images")
+@torch.no_grad()
+def generate_with_stock_pipeline(
+    model: Any,
+    denoiser: Any,
+    prompt: str,
+    seeds: Sequence[int],
+    steps: int,
+    pipeline_class: str | None = None,
+    components: Mapping[str, Any] | None = None,
+    extra_input: Tensor | None = None,
+    **arguments: Any,
+) -> list[Image.Image]:
+    """Run a stock pipeline's denoising loop between our own text encoding and VAE decoding.
+
+    `components` are the further models of another `pipeline_class`. `extra_input` fills a widened input.
+    """
+    kind, downscale = pipeline_class or model.pipeline_class, model.space.downscale
+    parts = model.pipeline_components() | dict(components or {})
+    pipeline = model.pipeline.assemble(kind, denoiser, downscale, parts, **model.scheduling())
+    if model.extra_channels and extra_input is None:
+        raise InputError("A widened model generates only with `extra_input`, the content of its further channels.")
+    if extra_input is not None:
+        height, width = (cells * downscale for cells in extra_input.shape[2:])
+        arguments = {"height": height, "width": width} | arguments
+    if (negative := arguments.pop("negative_prompt", None)) is not None:
+        encoded = model.generation_arguments([negative] * len(seeds)).items()
+        arguments |= {f"negative_{key}": item for key, item in encoded if key.startswith(("prompt", "pooled"))}
+    arguments = model.generation_arguments([prompt] * len(seeds)) | arguments
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds]  # as a user of the stock pipeline would
+    with contextlib.nullcontext() if extra_input is None else with_extra_input(denoiser, extra_input):
+        output = pipeline(**arguments, generator=generators, num_inference_steps=steps, output_type="latent")
+    return model.vae.decode(model.generated_latents(output.images, arguments))
 
 
 def stock_arguments(model: Any, settings: SampleSettings, prefix: str) -> dict[str, Any]:
