@@ -1,8 +1,9 @@
 """A pretrained model's files, in a folder or on the Hub, of which no more is downloaded than a run reads."""
 
+import contextlib
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -37,6 +38,17 @@ def hide_loading_bars() -> None:
     transformers.utils.logging.disable_progress_bar()  # which hides the Hub client's too
     if shows_downloads:
         enable_progress_bars()
+
+
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hide its warnings where they are about settings of its own, which a user cannot act on."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 def locate_model(name: str, flag: str) -> Path | str:

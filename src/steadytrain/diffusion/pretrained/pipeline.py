@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from steadytrain.core.console import first_few, say
 from steadytrain.core.data.cache import TensorCache, cache_root, files_identity
 from steadytrain.core.errors import InputError
-from steadytrain.core.models.pretrained import locate_model, refuse_lfs_pointers, require_vocabulary
+from steadytrain.core.models.pretrained import locate_model, quiet_transformers, refuse_lfs_pointers, require_vocabulary
 from steadytrain.core.randomness import preserved_randomness
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.options import BaseModelOptions
@@ -269,13 +269,10 @@ def _too_old(library: Any) -> str:
     return f"It needs a newer {name} than {library.__version__}: run `pip install --upgrade {name}`."
 
 
+@quiet_transformers()
 def import_pipeline_class(name: str) -> Any:
     """Import it only when it is needed, and without its advice to install torchvision for a part that we never use."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
     try:
         return getattr(diffusers, name)
     except AttributeError:
         raise InputError(f"This trainer uses {name}. {_too_old(diffusers)}") from None
-    finally:
-        transformers.logging.set_verbosity(verbosity)

@@ -1,26 +1,14 @@
 """Speech to text, with Whisper."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy
 import torch
 import transformers
 
+from steadytrain.core.models.pretrained import quiet_transformers
 from steadytrain.parler.data.audio import Recording
 from steadytrain.parler.modeling.tensors import PretrainedFiles
-
-
-@contextlib.contextmanager
-def _without_whisper_warnings() -> Iterator[None]:
-    """It warns about settings of its own."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
 
 
 class Transcriber:
@@ -47,7 +35,7 @@ class Transcriber:
         return self.processor.tokenizer.convert_ids_to_tokens(int(token)).strip("<|>")
 
     @torch.no_grad()
-    @_without_whisper_warnings()
+    @quiet_transformers()
     def transcribe(self, recording: Recording, language: str | None = None) -> str:
         is_long = recording.seconds > self.extractor.chunk_length  # Whisper then moves its window along by timestamps
         task = {"task": "transcribe", "language": language} if self.is_multilingual else {}

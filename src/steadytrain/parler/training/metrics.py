@@ -12,6 +12,7 @@ import transformers
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
 
 from steadytrain.core.console import warn
+from steadytrain.core.models.pretrained import quiet_transformers
 from steadytrain.parler.data.audio import Recording
 from steadytrain.parler.data.transcribe import Transcriber
 from steadytrain.parler.modeling.tensors import PretrainedFiles
@@ -75,6 +76,7 @@ class SpeechMetrics:
     failed: set[str] = field(default_factory=set)
 
     @torch.no_grad()
+    @quiet_transformers()
     def score(self, samples: Sequence[SpokenSample], device: torch.device) -> list[dict[str, Any]]:
         """Give a row for each sample, with `transcript`, `clap` and `si_sdr` as far as they could be had."""
         rows: list[dict[str, Any]] = [{"prompt": each.prompt, "description": each.description} for each in samples]
@@ -82,8 +84,6 @@ class SpeechMetrics:
         def measure(key: str, title: str, metric: Callable[[], Sequence[Any]]) -> None:
             if key in self.failed or not samples:
                 return
-            verbosity = transformers.logging.get_verbosity()
-            transformers.logging.set_verbosity_error()  # Whisper warns about settings of its own
             try:
                 for row, value in zip(rows, metric(), strict=True):
                     row[key] = value
@@ -91,8 +91,6 @@ class SpeechMetrics:
                 self.failed.add(key)
                 cause = (str(error).strip() or type(error).__name__).splitlines()[0]
                 warn(f"{title} is skipped in this run: {cause}")
-            finally:
-                transformers.logging.set_verbosity(verbosity)
 
         measure("transcript", "WER (--asr_model_name_or_path)", lambda: transcribe_speech(samples, self.asr, device))
         if (clap := self.clap) is not None:
