@@ -167,6 +167,10 @@ def test_metadata_is_paired_by_id_or_refused(prepare, tmp_path):
         return texts(prepare(audio, train_metadata_dataset_name=metadata, **flags))
 
     assert joined("cba", id_column_name="id") == ["text a", "text b"]
+    with pytest.raises(InputError, match=r"same ids in another order.*--id_column_name"):
+        joined("ba")
+    with pytest.raises(InputError, match=r"--id_column_name.*do not both have the column 'key'"):
+        joined("ab", id_column_name="key")
     with pytest.raises(InputError, match=r"has 2 rows.*has 3.*--id_column_name"):
         joined("abc")
     with pytest.raises(InputError, match=r"no row for these ids.*: b\."):

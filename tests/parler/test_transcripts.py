@@ -30,6 +30,7 @@ SUBTITLES = {
     "00:00:01.990 --> 00:00:02.000 align:start position:0%\nHello there,\n \n\n"
     "00:00:02.000 --> 00:00:03.000 align:start position:0%\nHello there,\nat<00:00:02.500><c> 10:30.</c>\n\n"
     "00:00:03.000 --> 00:00:03.010 align:start position:0%\nat 10:30.\n \n\n",
+    "timed.srt": SRT.replace(" there", "<00:00:01.500> there"),
     "growing.srt": SRT.replace("\nat", "\nHello there, at"),
     "styled.ass": "[Events]\nComment: 0,0:00:00.00,0:00:01.00,Default,,0,0,0,,unsaid\n"
     "Dialogue: 0,0:00:01.00,0:00:02.00,Default,,0,0,0,,{\\i1}Hello there,\\Nat 10:30.\n",

@@ -98,6 +98,21 @@ def join_metadata(source: ClipSource, metadata: ClipSource, id_column: str | Non
     )
 
 
+def require_sure_pairing(source: ClipSource, metadata: ClipSource, id_column: str | None, is_alone: bool) -> None:
+    """Rows that are paired wrongly give each clip another's text. Of several sources, some may well have no ids."""
+    names = f"{source.name} and {metadata.name}"
+    if source.ids is None or metadata.ids is None:
+        if id_column and is_alone:
+            raise InputError(
+                f"--id_column_name: {names} do not both have the column '{id_column}'. Name one that they have, or "
+                "leave the flag out to pair the rows in order."
+            )
+    elif not id_column:
+        ids, others = (part.ids.cast(pyarrow.large_string()) for part in (source, metadata))
+        if not ids.equals(others) and ids.sort().equals(others.sort()):
+            raise InputError(f"{names} have the same ids in another order. Add --id_column_name id to pair by them.")
+
+
 def rows_with_ids(ids: Any, metadata_ids: Any, name: str, metadata_name: str) -> Any:
     if len(metadata_ids.unique()) < len(metadata_ids):
         raise InputError(f"{metadata_name} repeats some ids. Choose a column of unique ones with --id_column_name.")

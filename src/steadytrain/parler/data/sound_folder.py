@@ -99,22 +99,24 @@ class SoundFolder:
 
     def sounds(self, language: str | None = None) -> list[FoundSound]:
         """Read the texts. `language` chooses among a recording's subtitles."""
-        files, rows, unused = self.files, range(len(self.files)), defaultdict(list)
+        files, rows = self.files, range(len(self.files))
         if remarks := Tally(files.unread).lines("not read, ", 5):
             say(f"In {files.root}:{remarks}")
+        unused: defaultdict[str, list[Path]] = defaultdict(list)
         for name in chain(*files.unread.values()):
             unused[_without_language(files.root / name)].append(files.root / name)
 
         paths = list(map(files.path, rows))
         columns = [self._column(3 + at) for at in range(len(STRETCH_COLUMNS) * self.reads_times)]
-        texts = ([cell[0] if cell else "" for cell in self._column(at)] for at in (1, 2))
+        descriptions, ids = ([cell[0] if cell else "" for cell in self._column(at)] for at in (1, 2))
         found = []
-        for row, *facts in zip(rows, *texts, stretches_of_rows(paths, columns), strict=True):
+        for row, stretch in enumerate(stretches_of_rows(paths, columns)):
             if text_file := files.text_file(row):
                 choice = [text_file, *unused.get(_without_language(text_file), ())]
                 found.append(with_transcript(paths[row], choice, files.encoding, language))
             else:
-                found.append(FoundSound(paths[row], (files.texts(row) or ("",))[0], *facts))
+                text = (files.texts(row) or ("",))[0]
+                found.append(FoundSound(paths[row], text, descriptions[row], ids[row], stretch))
         return found
 
     def unsupported(self) -> list[str]:

@@ -27,7 +27,7 @@ from steadytrain.core.data.walk import AbsentSplitError, file_suffix, walk_folde
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import stamp_of_files
 from steadytrain.parler.data.audio import AUDIO_SUFFIXES, UNSUPPORTED_AUDIO_SUFFIXES
-from steadytrain.parler.data.clips import ClipSource, count_of_clips, join_metadata
+from steadytrain.parler.data.clips import ClipSource, count_of_clips, join_metadata, require_sure_pairing
 from steadytrain.parler.data.sound_folder import (
     TRANSCRIPTS,
     UNSUPPORTED_FORMAT,
@@ -57,12 +57,15 @@ class SourceReader:
     workers: int | None = None
     text_encoding: str | None = None
     reads_times: bool = True
-    plain_texts: bool = False
+    first_rules: bool = False  # --data_rules 1
 
-    def open(self, wanted: SourceName) -> ClipSource:
+    def open(self, wanted: SourceName, is_alone: bool = True) -> ClipSource:
         source = self.read_sound(wanted)
         if wanted.metadata:
-            source = join_metadata(source, self.read_metadata(wanted.metadata, wanted), self.id_column)
+            metadata = self.read_metadata(wanted.metadata, wanted)
+            if not self.first_rules:
+                require_sure_pairing(source, metadata, self.id_column, is_alone)
+            source = join_metadata(source, metadata, self.id_column)
         prompt, description, _ = self.text_columns()
         if source.prompts is None:
             raise absent_text_column(prompt, source)
@@ -137,7 +140,7 @@ class SourceReader:
                 split=split_name(splits[0]),
                 audio_column=self.audio_column,
                 reads_times=self.reads_times,
-                plain_texts=self.plain_texts,
+                plain_texts=self.first_rules,
             )
         except AbsentSplitError:
             if len(splits) == 1:

@@ -67,10 +67,10 @@ class SpeechSplit:
             workers=options.preprocessing_num_workers,
             text_encoding=options.data_encoding,
             reads_times=options.data_rules > 1 and not options.ignore_start_and_end,
-            plain_texts=options.data_rules == 1,
+            first_rules=options.data_rules == 1,
         )
         try:
-            return [reader.open(wanted) for wanted in self.names]
+            return [reader.open(wanted, is_alone=len(self.names) == 1) for wanted in self.names]
         except InputError as error:
             is_here = all(os.path.exists(wanted.name) for wanted in self.names)  # noqa: PTH110 - Path may raise
             if is_here or not (options.save_to_disk and prepared_sets_in(self.folder, self.split)):

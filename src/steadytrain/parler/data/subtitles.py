@@ -34,9 +34,9 @@ def read_subtitles(path: Path, encoding: str | None) -> list[Cue]:
     content, suffix = "".join(read_lines(path, encoding)), path.suffix.lower()
     kind = "vtt" if content.lstrip().startswith("WEBVTT") else suffix[1:]
     try:
-        cleaned = _NOT_IN_A_CUE.sub("", f"{content}\n") if kind == "vtt" else content
+        cleaned = _NOT_IN_A_CUE.sub("", f"{content}\n") if kind in ("srt", "vtt") else content
         events = pysubs2.SSAFile.from_string(cleaned, kind)
-    except (pysubs2.Pysubs2Error, ValueError, LookupError) as error:
+    except (pysubs2.exceptions.Pysubs2Error, ValueError, LookupError) as error:
         raise InputError(f"{path} cannot be read as subtitles ({error}). Save them again as SRT.") from error
     events.sort()
     cues = [Cue(event.start / 1000, event.end / 1000, _spoken(event.plaintext)) for event in events if event.is_text]
