@@ -208,6 +208,11 @@ def test_a_reused_cache_never_pairs_new_text_with_old_sound(keep_table, prepare,
     assert list(samples.clips.paths[0].parent.iterdir()) == samples.clips.paths
 
 
+def test_prepared_data_in_the_cache_is_for_its_owner_alone(prepare, tmp_path):
+    table = prepare(write_clips(tmp_path / "clips", count=1)).clips.paths[0]
+    assert any(not folder.stat().st_mode & 0o077 for folder in table.parents if tmp_path in folder.parents)
+
+
 def test_what_is_encoded_again(prepare, tmp_path, encoded, monkeypatch):
     folder = write_clips(tmp_path / "clips", count=2)
     prepare(folder)

@@ -91,10 +91,9 @@ class SpeechSplit:
         else:
             clips = ranks.on_main(lambda: choose_prepared_set(self.folder, self.split, assets, self.options))
         skips_bad = self.options.skip_bad_samples or self.options.data_rules == 1
-        keeps_bad = bool(self.options.keep_bad_clips)
         with ranks.together():  # each must be able to read the table
             notes = clips.notes
-        ranks.on_main(lambda: review_clips(notes, len(clips), self.split, skips_bad, keeps_bad))
+        ranks.on_main(lambda: review_clips(notes, len(clips), self.split, skips_bad, self.options.keep_bad_clips))
         return clips
 
     def is_ready(self, path: Path) -> bool:

@@ -3,9 +3,8 @@
 import contextlib
 import math
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
@@ -71,9 +70,7 @@ class SpeechDataOptions(BaseOptions):
         None, "The same for the tokens of the spoken words.", at_least=1, at_most=MOST_TOKENS
     )
     skip_bad_samples: bool = option(False, "Go on without broken clips, or although most of the speech is lost.")
-    keep_bad_clips: bool | None = option(
-        None, "Keep clips that cannot be right, such as silent ones. A resumed run keeps its way."
-    )
+    keep_bad_clips: bool = option(False, "Keep clips that cannot be right, such as silent ones.", formerly=True)
 
     save_to_disk: str | None = option(
         None,
@@ -118,12 +115,6 @@ class SpeechDataOptions(BaseOptions):
                 "sets are joined whole and never weighted, as in parler-tts."
             )
             self.train_dataset_samples = None
-
-    def left_open(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
-        decided = super().left_open(earlier)
-        if self.keep_bad_clips is None:
-            decided["keep_bad_clips"] = bool(earlier) and earlier.get("keep_bad_clips", True)
-        return decided
 
     def row_counts(self) -> list[float | None]:
         with contextlib.suppress(ValueError):
