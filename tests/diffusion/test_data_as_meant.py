@@ -7,6 +7,7 @@ import pytest
 from diffusers.utils import load_image
 from PIL import Image
 
+from steadytrain.commands.sample import SampleOptions
 from steadytrain.core.errors import InputError
 from steadytrain.core.options.parser import parse_options
 from steadytrain.core.randomness import Draw
@@ -250,5 +251,6 @@ def test_a_file_of_prompts_gives_its_lines(tmp_path):
     assert prompts("--validation_prompts", "a sign with a.txt", file) == ["a sign with a.txt", "a dog", "a cat"]
     assert prompts("--validation_prompt", file) == ["a dog", "a cat"]
     assert prompts("--validation_prompt", file, "--validation_image=x", trainer="controlnet") == ["a dog", "a cat"]
+    assert SampleOptions(weights=[], prompt=[str(file)], output=tmp_path).prompt == ["a dog", "a cat"]
     with pytest.raises(InputError, match=r"--validation_prompts: cannot read absent\.txt"):
         prompts("--validation_prompts", "absent.txt")

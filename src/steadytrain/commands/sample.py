@@ -7,6 +7,7 @@ from typing import Any
 from steadytrain.commands.recorded_model import RecordedModelOptions
 from steadytrain.core.options.fields import option
 from steadytrain.core.options.quantization import QUANTIZED_KINDS
+from steadytrain.diffusion.prompt_files import with_files_read
 
 SAMPLE_SUMMARY = "draw a picture with a run's weights, or a grid across checkpoints or strengths"
 SAMPLE_HELP = """Draw with an adapter or a trained model. Settings that are not given are those of the run.
@@ -37,6 +38,10 @@ class SampleOptions(RecordedModelOptions):
     device: str | None = option(None, "Such as cpu or cuda:1. Else the GPU, if there is one.", group="Computing")
     mixed_precision: str | None = option(None, "Else the run's, and no on a CPU.", choices=("no", "fp16", "bf16"))
     quantize_base: str | None = option(None, "Hold the base model in few bits.", choices=QUANTIZED_KINDS)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.prompt = with_files_read(self.prompt, "--prompt", None)
 
     def model_options(self) -> dict[str, Any]:
         lengths = ("clip_skip", "max_token_length", "max_sequence_length")

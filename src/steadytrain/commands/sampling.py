@@ -31,7 +31,7 @@ from steadytrain.core.errors import InputError, import_extra
 from steadytrain.core.files import write_atomically
 from steadytrain.core.lora.applying import adapter_applied
 from steadytrain.diffusion.data.crops import choose_view
-from steadytrain.diffusion.data.decode import BadImageError, decode_image
+from steadytrain.diffusion.data.decode import BadImageError, decode_hint
 from steadytrain.diffusion.encoders.text import encode_captions_ahead
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.generation import SampleSettings, stock_arguments
@@ -167,7 +167,7 @@ def _open_hint(options: SampleOptions, sources: Sequence[SavedWeights], settings
     if not options.image:
         return None
     try:
-        image = decode_image(options.image.expanduser().read_bytes(), str(options.image), (255, 255, 255))
+        image = decode_hint(options.image.expanduser().read_bytes(), str(options.image))
     except (OSError, BadImageError) as error:
         raise InputError(f"--image: {error}.") from error
     size = settings.size or ((sources[0].recorded("resolution", ImageOptions) or 512) // 8 * 8,) * 2
