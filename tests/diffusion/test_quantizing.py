@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
-from steadytrain.core.models import transforms
+from steadytrain.core.models import quantize as quantizing
 from steadytrain.core.models.fp8 import Fp8Linear, widen_fp8
 from steadytrain.core.options.quantization import Quantization, read_bnb_config
 from steadytrain.diffusion.families.flux import Flux1
@@ -27,8 +27,8 @@ def test_one_unquantized_layer_is_in_memory_at_a_time(device, models, monkeypatc
     pytest.importorskip("torch" if kind == "fp8" else "bitsandbytes")
     runtime = Runtime.local(precision, device)
     whole = Flux1.from_pretrained(models["flux"], runtime).load_denoiser().cpu()
-    transforms.quantize_blocks(whole, kind, runtime.device)
-    storages, alive, mapped, quantized = [], [], StoredTensors.mapped, transforms._quantized_linear
+    quantizing.quantize_blocks(whole, kind, runtime.device)
+    storages, alive, mapped, quantized = [], [], StoredTensors.mapped, quantizing._quantized_linear
 
     def watched_reading(self, name):
         storages.append(weakref.ref((tensor := mapped(self, name)).untyped_storage()))
@@ -40,7 +40,7 @@ def test_one_unquantized_layer_is_in_memory_at_a_time(device, models, monkeypatc
         return quantized(dense, *arguments)
 
     monkeypatch.setattr(StoredTensors, "mapped", watched_reading)
-    monkeypatch.setattr(transforms, "_quantized_linear", watched_quantizing)
+    monkeypatch.setattr(quantizing, "_quantized_linear", watched_quantizing)
     monkeypatch.delattr(diffusers.ModelMixin, "from_pretrained")
     model = Flux1.from_pretrained(models["flux"], runtime).load_denoiser(quantize=kind)
 
@@ -51,13 +51,13 @@ def test_one_unquantized_layer_is_in_memory_at_a_time(device, models, monkeypatc
 @pytest.mark.parametrize("settings", [Quantization("nf4"), Quantization("fp4", double=False)], ids=["nf4", "fp4"])
 def test_four_bits_in_pieces_are_those_of_bitsandbytes(monkeypatch, settings):
     functional = pytest.importorskip("bitsandbytes.functional")
-    monkeypatch.setattr(transforms, "WEIGHTS_A_PIECE", 1024)
+    monkeypatch.setattr(quantizing, "WEIGHTS_A_PIECE", 1024)
     dense = torch.nn.Linear(333, 77, dtype=torch.bfloat16)
     codes, state = functional.quantize_4bit(
         dense.weight.data, quant_type=settings.kind, compress_statistics=settings.double
     )
 
-    ours = transforms._quantized_linear(dense, settings, torch.device("cpu")).weight
+    ours = quantizing._quantized_linear(dense, settings, torch.device("cpu")).weight
 
     assert torch.equal(ours.data, codes)
     torch.testing.assert_close(ours.quant_state.as_dict(packed=True), state.as_dict(packed=True), rtol=0, atol=0)
@@ -66,7 +66,7 @@ def test_four_bits_in_pieces_are_those_of_bitsandbytes(monkeypatch, settings):
 def test_a_four_bit_layer_answers_in_the_autocast_type_as_a_plain_one_does(device):
     pytest.importorskip("bitsandbytes")
     plain = torch.nn.Linear(64, 64, dtype=torch.bfloat16)
-    layer = transforms._quantized_linear(plain, Quantization("nf4"), torch.device(device))
+    layer = quantizing._quantized_linear(plain, Quantization("nf4"), torch.device(device))
     with torch.autocast(device, torch.bfloat16):
         assert layer(torch.ones(2, 64, device=device)).dtype == torch.bfloat16
 

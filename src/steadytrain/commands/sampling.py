@@ -13,6 +13,7 @@ from typing import Any
 import diffusers
 import torch
 import xxhash
+from diffusers.training_utils import free_memory
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
@@ -39,7 +40,7 @@ from steadytrain.diffusion.grids import comparison_grid
 from steadytrain.diffusion.kohya.importing import fitted_adapter
 from steadytrain.diffusion.options import ImageOptions
 from steadytrain.diffusion.pretrained.pipeline import import_pipeline_class
-from steadytrain.diffusion.pretrained.placement import load_frozen, return_memory
+from steadytrain.diffusion.pretrained.placement import load_frozen
 
 MEMORY_ADVICE = "Try --mixed_precision bf16, --quantize_base nf4, a smaller size or another --device."
 SAMPLE_MARK = "steadytrain.sample"
@@ -201,7 +202,7 @@ def _draw_groups(
                     if arguments is not None:
                         yield (row, number, source, level), model.generate(prompt, [seed], steps, **arguments)[0]
         del model
-        return_memory()
+        free_memory()
 
 
 def _apply(

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from diffusers.training_utils import free_memory
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
@@ -27,7 +28,6 @@ from steadytrain.diffusion.data.folders import open_image_folder
 from steadytrain.diffusion.data.masks import MASK_ENDING
 from steadytrain.diffusion.data.sources import ImageSet
 from steadytrain.diffusion.options import ImageOptions
-from steadytrain.diffusion.pretrained.placement import return_memory
 from steadytrain.diffusion.validation import image_seed
 
 CLASS_IMAGE_STEPS = 28
@@ -84,7 +84,7 @@ class ClassImages:
                 for (number, path), image in zip(group, generate(self._prompt, seeds, CLASS_IMAGE_STEPS), strict=False):
                     self._save(image, number, path)
         del generate
-        return_memory()
+        free_memory()
         return True
 
     @cached_property

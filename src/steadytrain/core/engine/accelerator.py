@@ -12,9 +12,9 @@ from steadytrain.core.console import say
 from steadytrain.core.engine.fsdp_config import FSDP_SWITCH, FsdpConfig, read_fsdp_config
 from steadytrain.core.errors import InputError
 from steadytrain.core.launcher import launcher_precision, launcher_uses, process_count
+from steadytrain.core.models.compile import CompileSettings
 from steadytrain.core.models.cpu_kernels import cpu_computes_in
 from steadytrain.core.models.precision import COMPUTE_DTYPES
-from steadytrain.core.models.transforms import CompileSettings
 from steadytrain.core.options.shared import RunOptions
 
 UNSUPPORTED_PARALLELISM = {"MEGATRON_LM": "Megatron-LM", "PARALLELISM_CONFIG": "Tensor or context parallelism"}

@@ -41,10 +41,10 @@ from steadytrain.core.loop.resolve import resolve_length, resolve_options
 from steadytrain.core.loop.same_run import describe_inputs, require_same_start, review_changes
 from steadytrain.core.loop.step import DivergenceWatch, RankReport, Step
 from steadytrain.core.loop.stopping import Paced, StopSignals, TimeLimit
+from steadytrain.core.models.compile import compile_models
 from steadytrain.core.models.cpu_kernels import use_cpu_kernels
 from steadytrain.core.models.precision import COMPUTE_DTYPES, autocast_to
 from steadytrain.core.models.pretrained import hide_loading_bars
-from steadytrain.core.models.transforms import compile_models
 from steadytrain.core.models.weights import Weights
 from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.randomness import Draw, derive_seed, preserved_randomness, seed_globally

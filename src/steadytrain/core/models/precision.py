@@ -2,6 +2,7 @@
 
 import torch
 from accelerate import Accelerator
+from diffusers.training_utils import cast_training_params
 
 COMPUTE_DTYPES = {"no": torch.float32, "fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -11,10 +12,7 @@ def keep_trainable_in_float32(*models: torch.nn.Module) -> None:
 
     A loss scaler refuses fp16 gradients, and bf16 is too coarse to register a small update.
     """
-    for model in models:
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.data = parameter.data.float()
+    cast_training_params(list(models), torch.float32)
 
 
 def autocast_to(dtype: torch.dtype, device: torch.device) -> torch.autocast:

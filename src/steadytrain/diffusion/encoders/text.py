@@ -11,8 +11,8 @@ from steadytrain.core.console import say, with_progress
 from steadytrain.core.data.cache import cache_key
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.models.precision import autocast_to
+from steadytrain.core.models.recompute import recompute_activations
 from steadytrain.core.models.transfer import to_device
-from steadytrain.core.models.transforms import recompute_activations
 from steadytrain.core.randomness import global_random_state, preserved_randomness
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.encoders.blockwise import EncoderByBlocks

@@ -1,14 +1,14 @@
 """Put a pipeline's components on the device for their part in the run, and take them off again."""
 
-import gc
 from typing import Any
 
 import torch
+from diffusers.training_utils import free_memory
 
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.models.cpu_kernels import use_cpu_kernels
 from steadytrain.core.models.divisors import skip_divisions_by_one
-from steadytrain.core.models.transforms import quantize_blocks
+from steadytrain.core.models.quantize import quantize_blocks
 from steadytrain.core.options.quantization import Quantization
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 
@@ -34,7 +34,7 @@ class LazyModel:
 
     def release(self) -> None:
         if self._runtime.loaded.pop(self._role, None) is not None:
-            return_memory()
+            free_memory()
 
 
 def load_quantized(
@@ -66,9 +66,3 @@ def load_trainable(runtime: Runtime, pipeline: PretrainedPipeline, role: str, re
     skip_divisions_by_one(model)
     model._loaded_frozen = False
     return runtime.place(model).requires_grad_(True)
-
-
-def return_memory() -> None:
-    """Free what a dropped model held, now: modules refer to each other in cycles."""
-    gc.collect()
-    torch.cuda.empty_cache()

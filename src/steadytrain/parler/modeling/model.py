@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForTextEncoding
 
 from steadytrain.core.console import warn, with_progress
 from steadytrain.core.errors import InputError
-from steadytrain.core.models.transforms import recompute_activations
+from steadytrain.core.models.recompute import recompute_activations
 from steadytrain.parler.modeling.assets import (
     PLAIN_DESCRIPTION,
     T5_EMBEDDING,

@@ -10,7 +10,7 @@ from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
 from steadytrain.core.lora.adapters import Adapters, split_commas
-from steadytrain.core.models.transforms import quantize_blocks
+from steadytrain.core.models.quantize import quantize_blocks
 from steadytrain.core.randomness import preserved_randomness
 from steadytrain.parler.data.dataset import SpeechSamples
 from steadytrain.parler.data.held_out import hold_out_clips

@@ -1,35 +1,16 @@
-"""Compiling, quantizing and activation checkpointing. All work in place, so parameters keep their names."""
+"""Quantize a frozen model in place, so that its parameters keep their names."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from steadytrain.core.errors import import_extra
+from steadytrain.core.models.compile import repeated_blocks
 from steadytrain.core.models.fp8 import Fp8Linear
 from steadytrain.core.options.quantization import Quantization
 
-# One compiled function serves blocks of several widths, each at every bucket's size until its shapes turn dynamic.
-RECOMPILE_LIMIT = 64
 WEIGHTS_A_PIECE = 2**18  # a whole number of bitsandbytes' blocks
-
-
-class CompileSettings(NamedTuple):
-    by_block: bool  # compile the repeated blocks, rather than whole models
-    arguments: dict[str, Any]  # of torch.compile
-
-
-def compile_models(models: Iterable[torch.nn.Module], settings: CompileSettings) -> None:
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, RECOMPILE_LIMIT)
-    for model in models:
-        for part in (repeated_blocks(model) if settings.by_block else []) or [model]:
-            part.compile(**settings.arguments)
-
-
-def repeated_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """Find the transformer blocks. Models that list none for compiling, like SD3, name them as indivisible."""
-    kinds = getattr(model, "_repeated_blocks", None) or getattr(model, "_no_split_modules", None) or ()
-    return [module for module in model.modules() if type(module).__name__ in kinds]
 
 
 def quantize_blocks(
@@ -95,9 +76,3 @@ def _four_bits_in_pieces(functional: Any, weight: torch.Tensor, settings: Quanti
         scales, nested["state2"] = functional.quantize_blockwise(scales - nested["offset"], blocksize=256)
     form = {name: getattr(states[0], name) for name in ("code", "blocksize", "quant_type", "dtype")}
     return torch.cat(codes), functional.QuantState(scales, weight.shape, **form, **nested)
-
-
-def recompute_activations(model: Any) -> None:
-    """Switch on the non-reentrant kind. transformers is renaming the method, and warns about the old name."""
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
