@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "api": {"core", "diffusion", "parler"},
     "examples": {"api"},
     "isolation": {"isolation"},
-    "check": {"check", "core", "isolation"},
+    "check": {"check", "isolation"},  # so that it runs in other people's environments
     "commands": {"commands", "check", "core", "diffusion", "parler"},
 }
 # Within a layer, a folder or module imports only those after it. Any that is not listed comes last.
@@ -40,6 +40,7 @@ ORDER = {
         "dry_run",
         "forecast",
         "finish",
+        "card",
         "class_images",
         "validation",
         "weights",
@@ -120,6 +121,13 @@ def test_what_is_true_of_one_family_is_not_known_elsewhere(shipped):
 def test_the_command_starts_without_torch():
     program = "import sys, steadytrain.__main__; sys.exit('torch' in sys.modules)"
     assert run_command([sys.executable, "-c", program], expect=None).returncode == 0
+
+
+def test_fsdp_and_deepspeed_are_imported_only_by_a_run_that_uses_them(shipped, own_imports):
+    engines = {f"steadytrain.core.engine.{name}" for name in ("fsdp", "shards", "deepspeed", "deepspeed_sections")}
+    backends = "steadytrain.core.engine.backends"
+    assert {name for name, item in own_imports if item in engines} - engines == {backends}
+    assert not re.search(r"^from .*\.(fsdp|shards|deepspeed) ", shipped[backends].read_text(), re.M)
 
 
 def test_imports_form_no_cycle(imports):

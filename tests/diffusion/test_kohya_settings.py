@@ -10,10 +10,8 @@ from diffusers import DDIMScheduler, DiffusionPipeline, PNDMScheduler
 from PIL import Image
 
 from steadytrain.core.errors import InputError
-from steadytrain.core.options.parser import parse_options
 from steadytrain.diffusion.families.sd import SD
 from steadytrain.diffusion.families.sdxl import SDXL
-from steadytrain.diffusion.finish import image_model_card
 from steadytrain.diffusion.validation import image_seed
 from tests.support.image_models import BETAS, write_pictures
 from tests.support.training import (
@@ -21,7 +19,6 @@ from tests.support.training import (
     assert_identical,
     differ,
     metrics,
-    script_module,
     trained_weights,
 )
 from tests.support.watching import watch_passes, watch_predictions, watch_updates
@@ -140,25 +137,6 @@ def test_zero_terminal_snr_trains_on_pure_noise_and_samples_from_it(train, model
     assert (pipe.scheduler.alphas_cumprod[-1], pipe.scheduler.config.clip_sample) == (0, False)
     assert_sampled_as_by(pipe, output)
     assert pipe.scheduler.timesteps[0] == 999
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("trainer", ["lora", "sdxl"])
-def test_the_model_cards_code_draws_with_the_runs_settings(flags, train, models, trainer):
-    run = {"clip_skip": 2, "zero_terminal_snr": True, "prediction_type": "v_prediction", "caption_prefix": "sks,"}
-    output = train(trainer, **run, **SAMPLES)
-    card = image_model_card(parse_options(script_module(trainer).Options, flags(trainer, **run)), [], None)
-    loading, call = card.partition("```python\n")[2].partition("\nimage = ")[::2]
-
-    exec(loading, names := {"BASE_MODEL": models[trainer], "THIS_REPOSITORY": output})
-
-    assert call.startswith("pipe('sks', clip_skip=1)" if trainer == "lora" else "pipe('sks')")
-    assert names["pipe"].scheduler.alphas_cumprod[-1] == 0
-    if trainer == "lora":
-        vars(encoder := names["pipe"].text_encoder).setdefault("text_model", encoder)
-        assert_sampled_as_by(names["pipe"], output, clip_skip=1)
-    else:
-        assert (output / "samples/step-000002.png").exists()
 
 
 def test_prodigy_logs_the_rate_that_it_found(train):

@@ -324,7 +324,7 @@ def test_evaluation_saves_speech_and_outlives_judges_that_cannot_load(train, hel
     assert not (tmp_path / "again/model.safetensors").exists()
 
 
-def test_a_model_comes_from_the_hub_and_the_result_goes_back_whole(train, hub, tmp_path):
+def test_a_model_comes_from_the_hub_and_the_result_goes_back_whole(train, hub, tmp_path, monkeypatch):
     hub.host("someone/voice", tiny_parler(tmp_path / "other", "rope_gqa"))
     hub.host("someone/voice", tmp_path / "model", "v2")
     flags = {"model_name_or_path": "someone/voice", "model_revision": "v2", "cache_dir": tmp_path / "cache"}
@@ -337,6 +337,11 @@ def test_a_model_comes_from_the_hub_and_the_result_goes_back_whole(train, hub, t
     assert hub.tokens == {"hf_secret"}
     assert b"description='A man talks fast.'" in files["README.md"]  # that of the most clips
     assert not any(b"hf_secret" in path.read_bytes() for path in (tmp_path / "out").rglob("*.*") if path.is_file())
+    assert not any(str(tmp_path).encode() in content for content in files.values())
+    assert hub.private == {"me/out"}
+    monkeypatch.chdir(tmp_path)
+    exec(files["README.md"].decode().partition("```python\n")[2].partition("```")[0], {})
+    assert soundfile.info("hello.wav").frames
 
 
 def test_preprocessing_only(train, tmp_path):

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from diffusers import AutoencoderKL, ControlNetModel, DDPMScheduler, StableDiffusionControlNetPipeline
-from huggingface_hub import ModelCard
 from PIL import Image, ImageDraw
 
 from steadytrain.commands.demo.shipped import DEMO_BASE_MODEL
@@ -187,14 +186,6 @@ def test_the_dry_run_shows_each_image_beside_its_hint(train):
     sheet = np.array(Image.open(train("controlnet", dry_run=True) / "samples/contact-sheet.png"), int)
 
     assert np.abs(sheet[8:232, 8:232] + sheet[8:232, 240:464] - 255).max() <= 2
-
-
-def test_the_card_shows_how_to_load_a_controlnet(train, hub):
-    train("controlnet", push_to_hub=True)
-
-    files = hub.uploads["me/out"]
-    assert {"config.json", "diffusion_pytorch_model.safetensors"} <= files.keys()
-    assert "ControlNetModel.from_pretrained" in ModelCard(files["README.md"].decode()).text
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ def test_defaults_are_those_of_parler_tts():
     ours = {flag: Options.__dataclass_fields__[name].default for flag, name in FIELDS.items()}
     different = {flag for flag, facts in UPSTREAM_FLAGS.items() if flag in ours and ours[flag] != facts["default"]}
     required, unset_there = {"model_name_or_path", "output_dir"}, {"logging_dir", "tf32"}
-    assert different == required | unset_there | {"do_train", "dtype", "load_best_model_at_end"}
+    assert different == required | unset_there | {"do_train", "dtype", "hub_private_repo", "load_best_model_at_end"}
 
 
 def test_a_json_file_with_every_flag_at_its_default_is_accepted(tmp_path, capsys):
@@ -99,7 +99,6 @@ def test_parallel_lists(parse):
         (["--do_train=false"], "nothing to do"),
         (["--train_dataset_name="], "--train_dataset_name is empty"),
         (["--codebook_weights", "0", "0"], "all zero"),
-        (["--hub_private_repo"], "--hub_private_repo is not supported"),
         ([f"--max_steps={10**20}"], "--max_steps must be at most"),
         (["--max_prompt_token_length=1000000000"], "--max_prompt_token_length must be at most"),
         (["--per_device_train_batch_size=0"], "--per_device_train_batch_size must be at least 1"),

@@ -32,7 +32,7 @@ class LocalHub(ThreadingHTTPServer):
         self.requests = []  # the path of each
         self.fault = lambda path: None  # may return an HTTP status to fail a request with, or SILENCE
         self.closing = threading.Event()
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def fail(self, fault, times=None, where=""):
         """Fail the next requests that have `where` in their path, or all of them."""
@@ -46,6 +46,10 @@ class LocalHub(ThreadingHTTPServer):
     def host(self, repository, folder, branch="main"):
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         self.revisions[repository, branch] = files
+
+    def set_visibility(self, repository, request):
+        if request.get("private") or request.get("visibility") == "private":
+            self.private.add(repository)
 
     def find(self, repository, revision):
         for (name, branch), files in self.revisions.items():
@@ -113,7 +117,9 @@ class _HubHandler(BaseHTTPRequestHandler):
         if path == "/api/repos/create":
             request = json.loads(body)
             name = f"{request.get('organization') or 'me'}/{request['name']}"
-            hub.revisions.setdefault((name, "main"), {})
+            if (name, "main") not in hub.revisions:
+                hub.revisions[name, "main"] = {}
+                hub.set_visibility(name, request)
             return self.reply({"url": f"{hub.url}/{name}"})
         if match := re.fullmatch(r"/api/datasets/(.+)/paths-info/(.+)", path):
             _, files = hub.find(match[1], match[2])
@@ -124,5 +130,10 @@ class _HubHandler(BaseHTTPRequestHandler):
         if match := re.fullmatch(r"/api/models/(.+)/commit/main", path):
             files = [row["value"] for row in map(json.loads, body.splitlines()) if row["key"] == "file"]
             hub.uploads[match[1]] = {file["path"]: base64.b64decode(file["content"]) for file in files}
+            hub.revisions[match[1], "main"] |= hub.uploads[match[1]]
             return self.reply({"commitUrl": f"{hub.url}/{match[1]}/commit/{'0' * 40}", "commitOid": "0" * 40})
+        if match := re.fullmatch(r"/api/models/(.+)/settings", path):
+            hub.set_visibility(match[1], json.loads(body))
         return self.reply({})
+
+    do_PUT = do_POST

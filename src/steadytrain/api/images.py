@@ -3,6 +3,7 @@
 # A script takes these from here, so that steadytrain is imported before diffusers: see core/import_guard.py.
 from diffusers.training_utils import compute_dream_and_update_latents, compute_loss_weighting_for_sd3
 
+from steadytrain.diffusion.card import CardText
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.data.contact_sheet import write_contact_sheet
 from steadytrain.diffusion.data.splits import ImageData
@@ -18,7 +19,7 @@ from steadytrain.diffusion.families.sd import SD
 from steadytrain.diffusion.families.sd3 import SD3, SD3Options
 from steadytrain.diffusion.families.sdxl import SDXL, SDXLOptions, SDXLWithEDM
 from steadytrain.diffusion.families.z_image import ZImage
-from steadytrain.diffusion.finish import CardText, finish_image_run
+from steadytrain.diffusion.finish import finish_image_run
 from steadytrain.diffusion.kohya.names import KohyaLayout, KohyaNames, OriginalLayer
 from steadytrain.diffusion.objectives import (
     FlowOptions,

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 
@@ -27,6 +27,7 @@ class Runtime:
     loaded: dict[str, torch.nn.Module] = field(default_factory=dict)
     family: str | None = None  # of the base model, for the run's records
     prediction_type: str | None = None  # likewise, for the run's summary
+    base: Any = field(default=None, repr=False)  # the object that stands for that model, for the model card
     encoders_keyed: Counter[str] = field(default_factory=Counter)  # how many have a key in the cache, by role
     # Of the base model, by role. They are found on demand, as that may download them.
     weight_files: dict[str, Callable[[], list[Path]]] = field(default_factory=dict)

@@ -52,7 +52,7 @@ from steadytrain.core.stages import stage
 from steadytrain.core.tracking.reporter import Reporter, describe_steps, print_table
 from steadytrain.core.tracking.trackers import Trackers
 from steadytrain.core.tracking.usage import peak_memory_gb
-from steadytrain.core.uploads import check_hub_access, upload_result
+from steadytrain.core.uploads import Upload
 
 OptimizerFactory = Callable[[Any, Any], torch.optim.Optimizer]
 ENTERING_THE_RUN = "with Run(options) as run"
@@ -121,8 +121,9 @@ class Run:
             cleanup.enter_context(options.read_only())
             self.seed = options.seed or 0
             seed_globally(self.seed)  # for the modules that a script creates
+            self._upload = Upload(options, self.checkpoints.earlier if self.checkpoints.continues_this_folder else None)
             if options.push_to_hub:
-                self.ranks.on_main(lambda: check_hub_access(options))
+                self.ranks.on_main(self._upload.check)
             cleanup.callback(self._reporter.finish)
             self._cleanup = cleanup.pop_all()
         return self
@@ -435,7 +436,7 @@ class Run:
         self.use_best_step()
         if self.options.push_to_hub and self.finished and (result := self.checkpoints.result):
             with self._signals.interruptible(self.ranks.count == 1):
-                self.ranks.on_main(lambda: upload_result(self.options, [*result.files, *extra_files], card()))
+                self.ranks.on_main(lambda: self._upload.send([*result.files, *extra_files], card))
 
     def _claim_folder(self) -> None:
         ours = self.checkpoints.continues_this_folder
@@ -444,6 +445,8 @@ class Run:
         )
         if self.progress.steps_left or not ours:
             self._folder.rewind_best(None if self.checkpoints.is_carried_over else self.resumed, self.options.keep_best)
+        if not ours or self.checkpoints.is_carried_over:
+            self._upload.forget_earlier_run()
         self._reporter.start(self.progress, keep_history=ours)
 
     @property

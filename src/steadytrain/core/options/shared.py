@@ -3,7 +3,8 @@
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar
 
 from steadytrain.core.console import say
@@ -96,7 +97,11 @@ class RunOptions(CacheOptions, OptimizerOptions):
     checkpoints_total_limit: int | None = option(None, "Keep only this many of the newest checkpoints.", at_least=1)
     resume_from_checkpoint: str | None = option(None, "'latest', a checkpoint's name, or a path to one anywhere.")
     push_to_hub: bool = option(False, "Upload the result and a model card to the Hugging Face Hub.")
-    hub_model_id: str | None = option(None, "Repository to upload to. The output folder's name serves otherwise.")
+    hub_model_id: str | None = option(
+        None, "Repository to upload to, even over another run's upload. The output folder's name serves otherwise."
+    )
+    hub_private_repo: bool | None = option(True, "Only with false may the upload be public.")
+    hub_repository: str | None = field(default=None, init=False, repr=False, compare=False)  # as the Hub spells it
 
     keep_best: bool = option(
         False, "Keep the weights with the lowest eval_loss in the output folder's best/.", group="Choosing the result"
@@ -159,6 +164,11 @@ class RunOptions(CacheOptions, OptimizerOptions):
         self.output_dir = os.path.expanduser(self.output_dir)  # noqa: PTH111 - Path raises for an unknown user
         if not self.push_to_hub:
             self.note_unused("without --push_to_hub", "hub_model_id")
+
+    @property
+    def repository(self) -> str:
+        """Where `--push_to_hub` uploads to. The owner is known once the upload has begun."""
+        return self.hub_repository or self.hub_model_id or Path(self.output_dir).resolve().name
 
     @property
     def data_encoding(self) -> str | None:

@@ -74,7 +74,7 @@ class Family(ABC):
         roles = [role for role in self.pipeline.classes if role.startswith("text_encoder")]
         for role in filter(self.pipeline.has, (self.denoiser_role, "vae", *roles)):
             runtime.weight_files[role] = partial(self.pipeline.weight_files, role)
-        runtime.family = self.name
+        runtime.family, runtime.base = self.name, self
         runtime.prediction_type = self.scheduler.config.get("prediction_type", "flow")
 
     @classmethod

@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 import diffusers
 import torch
 
+from steadytrain.core.cards import public_name
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.options.fields import Ignored, option
+from steadytrain.diffusion.card import CardText, base_loading
 from steadytrain.diffusion.families.sd import SD
-from steadytrain.diffusion.finish import CardText
 from steadytrain.diffusion.pretrained.placement import load_trainable
 from steadytrain.diffusion.trainers.paired import PairedImageOptions
 
@@ -54,13 +55,19 @@ class ControlNetSource:
 
     @property
     def card(self) -> CardText:
-        pipeline = self._model.controlnet_pipeline_class
-        loading = (
-            f"from diffusers import ControlNetModel, {pipeline}\n\n"
-            "controlnet = ControlNetModel.from_pretrained(THIS_REPOSITORY)\n"
-            f"pipe = {pipeline}.from_pretrained(BASE_MODEL, controlnet=controlnet)"
-        )
-        return CardText("A ControlNet", ("controlnet",), loading, ", image=hint")
+        model, side = self._model, self._model.options.resolution
+        parts = {"controlnet": "diffusers.ControlNetModel.from_pretrained(THIS_REPOSITORY, torch_dtype=dtype)"}
+        lines = ["from PIL import Image, ImageDraw"]
+        if name := model.options.tokenizer_name:
+            lines.append("from transformers import AutoTokenizer")
+            parts["tokenizer"] = f"AutoTokenizer.from_pretrained({public_name(name)!r})"
+        lines += [
+            "",
+            f'hint = Image.new("RGB", ({side}, {side}))  # a circle here; best is a hint like those of the training',
+            f'ImageDraw.Draw(hint).circle(({side // 2}, {side // 2}), {side // 4}, outline="white")',
+            base_loading(model, model.controlnet_pipeline_class, **parts),
+        ]
+        return CardText("A ControlNet", ("controlnet",), "\n".join(lines), ", image=hint")
 
     def load(self) -> Any:
         """Return the ControlNet in float32, with every weight trainable."""

@@ -68,7 +68,6 @@ PARLER_REFUSED_FLAGS = _flags_by_reason(
         "use --use_cpu": "no_cuda",
         "use --torch_compile_backend": "torchdynamo",
         "use --hub_model_id and --hub_token": "push_to_hub_model_id push_to_hub_organization push_to_hub_token",
-        "create the private repository first, and name it with --hub_model_id": "hub_private_repo",
         "choose DeepSpeed with `accelerate launch --use_deepspeed`": "deepspeed",
         "launch with plain data parallelism or DeepSpeed ZeRO-2": (
             "fsdp fsdp_config fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap tpu_num_cores"
