@@ -78,7 +78,14 @@ def test_the_best_weights_become_the_result_and_the_run_goes_on_from_the_last(ru
     assert column_of(extended, "eval_loss") == column_of(unbroken, "eval_loss")
     assert_same_weights(output, tmp_path / "unbroken")
 
-    stopped = train_parler(**longer, output_dir=tmp_path / "early", early_stopping_patience=1)
+    del longer["load_best_model_at_end"]  # which early stopping implies
+    speaking = {"predict_with_generate": True, "eval_generation_steps": 9, "max_length": 12}
+    speaking |= {"asr_model_name_or_path": tmp_path / "absent", "compute_clap_similarity_metric": False}
+    speaking |= {"compute_noise_level_metric": False}
+    stopped = train_parler(**longer, **speaking, output_dir=tmp_path / "early", early_stopping_patience=1)
+    of_best, of_last = sorted(tmp_path.glob("early/samples/*/0000.wav"))
+    assert of_best.parent.name == f"step-{len(column_of(stopped)) - 1:06}"
+    assert of_best.read_bytes() != of_last.read_bytes()
     assert len(column_of(stopped)) < 4
     assert_same_weights(tmp_path / "early", output / f"checkpoint-{len(column_of(stopped)) - 1}")
 
