@@ -156,7 +156,7 @@ def find_base_model(saved: SavedWeights, given: Mapping[str, Any]) -> tuple[type
     for name in given.keys() - option_types(family.options_class).keys():
         raise InputError(f"--{name} does not apply to {family.title}. Drop it.")
     options = options_for(family.options_class)
-    vars(options)["resolution"] = saved.recorded("resolution", ImageOptions) or 0  # at which the flow models draw
+    options.resolution = saved.recorded("resolution", ImageOptions) or 0  # at which the flow models draw
     return SDXLWithEDM if family is SDXL else family, options
 
 

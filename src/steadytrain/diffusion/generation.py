@@ -12,6 +12,7 @@ from torch import Tensor
 
 from steadytrain.core.errors import InputError
 from steadytrain.core.stages import stage
+from steadytrain.diffusion.options import ImageOptions
 from steadytrain.diffusion.pretrained.pipeline import import_pipeline_class
 from steadytrain.diffusion.pretrained.widening import with_extra_input
 
@@ -28,7 +29,9 @@ class SampleSettings(NamedTuple):
 
     @classmethod
     def of_validation(cls, options: Any) -> Self:
-        return cls(*(getattr(options, f"validation_{name}", None) for name in cls._fields))
+        if not isinstance(options, ImageOptions):
+            return cls()
+        return cls(*(getattr(options, f"validation_{name}") for name in cls._fields))
 
     @property
     def size(self) -> tuple[int, int] | None:

@@ -32,13 +32,14 @@ class BaseModelOptions(CacheOptions):
 
     no_cache: bool = option(False, "Encode images and captions anew at every step.", group="Downloads and the cache")
 
+    resolution = 0  # of the run that trains on this model or has trained on it, if there is one
     # Whether the weights that are resumed or sampled were trained on this base, with its official configs.
     base_is_recorded: ClassVar[bool] = False
 
-    def left_open(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
+    def resolve(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
         was, now = str(earlier.get("pretrained_model_name_or_path")), self.pretrained_model_name_or_path
         is_recorded = Path(was).name == Path(now).name and not earlier.get("single_file_config")
-        return super().left_open(earlier) | {"base_is_recorded": is_recorded}
+        return super().resolve(earlier) | {"base_is_recorded": is_recorded}
 
 
 @dataclass(kw_only=True)
@@ -220,8 +221,8 @@ class ImageOptions(RunOptions, BaseModelOptions):
                 "diffusers' scripts. With 0, samples are made only at the end."
             )
 
-    def left_open(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
-        decided = super().left_open(earlier)
+    def resolve(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        decided = super().resolve(earlier)
         if self.eval_fraction and self.eval_split is None:
             was = earlier.get("eval_fraction") and earlier.get("eval_split", "position")
             decided["eval_split"] = was or "image"

@@ -37,7 +37,7 @@ def resolve_options(
         decided |= settings_from_init_lora(options, resumed)
     if options.seed is None:
         decided["seed"] = earlier.seed if earlier else runtime.ranks.on_main(lambda: secrets.randbelow(2**31))
-    decided |= options.left_open(earlier.options if earlier else {})
+    decided |= options.resolve(earlier.options if earlier else {})
     _fill_in(options, decided)
     return records
 

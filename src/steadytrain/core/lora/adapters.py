@@ -28,7 +28,7 @@ from steadytrain.core.lora.layers import adaptable_layers, expand_layer_presets,
 from steadytrain.core.lora.merging import fitted_layers
 from steadytrain.core.models.precision import keep_trainable_in_float32
 from steadytrain.core.models.weights import EXTRA_FILE, Weights, copy_strictly, read_extra_weights
-from steadytrain.core.options.shared import AdapterOptions
+from steadytrain.core.options.shared import AdapterOptions, RunOptions
 from steadytrain.core.randomness import seeded_generator
 
 
@@ -56,7 +56,8 @@ class Adapters(Weights):
         try:
             if source := resumed.path if resumed else options.init_lora:
                 self.start = read_adapter(Path(source).expanduser())
-                if self.start.path.parent.resolve() != Path(getattr(options, "output_dir", "")).resolve():
+                output = Path(options.output_dir).resolve() if isinstance(options, RunOptions) else None
+                if self.start.path.parent.resolve() != output:
                     refuse_earlier_result(self.start.path)
                 if translate:
                     self.start = translate(self.start)
@@ -212,7 +213,7 @@ class Adapters(Weights):
     def _agree_with(self, adapter: AdapterFile) -> None:
         """Refuse another rank, alpha or kind. With `--init_lora`, what the flags leave open comes from the file."""
         options = self.options = copy.copy(self.options)
-        vars(options).update(_settings_left_open(options, adapter))
+        vars(options).update(_settings_not_given(options, adapter))
         if adapter.uses_dora and any(len(adapter.tensors_of(layer)) < 3 for layer in adapter.alphas):
             raise InputError("only some of its layers use DoRA")
         if (options.rank, self.alpha) in _ranks_and_alphas(adapter) and options.use_dora == adapter.uses_dora:
@@ -248,7 +249,7 @@ def settings_from_init_lora(options: AdapterOptions, resumed: Checkpoint | None)
     """Return the options that `--init_lora` decides. What is wrong with its file is for `Adapters` to report."""
     with contextlib.suppress(InputError):
         if options.init_lora:
-            return _settings_left_open(
+            return _settings_not_given(
                 options, read_adapter(Path(resumed.path if resumed else options.init_lora).expanduser())
             )
     return {}
@@ -264,7 +265,7 @@ def _adapter_settings(adapter: AdapterFile) -> dict[str, Any]:
     return {"rank": rank, "lora_alpha": alpha, "use_dora": adapter.uses_dora}
 
 
-def _settings_left_open(options: AdapterOptions, adapter: AdapterFile) -> dict[str, Any]:
+def _settings_not_given(options: AdapterOptions, adapter: AdapterFile) -> dict[str, Any]:
     settings = _adapter_settings(adapter).items() if options.init_lora else ()
     return {name: value for name, value in settings if name not in options.given and not options.changed(name)}
 

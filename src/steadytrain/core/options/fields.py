@@ -182,7 +182,7 @@ class BaseOptions:
         """Spell a field as config files and checkpoints do."""
         return cls.FLAG_NAMES.get(name, name)
 
-    def left_open(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
+    def resolve(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
         """Decide the unset options that follow the run which this one continues. `earlier` is empty for a new run."""
         return {}
 

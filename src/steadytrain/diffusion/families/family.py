@@ -30,7 +30,7 @@ from steadytrain.diffusion.generation import SampleSettings, generate_with_stock
 from steadytrain.diffusion.kohya.export import export_each_checkpoint
 from steadytrain.diffusion.kohya.importing import in_diffusers_names
 from steadytrain.diffusion.kohya.names import KohyaLayout
-from steadytrain.diffusion.options import BaseModelOptions, ImageOptions
+from steadytrain.diffusion.options import BaseModelOptions, ImageAdapterOptions, ImageOptions
 from steadytrain.diffusion.pretrained.opening import open_pipeline, require_input_channels
 from steadytrain.diffusion.pretrained.placement import load_frozen, load_trainable
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
@@ -178,7 +178,7 @@ class Family(ABC):
         self.adapted_encoders = self.clip_roles if train_text_encoder else ()
         if train_text_encoder and not self.clip_roles:
             raise InputError(f"{self.title} has no text encoder that can be adapted.")
-        if getattr(self.options, "export_kohya", False):
+        if isinstance(self.options, ImageAdapterOptions) and self.options.export_kohya:
             export_each_checkpoint(run, self)
         adapters = Adapters(self.options, run.seed, run.resumed, partial(in_diffusers_names, self))
         self.review_adapters(run, adapters)

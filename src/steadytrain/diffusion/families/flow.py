@@ -84,10 +84,10 @@ class FlowFamily(Family):
         settings = self.scheduler.config
         if not settings.use_dynamic_shifting:
             return float(settings.shift)
-        mu = self.sampling_mu(math.prod(batch.views[0].target) // (PATCH_SIDE * self.space.downscale) ** 2)
+        mu = self.auto_mu(math.prod(batch.views[0].target) // (PATCH_SIDE * self.space.downscale) ** 2)
         return math.exp(mu) if settings.time_shift_type == "exponential" else mu
 
-    def sampling_mu(self, tokens: int) -> float:
+    def auto_mu(self, tokens: int) -> float:
         settings = self.scheduler.config
         place = (tokens - settings.base_image_seq_len) / (settings.max_image_seq_len - settings.base_image_seq_len)
         return float(settings.base_shift + place * (settings.max_shift - settings.base_shift))
@@ -97,7 +97,7 @@ class FlowFamily(Family):
 
     def sample_size(self) -> dict[str, int]:
         """A run samples at its own resolution, and so needs no more memory for that than for a step."""
-        cells = getattr(self.options, "resolution", 0) // self.space.downscale or NATIVE_CELLS_A_SIDE
+        cells = self.options.resolution // self.space.downscale or NATIVE_CELLS_A_SIDE
         return dict.fromkeys(("height", "width"), cells // PATCH_SIDE * PATCH_SIDE * self.space.downscale)
 
     def generated_latents(self, output: Tensor, arguments: Mapping[str, Any]) -> Tensor:

@@ -126,11 +126,11 @@ class Flux2Klein(FlowFamily):
         ).sample
         return unpack_tokens(tokens, noisy.shape[2])
 
-    def sampling_mu(self, tokens: int) -> float:
+    def auto_mu(self, tokens: int) -> float:
         home = importlib.import_module(import_pipeline_class(self.pipeline_class).__module__)
         if self.options.auto_shift == "sampling":
             return float(home.compute_empirical_mu(tokens, KLEIN_SAMPLING_STEPS))
-        return super().sampling_mu(tokens)  # FLUX.1's rule, which klein's scheduler holds and its pipeline passes over
+        return super().auto_mu(tokens)  # FLUX.1's rule, which klein's scheduler holds and its pipeline passes over
 
     def pipeline_components(self) -> dict[str, Any]:
         """Even to return latents the pipeline applies its VAE's statistics, so it gets some that change nothing."""

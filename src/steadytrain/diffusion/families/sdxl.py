@@ -15,7 +15,7 @@ from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.text import CachedTextEncoder, penultimate_states, penultimate_states_and_pooled
 from steadytrain.diffusion.families.sd import SD, declared_objective
 from steadytrain.diffusion.kohya.unets import SDXL_LAYOUT
-from steadytrain.diffusion.options import DenoisingModelOptions
+from steadytrain.diffusion.options import DenoisingModelOptions, ImageOptions
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
 
 
@@ -87,8 +87,9 @@ class SDXLWithEDM(SDXL):
     def noise_scheduler(self) -> Any:
         if not self.has_edm_schedule:
             return super().noise_scheduler()
-        for name in ("zero_terminal_snr", "min_timestep", "max_timestep"):
-            if hasattr(self.options, name) and self.options.changed(name):
+        noise_range = ("min_timestep", "max_timestep") if isinstance(self.options, ImageOptions) else ()
+        for name in ("zero_terminal_snr", *noise_range):
+            if self.options.changed(name):
                 raise InputError(f"--{name} does not apply to this model, which has EDM's noise schedule. Drop it.")
         changes = {"prediction_type": self.options.prediction_type} if self.options.prediction_type else {}
         return diffusers.EDMEulerScheduler.from_config(self.pipeline.config("scheduler"), **changes)

@@ -21,6 +21,7 @@ from huggingface_hub import constants
 from tqdm import tqdm
 
 from steadytrain.core.errors import RunError, Stopped
+from steadytrain.core.launcher import process_count
 from steadytrain.diffusion.forecast.savers import Advice, SaverSearch
 from steadytrain.diffusion.forecast.simulation import Forecast, simulate
 from steadytrain.diffusion.options import ImageOptions
@@ -108,7 +109,7 @@ def _start(connection: Any, main: Callable[[Any], None], options: ImageOptions, 
     # A fork need not import the libraries again, but CUDA does not survive one.
     forks = sys.platform == "linux" and not torch.accelerator.is_available()
     context: Any = multiprocessing.get_context("fork" if forks else "spawn")
-    several_devices = int(os.environ.get("WORLD_SIZE", "1")) > 1
+    several_devices = process_count() > 1
     arguments = (connection, main, options, several_devices, isolation if forks else None)
     process = context.Process(target=_serve, args=arguments, daemon=True)
     preparation = multiprocessing.spawn.get_preparation_data

@@ -180,8 +180,8 @@ class ParlerOptions(AdapterOptions, RunOptions, SpeechDataOptions):
     def forces_cpu(self) -> bool:
         return self.use_cpu
 
-    def left_open(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
-        decided = super().left_open(earlier)
+    def resolve(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        decided = super().resolve(earlier)
         if self.optim in EIGHT_BIT_OPTIM_NAMES and not self.use_8bit_adam:
             # Early runs ignored the flag, and their optimizer's state is of no use to the other kind.
             if earlier and not earlier.get("use_8bit_adam") and earlier.get("optim", self.optim) == self.optim:
