@@ -54,6 +54,7 @@ def contenders(options: Namespace, folders: dict[str, Path], steps: int) -> dict
         **image_flags,
         pretrained_model_name_or_path=folders["sd3"] / "model",
         resolution=options.sd3_resolution,
+        max_sequence_length=77,  # the default of diffusers' script
         dataset_name=folders["sd3"] / "photos",
         caption_column="text",
         instance_prompt="a photo",

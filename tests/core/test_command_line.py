@@ -216,7 +216,7 @@ def test_a_path_from_an_unset_variable_is_refused(flag, value):
         "--hub_token@",
         "--hub-token @",
         "--hub_tokn=@",
-        "-hub_token=@",
+        "-token=@",
         "--hub_token x @",
         "--hub_token~@",
         "--rank 1 @",

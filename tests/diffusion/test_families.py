@@ -27,7 +27,7 @@ TRAINERS = {"sd": "lora", "sdxl": "sdxl", "sd3": "sd3"} | {name: name for name i
 SMALL = {"height": 16, "width": 16, "max_sequence_length": 64}
 STOCK_SETTINGS = dict.fromkeys(FLOW_TRAINERS, SMALL)
 STOCK_SETTINGS["qwen_image"] = SMALL | {"negative_prompt": ""}
-UNGUIDED = {"flux": {}, "qwen_image": {"true_cfg_scale": 1}, "z_image": {"guidance_scale": 0}}
+UNGUIDED = {"qwen_image": {"true_cfg_scale": 1}, "z_image": {"guidance_scale": 0}}
 PROMPTS = ["a cat", "a rather longer caption about a dog"]
 each_family = pytest.mark.parametrize("name", FAMILIES)
 
