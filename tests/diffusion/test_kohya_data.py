@@ -8,10 +8,12 @@ import torch
 from PIL import Image
 from torch.nn.functional import avg_pool2d
 
+from steadytrain.api.images import ZImage
 from steadytrain.core.data.sampler import StepPlan
 from steadytrain.core.errors import InputError
 from steadytrain.core.randomness import Draw
 from steadytrain.diffusion.encoders.latents import CachedVAE
+from steadytrain.diffusion.trainers.caption_limit import caption_limit
 from tests.support.image_data import epoch, opened, write_folder
 from tests.support.training import (
     DREAMBOOTH_TRAINERS,
@@ -132,6 +134,14 @@ def test_the_report_counts_cut_captions(train, folder, capsys, trainer, settings
     root = folder({"a.png": "a " * 75, "b.png": "a " * 76, "c.png": "a " * 226})
     train(trainer, dry_run=True, **data_flag(trainer, root), **settings)
     assert line in capsys.readouterr().out
+
+
+def test_the_limit_leaves_room_for_a_chat_template(models):
+    model = ZImage.from_pretrained(models["z_image"], max_sequence_length=64)
+    encoder, limit = model.encoders["text_encoder"], caption_limit(model)
+    whole = encoder.tokenizer(encoder._chat("a cat")).input_ids
+
+    assert limit.tokens - limit.count_tokens(["a cat"])[0] == 64 - len(whole)
 
 
 def test_masks_are_never_training_images(folder, capsys):

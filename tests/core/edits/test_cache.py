@@ -1,11 +1,15 @@
 """A cache entry is used only by the code and the settings that made it."""
 
+import inspect
+import re
 import sys
 
 import pytest
 from transformers import CLIPTextModel
 
 from steadytrain.__main__ import main as steadytrain_command
+from steadytrain.diffusion.data.dataset import TrainingImages
+from steadytrain.diffusion.encoders.identity import IMAGE_OPTIONS
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 from steadytrain.parler.modeling.codec import AudioCodec
 from tests.support.speech import GOLDEN, parler_arguments, write_clips
@@ -121,3 +125,10 @@ def test_an_edit_inside_a_copied_package(flags, tmp_path):
     run_command([*script, *flags(**FIXED)])
 
     assert differ(tmp_path / "before", tmp_path / "out")
+
+
+def test_every_option_on_the_way_from_a_file_to_its_pixels_is_in_the_key():
+    steps = (TrainingImages._pixels, TrainingImages._shrunk, TrainingImages._layer, TrainingImages._decode)
+    read = set(re.findall(r"options\.(\w+)", "".join(map(inspect.getsource, steps))))
+
+    assert read | {"masked_loss"} == set(IMAGE_OPTIONS)

@@ -18,7 +18,7 @@ def caption_limit(model: Family) -> CaptionLimit | None:
         return [len(row) for row in tokenizer(texts, add_special_tokens=False, verbose=False).input_ids]
 
     if large:
-        tokens = options.max_sequence_length - tokenizer.num_special_tokens_to_add()
+        tokens = next(encoder.caption_tokens for encoder in model.text_encoders() if encoder.role == role)
         return CaptionLimit(tokens, "a higher --max_sequence_length reads more", count_tokens)
     positions = min(tokenizer.model_max_length, pipeline.config(role).get("max_position_embeddings", 77))
     tokens, most = (clip_token_limit(positions, asked) for asked in (getattr(options, "max_token_length", None), 225))
