@@ -38,7 +38,8 @@ def convert_single_file(
     key = cache_key(
         files_identity([path]), pipeline_class.__name__, files_identity(config_files), config, *schedule.items()
     )
-    folder = cache_root / "single-file" / key
+    # The forecast of earlier releases could leave zeros for weights under the bare key.
+    folder = cache_root / "single-file" / f"{key}-2"
     if (folder / "model_index.json").is_file():
         return folder
 
