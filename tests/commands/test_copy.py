@@ -21,7 +21,7 @@ def required(folder):
 def test_a_copy_has_only_what_its_script_needs(tmp_path):
     images, speech = copy("train_controlnet", tmp_path / "a"), copy("run_parler_tts_training.py", tmp_path / "b")
 
-    assert images ^ speech == {"diffusion", "parler"}
+    assert images ^ speech == {"diffusion", "isolation", "parler"}
     assert not images & {"commands", "check", "examples", "__pycache__"}
     assert (tmp_path / "a/train_controlnet.py").read_bytes() == script_path("controlnet").read_bytes()
     assert {"diffusers", "pillow", "tensorboard", "sentencepiece"} < required(tmp_path / "a")
