@@ -9,6 +9,7 @@ The output folder is a whole pipeline, for `DiffusionPipeline.from_pretrained`.
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -50,6 +51,8 @@ class Options(TextToImageOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if Path(self.pretrained_model_name_or_path).exists():
+            self.note_unused("on a local model", "non_ema_revision")
         if not self.use_ema:
             self.note_unused("without --use_ema", "offload_ema", "foreach_ema")
         if not self.dream_training:
@@ -61,9 +64,6 @@ def main(options: Options) -> None:
     with Run(options) as run:
         # Everything that can be checked is checked before any weights load.
         model = SD(run.runtime, options)
-        model.pipeline.require_apart_from(options.output_dir)
-        if model.pipeline.is_local:
-            options.note_unused("on a local model", "non_ema_revision")
         scheduler = model.scheduler
         if options.dream_training and (predicts := scheduler.config.prediction_type) != "epsilon":
             raise InputError(f"--dream_training works only for epsilon prediction, and this run has {predicts}.")

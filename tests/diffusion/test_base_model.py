@@ -1,17 +1,20 @@
 """A base model that cannot be trained as it lies is refused with the reason, before the denoiser loads."""
 
+import json
 import shutil
 
 import diffusers
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from steadytrain.api import Runtime
-from steadytrain.api.images import SD
+from steadytrain.api.images import SD, SDXL, Flux1, QwenImage
 from steadytrain.commands.demo.shipped import DEMO_BASE_MODEL
 from steadytrain.core.errors import InputError
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline, import_pipeline_class
 from tests.support.image_models import sd_pipeline
+from tests.support.original_layout import in_fp8
 from tests.support.training import assert_identical
 from tests.support.watching import count_calls
 
@@ -35,6 +38,70 @@ def test_an_incomplete_download(train, models, tmp_path, monkeypatch, name, cont
     with pytest.raises(InputError, match=message):
         train(pretrained_model_name_or_path=tmp_path / "base")
     assert "unet" not in [call[1] for call in loads]
+
+
+def published(models, tmp_path, trainer, unet=None, **changes):
+    """Copy a tiny model, with the changes in its index that a published one has."""
+    base = shutil.copytree(models[trainer], tmp_path / "base")
+    edits = {base / "model_index.json": changes} | ({base / "unet/config.json": unet} if unet else {})
+    for path, more in edits.items():
+        path.write_text(json.dumps(json.loads(path.read_text()) | more))
+    return base
+
+
+@pytest.mark.parametrize(
+    ("trainer", "index"),
+    [
+        ("lora", {"_class_name": "StableDiffusionInpaintPipeline"}),
+        ("lora", {"_class_name": "StableDiffusionInstructPix2PixPipeline"}),
+        ("sdxl", {"_class_name": "StableDiffusionXLImg2ImgPipeline", "text_encoder": [None, None]}),  # the refiner
+        ("sdxl", {"text_encoder": ["kolors", "ChatGLMModel"], "text_encoder_2": [None, None]}),  # it calls itself SDXL
+        ("flux", {"_class_name": "FluxKontextPipeline"}),
+        ("flux", {"_class_name": "FluxControlPipeline"}),
+        ("qwen_image", {"_class_name": "QwenImageEditPlusPipeline"}),
+    ],
+)
+def test_a_model_for_another_task_is_sent_to_no_script(models, tmp_path, trainer, index):
+    base = published(models, tmp_path, trainer, **index)
+    for family in (SD, SDXL, Flux1, QwenImage):
+        with pytest.raises(InputError, match=f"It is a {index.get('_class_name', '')}.* no trainer here"):
+            family.from_pretrained(base)
+
+
+def test_another_way_of_sampling_is_the_same_model(models, tmp_path):
+    base = published(models, tmp_path, "sdxl", _class_name="StableDiffusionXLImg2ImgPipeline")
+    assert SDXL.from_pretrained(base).pipeline.has("unet")
+    with pytest.raises(InputError, match=r"use train_text_to_image_lora_sdxl\.py"):
+        SD.from_pretrained(base)
+
+
+def test_playground_is_sent_to_the_script_that_knows_its_schedule(models, tmp_path):
+    with pytest.raises(InputError, match=r"use train_dreambooth_lora_sdxl\.py"):
+        SD.from_pretrained(published(models, tmp_path, "sdxl", scheduler=["diffusers", "EDMEulerScheduler"]))
+
+
+def test_an_editing_model_opens_in_a_script_that_fills_its_channels(models, tmp_path):
+    base = published(models, tmp_path, "lora", {"in_channels": 8}, _class_name="StableDiffusionInstructPix2PixPipeline")
+    options = SD.options_class(pretrained_model_name_or_path=str(base))
+    assert SD(Runtime.local(), options, extra_channels=4).pipeline.config("unet")["in_channels"] == 8
+    with pytest.raises(InputError, match="takes 8 channels, and this script gives 9"):
+        SD(Runtime.local(), options, extra_channels=5)
+
+
+def test_a_quantized_repository_is_refused_when_it_is_opened(models, tmp_path):
+    base = published(models, tmp_path / "a", "lora", {"quantization_config": {"quant_method": "bitsandbytes"}})
+    with pytest.raises(InputError, match=r"already quantized, by bitsandbytes.*--quantize_base"):
+        SD.from_pretrained(base)
+
+    (weights,) = published(models, tmp_path / "b", "flux").glob("transformer/*.safetensors")
+    save_file(in_fp8(load_file(weights), "weight_scale")[0], weights.with_name("scaled"))
+    weights.with_name("scaled").replace(weights)
+    with pytest.raises(InputError, match=r"already quantized.*weight_scale"):
+        Flux1.from_pretrained(weights.parents[1])
+
+    (tmp_path / "flux1-dev-Q4_0.gguf").write_bytes(b"GGUF")
+    with pytest.raises(InputError, match="holds GGUF files"):
+        Flux1.from_pretrained(tmp_path)
 
 
 def test_an_inpainting_model_and_a_vae_in_one_file(train, models, tmp_path):

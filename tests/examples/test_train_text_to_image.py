@@ -92,7 +92,7 @@ def test_a_sharded_variant_on_the_hub_gives_a_pipeline_that_loads_plainly(train,
 
 def test_settings_that_would_fail_or_do_harm_are_refused(train, models, tmp_path):
     sd_pipeline().save_pretrained(tmp_path / "out")
-    with pytest.raises(InputError, match="base model's folder"):
+    with pytest.raises(InputError, match="lies where this run writes"):
         train("full", pretrained_model_name_or_path=tmp_path / "out")
     with pytest.raises(InputError, match="only for epsilon"):
         train("full", dream_training=True, prediction_type="v_prediction")

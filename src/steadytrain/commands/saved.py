@@ -18,7 +18,7 @@ from steadytrain.core.lora.format import (
     read_adapter,
     refuse_earlier_result,
 )
-from steadytrain.core.models.pretrained import hide_loading_bars, locate_model
+from steadytrain.core.models.pretrained import hide_loading_bars
 from steadytrain.core.models.weights import EXTRA_FILE, copy_strictly
 from steadytrain.core.options.fields import BaseOptions, option_rules, option_types
 from steadytrain.core.options.parser import field_value
@@ -28,8 +28,8 @@ from steadytrain.diffusion.families.known import known_families
 from steadytrain.diffusion.families.sdxl import SDXL, SDXLWithEDM
 from steadytrain.diffusion.kohya.export import BASE_MODEL_OPTION, HEADER_OPTIONS_KEY, shareable_options
 from steadytrain.diffusion.options import BaseModelOptions, ImageOptions
-from steadytrain.diffusion.pretrained.pipeline import MODEL_FLAG, PretrainedPipeline
-from steadytrain.diffusion.pretrained.single_file import single_file_keys
+from steadytrain.diffusion.pretrained.opening import family_of_base
+from steadytrain.diffusion.pretrained.pipeline import MODEL_FLAG
 from steadytrain.diffusion.weights import read_model_folder
 
 # Where a trained model lies in a checkpoint or a result. An EMA comes first, as it would become the result.
@@ -148,7 +148,7 @@ def find_base_model(saved: SavedWeights, given: Mapping[str, Any]) -> tuple[type
         raise InputError(f"{saved.label} does not say which base model it is for. Name it with {MODEL_FLAG}.")
     options = options_for(BaseModelOptions)
     try:
-        family = _family_of_base(options)
+        family = family_of_base(options, known_families().values())
     except InputError as error:
         if BASE_MODEL_OPTION in given:
             raise
@@ -156,6 +156,7 @@ def find_base_model(saved: SavedWeights, given: Mapping[str, Any]) -> tuple[type
     for name in given.keys() - option_types(family.options_class).keys():
         raise InputError(f"--{name} does not apply to {family.title}. Drop it.")
     options = options_for(family.options_class)
+    vars(options).update(options.resolve(saved.options))
     options.resolution = saved.recorded("resolution", ImageOptions) or 0  # at which the flow models draw
     return SDXLWithEDM if family is SDXL else family, options
 
@@ -179,16 +180,3 @@ def _json_object(path: Path) -> dict[str, Any]:
         return read_record(path.read_bytes()) if path.exists() else {}
     except (OSError, ValueError) as error:
         raise InputError(f"{path} is damaged: it holds no JSON object.") from error
-
-
-def _family_of_base(options: BaseModelOptions) -> type[Family]:
-    source, families = locate_model(options.pretrained_model_name_or_path, MODEL_FLAG), known_families().values()
-    if isinstance(source, Path) and source.is_file():
-        keys = single_file_keys(source)
-        found = (family for family in families if family.single_file and family.single_file.fits(keys))
-    else:
-        classes = PretrainedPipeline(options, source, "").classes
-        found = (family for family in families if family.fits(classes))
-    if (family := next(found, None)) is None:
-        raise InputError(f"{MODEL_FLAG}: {source} is no model of the families {', '.join(known_families())}.")
-    return family

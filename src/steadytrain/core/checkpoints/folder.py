@@ -102,6 +102,17 @@ class OutputFolder(RunFolder):
     def holds(self, checkpoint: Checkpoint) -> bool:
         return self.path.resolve() in (checkpoint.path.absolute().parent.resolve(), checkpoint.path.resolve())
 
+    def replaces(self, path: Path) -> bool:
+        """Tell whether a run in this folder may move, prune or overwrite what lies at `path`."""
+        ours = {BEST_FOLDER, self._staging.name}
+        with contextlib.suppress(DamagedCheckpointError):
+            ours |= {Path(name).parts[0] for name in read_manifest(self.path).files}
+        ours |= {state.name for _, state in self.states()}
+        # Both as it is written and where it leads, as either a link or its target may be moved.
+        places = {real_path(path), *(real_path(step.parent) / step.name for step in (path, *path.absolute().parents))}
+        home = real_path(self.path)
+        return real_path(path) == home or any(place.is_relative_to(home / name) for place in places for name in ours)
+
     def archive_superseded(self, step: int, last_step: int, history: Path) -> None:
         """Set aside what a run would overwrite that continues this folder from `step`, or with -1 does not."""
         will_train = last_step > max(step, 0)

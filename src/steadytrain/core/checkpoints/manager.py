@@ -1,7 +1,9 @@
 """When a run's state goes to disk, and which state it starts from. All ranks call; the first one writes."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from steadytrain.core.checkpoints.folder import OutputFolder
 from steadytrain.core.checkpoints.format import Checkpoint
@@ -15,6 +17,8 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.stages import stage
 
+MODEL_OPTIONS = ("name_or_path", "tokenizer_name", "file_config")  # how the names of the options for models end
+
 
 class Checkpointer:
     """Finds the checkpoint to resume from, and writes the later ones and the result."""
@@ -24,6 +28,8 @@ class Checkpointer:
         self.resumed, self.earlier = ranks.on_main(self._find_start)
         manifest = self.resumed.manifest if self.resumed else None
         self.continues_this_folder = self.resumed is not None and folder.holds(self.resumed)
+        before = manifest.options if manifest and self.continues_this_folder else {}
+        ranks.on_main(lambda: self._require_models_elsewhere(before))
         self.protected: list[str] = list(manifest.protected) if manifest else []
         self.saved_step = self.resumed.step if self.resumed else 0
         self.result: Manifest | None = manifest if self.resumed and not self.resumed.has_optimizer else None
@@ -92,6 +98,17 @@ class Checkpointer:
 
     def _manifest(self, state: TrainingState) -> Manifest:
         return state.progress.manifest(list(state.parameters), self.protected)
+
+    def _require_models_elsewhere(self, before: Mapping[str, Any]) -> None:
+        """Parts of a model are read late, and a resume reads them again. A run that has begun so may go on."""
+        for name, value in self._options.public_values().items():
+            if not (name.endswith(MODEL_OPTIONS) and value and value != before.get(name)):
+                continue
+            if os.path.exists(path := os.path.expanduser(value)) and self._folder.replaces(Path(path)):  # noqa: PTH110, PTH111
+                raise InputError(
+                    f"{self._options.flag(name)} {value} lies where this run writes, so it would be moved or replaced "
+                    "while it is still needed. Use another --output_dir, or copy the model out of it."
+                )
 
     def _find_start(self) -> tuple[Checkpoint | None, Manifest | None]:
         """Return the state to resume, and the manifest of the run whose seed and split hold."""

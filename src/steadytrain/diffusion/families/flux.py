@@ -9,6 +9,7 @@ from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.text import CachedTextEncoder, Encoded
 from steadytrain.diffusion.families.flow import FlowFamily, pack_tokens, position_ids, token_counts, unpack_tokens
 from steadytrain.diffusion.kohya.flow_models import FLUX_LAYOUT
+from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
 
 
 def pooled_vector(model: Any, tokens: Tensor) -> Encoded:
@@ -24,6 +25,12 @@ class Flux1(FlowFamily):
         *("attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0", "ff.net.0.proj", "ff.net.2"),  # the image's stream
         *("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj", "attn.to_add_out"),  # the text's
         *("ff_context.net.0.proj", "ff_context.net.2"),
+    )
+    single_file = SingleFileLayout(
+        marks=("double_blocks.0.img_mod.lin.", "vector_in."),
+        foreign_marks=("distilled_guidance_layer.", "controlnet"),  # the first is Chroma's
+        first_and_last=("img_in.weight", "final_layer.linear.weight"),
+        usual_config="black-forest-labs/FLUX.1-dev",
     )
 
     def has_guidance_input(self) -> bool:

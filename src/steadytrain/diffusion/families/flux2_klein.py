@@ -30,6 +30,7 @@ from steadytrain.diffusion.families.flow import (
 )
 from steadytrain.diffusion.kohya.flow_models import KLEIN_LAYOUT
 from steadytrain.diffusion.pretrained.pipeline import import_pipeline_class
+from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
 
 KLEIN_TEXT_LAYERS = (9, 18, 27)  # those that sampling reads; 0 is the embedding
 KLEIN_SAMPLING_STEPS = 50
@@ -88,6 +89,11 @@ class Flux2Klein(FlowFamily):
     lora_layers = ("to_q", "to_k", "to_v", "to_out.0", "to_qkv_mlp_proj", "attn.to_out")
     options_class = Flux2KleinOptions
     kohya = KLEIN_LAYOUT
+    single_file = SingleFileLayout(
+        marks=("double_stream_modulation_img.",),
+        foreign_marks=("guidance_in.", "guidance_embedder."),  # FLUX.2-dev's
+        usual_config="black-forest-labs/FLUX.2-klein-base-4B",
+    )
 
     def __init__(self, runtime: Runtime, options: Any, extra_channels: int = 0) -> None:
         super().__init__(runtime, options, extra_channels)

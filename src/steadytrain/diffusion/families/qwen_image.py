@@ -13,6 +13,7 @@ from steadytrain.diffusion.encoders.chat import ChatTextEncoder, padded_conditio
 from steadytrain.diffusion.encoders.latents import LatentSpace
 from steadytrain.diffusion.encoders.text import CachedTextEncoder
 from steadytrain.diffusion.families.flow import FlowFamily, pack_tokens, token_counts, unpack_tokens
+from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
 
 # The model was trained behind this very text. All before the caption is dropped from the encoder's output.
 QWEN_IMAGE_TEMPLATE = (
@@ -73,6 +74,11 @@ class QwenImage(FlowFamily):
     oldest_diffusers = (0, 37)
     text_encoder_roles = ("text_encoder",)
     lora_layers = ("to_q", "to_k", "to_v", "to_out.0")
+    single_file = SingleFileLayout(
+        marks=("transformer_blocks.0.img_mod.1.", "txt_norm."),
+        foreign_marks=("__index_timestep_zero__", ".addition_t_embedding."),  # of the editing and the layered model
+        usual_config="Qwen/Qwen-Image",
+    )
 
     def latent_space(self) -> LatentSpace:
         return VideoLatentSpace(image_vae_config(self.pipeline.config("vae")), self.runtime.device)

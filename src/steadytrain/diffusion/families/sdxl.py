@@ -1,6 +1,6 @@
 """Stable Diffusion XL: SD's UNet with two CLIPs side by side, a pooled text vector, and the image's size and crop."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from steadytrain.core.models.transfer import to_device
 from steadytrain.core.options.fields import option
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.text import CachedTextEncoder, penultimate_states, penultimate_states_and_pooled
-from steadytrain.diffusion.families.sd import SD, declared_objective
+from steadytrain.diffusion.families.sd import SD, UNET_FIRST_AND_LAST, declared_objective
 from steadytrain.diffusion.kohya.unets import SDXL_LAYOUT
 from steadytrain.diffusion.options import DenoisingModelOptions, ImageOptions
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
@@ -40,6 +40,9 @@ class SDXL(SD):
     kohya = SDXL_LAYOUT
     single_file = SingleFileLayout(
         marks=("model.diffusion_model.input_blocks.", ".label_emb."),
+        # The refiner, Kolors, the upscaler and unCLIP, and Stable Video Diffusion.
+        foreign_marks=("conditioner.embedders.0.model.", ".encoder_hid_proj.", "cond_stage_model.", ".time_stack."),
+        first_and_last=UNET_FIRST_AND_LAST,
         parts={
             "vae": ("first_stage_model.",),
             "text_encoder": ("conditioner.embedders.0.",),
@@ -47,6 +50,10 @@ class SDXL(SD):
         },
         schedule=declared_objective,
     )
+
+    @classmethod
+    def script_for(cls, classes: Mapping[str, str]) -> str:
+        return "train_dreambooth_lora_sdxl.py" if "EDM" in classes.get("scheduler", "") else cls.script
 
     def separate_vae(self) -> str | None:
         return self.options.pretrained_vae_model_name_or_path

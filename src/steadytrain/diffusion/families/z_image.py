@@ -12,6 +12,7 @@ from steadytrain.diffusion.encoders.latents import LatentSpace
 from steadytrain.diffusion.encoders.text import CachedTextEncoder
 from steadytrain.diffusion.families.flow import FlowFamily
 from steadytrain.diffusion.kohya.flow_models import Z_IMAGE_LAYOUT
+from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
 
 
 class ZImage(FlowFamily):
@@ -22,6 +23,7 @@ class ZImage(FlowFamily):
     kohya = Z_IMAGE_LAYOUT
     text_encoder_roles = ("text_encoder",)
     lora_layers = ("to_q", "to_k", "to_v", "to_out.0")
+    single_file = SingleFileLayout(marks=("cap_pad_token", "noise_refiner."), usual_config="Tongyi-MAI/Z-Image")
 
     def latent_space(self) -> LatentSpace:
         space = super().latent_space()

@@ -95,7 +95,7 @@ class PretrainedPipeline:
             method = settings.get("quant_method") or "a quantizer"
             raise InputError(f"The {role} of {files.name} is already quantized, by {method}. {UNQUANTIZED_REMEDY}")
         if Path(files.name).is_dir():
-            _refuse_quantized_files(files.weights(component, self._variant))
+            refuse_quantized_files(files.weights(component, self._variant))
 
     def weight_files(self, role: str) -> list[Path]:
         if role in self._single_files:
@@ -219,7 +219,7 @@ class PretrainedPipeline:
         if not (weights := files.weights(component, self._variant_of(files, component))):
             raise files.lacks(f"ordinary weight files for its {role}", "Does it need --variant?")
         refuse_lfs_pointers(weights)
-        _refuse_quantized_files(weights)
+        refuse_quantized_files(weights)
         return weights
 
     def _variant_of(self, files: ModelFiles, component: str) -> str | None:
@@ -243,7 +243,7 @@ class PretrainedPipeline:
         return found
 
 
-def _refuse_quantized_files(paths: Iterable[Path]) -> None:
+def refuse_quantized_files(paths: Iterable[Path]) -> None:
     """The libraries would load such weights without their scales."""
     for path in paths:
         # A pickle or a damaged file is left to the loader.

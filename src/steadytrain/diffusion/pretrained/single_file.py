@@ -141,9 +141,6 @@ class SingleFileLayout:
         return self.schedule(file.shapes, file.metadata) if self.schedule else {}
 
 
-single_file_keys = SingleFile
-
-
 def quantized_keys(dtypes: Mapping[str, str]) -> list[str]:
     """List the tensors that show quantization: scales, a quantizer's state, and weights that are whole numbers."""
     return [

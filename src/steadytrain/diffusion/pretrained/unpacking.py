@@ -17,6 +17,7 @@ from steadytrain.core.data.cache import cache_key, files_identity
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import file_lock, remove_tree, writing_folder
 from steadytrain.diffusion.pretrained.components import SMALL_FILE_PATTERNS, ModelFiles
+from steadytrain.diffusion.pretrained.pipeline import refuse_quantized_files
 from steadytrain.diffusion.pretrained.single_file import USUAL_PREFIX, SingleFile, SingleFileLayout
 
 
@@ -128,6 +129,6 @@ def _parts_from_config(absent: list[str], layout: SingleFileLayout, files: Model
         say(f"The file has no {part}, so that of {files.name} is used.")
         library, class_name = files.read_json("model_index.json")[part]
         model_class = getattr(diffusers if library == "diffusers" else transformers, class_name)
-        files.weights(part, None)
+        refuse_quantized_files(files.weights(part, None))
         parts[part] = model_class.from_pretrained(files.folder(part), use_safetensors=True)
     return parts

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar
 
 import diffusers
@@ -41,15 +40,12 @@ class ControlNetSource:
     def __init__(self, model: SD) -> None:
         self._model, pipeline = model, model.pipeline
         options: ControlNetOptions = model.options
-        pipeline.require_apart_from(options.output_dir)
         if options.tokenizer_name:
             pipeline.take_from("tokenizer", options.tokenizer_name, "--tokenizer_name")
             words, known = len(pipeline.tokenizer("tokenizer")), pipeline.config("text_encoder")["vocab_size"]
             if words > known:
                 raise InputError(f"--tokenizer_name has {words:,} tokens, and the text encoder knows {known:,}.")
         if start := options.controlnet_model_name_or_path:
-            if Path(start).expanduser().resolve() == Path(options.output_dir).resolve():
-                raise InputError(f"--output_dir is {CONTROLNET_FLAG}, which the result would overwrite. Use another.")
             pipeline.take_from("controlnet", start, CONTROLNET_FLAG, diffusers.ControlNetModel)
             self._require_fit(pipeline.config("controlnet"), pipeline.config(model.denoiser_role))
 
