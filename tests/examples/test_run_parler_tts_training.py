@@ -191,6 +191,13 @@ def test_a_model_in_the_output_folder_is_neither_replaced_nor_shadowed(weights, 
         train("other", model_name_or_path=f"{other}/", overwrite_output_dir=True)
 
 
+def test_a_base_among_the_best_weights_of_the_output_folder_stays_there(train, tmp_path):
+    base = tiny_parler(tmp_path / "out/best")
+    with pytest.raises(InputError, match=r"--model_name_or_path .* lies where this run writes"):
+        train(model_name_or_path=base)
+    assert (base / "model.safetensors").is_file()
+
+
 def test_a_finished_run_can_be_extended(train, tmp_path):
     first = train(max_steps=3)
     assert (tmp_path / "out/checkpoint-3").is_dir()
