@@ -43,6 +43,7 @@ def pytest_runtest_setup(item):
 
 
 def pytest_collection_finish():
+    gc.set_threshold(100_000)  # building a model makes many objects, and hardly any garbage
     gc.freeze()  # each run collects garbage when it drops a model, and need not search the libraries for it
 
 
@@ -63,6 +64,25 @@ def isolated_run(monkeypatch, tmp_path_factory):
     torch.use_deterministic_algorithms(False)
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+
+
+@pytest.fixture
+def only_loopback(monkeypatch):
+    look_up = socket.getaddrinfo
+
+    def checked(host, *arguments, **settings):
+        if host not in ("127.0.0.1", "localhost"):
+            pytest.fail(f"{host} would have been contacted")
+        return look_up(host, *arguments, **settings)
+
+    monkeypatch.setattr(socket, "getaddrinfo", checked)
+
+
+@pytest.fixture(autouse=True)
+def no_network(request):
+    """Only slow tests download, and what they download is Whisper."""
+    if not request.node.get_closest_marker("slow"):
+        request.getfixturevalue("only_loopback")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -162,7 +182,7 @@ def start(tmp_path):
 
 
 @pytest.fixture
-def hub(monkeypatch, tmp_path):
+def hub(monkeypatch, tmp_path, only_loopback):
     """Point this process and its children at a stand-in for the Hub."""
     import huggingface_hub
 
@@ -176,14 +196,6 @@ def hub(monkeypatch, tmp_path):
     template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
     for module in ("constants", "file_download"):  # older releases read a copy in the second
         monkeypatch.setattr(f"huggingface_hub.{module}.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
-    look_up = socket.getaddrinfo
-
-    def only_loopback(host, *arguments, **settings):
-        if host not in ("127.0.0.1", "localhost"):
-            pytest.fail(f"{host} would have been contacted")
-        return look_up(host, *arguments, **settings)
-
-    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf" / "hub"))
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
     monkeypatch.setattr("datasets.config.HF_ENDPOINT", server.url)

@@ -1,5 +1,6 @@
 """The public names are frozen and described, and a script that misuses them is told how."""
 
+import ast
 import importlib
 import json
 import re
@@ -8,9 +9,20 @@ import pytest
 
 from steadytrain.api import InputError, Run, parse_options
 from steadytrain.api.images import SD, open_text_to_image_data
+from steadytrain.core.options.fields import option_types
 from tests.support.signatures import require_compatible
-from tests.support.training import ROOT, script_module
+from tests.support.training import ROOT, SCRIPTS, script_module, script_path
 
+DOCUMENTED = set(re.findall(r"\w+", " ".join(re.findall("`(.*?)`", (ROOT / "docs/api.md").read_text()))))
+OF_OTHER_LIBRARIES = {
+    "config",
+    "exists",
+    "get",
+    "prediction_type",
+    "to",
+    "type",
+    "view",
+}  # words that classes of ours use too
 RECORDED = json.loads((ROOT / "tests/data/api.json").read_text())
 
 
@@ -26,6 +38,22 @@ def test_the_names_are_the_recorded_ones(module):
 def test_the_reference_page_describes_each_name(module):
     section = (ROOT / "docs/api.md").read_text().partition(f"## `{module}`\n")[2].partition("\n## ")[0]
     assert not set(importlib.import_module(module).__all__) - set(re.findall(r"`(\w+)", section))
+
+
+def test_the_scripts_use_only_names_of_that_page():
+    """A pasted script must outlive an upgrade."""
+    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py"))
+    own = set(re.findall(r"(?m)^(?:    def |    | +self\.)(\w+)(?:\(|: | = )", source))
+    for trainer in SCRIPTS:
+        tree = ast.parse(script_path(trainer).read_bytes())
+        used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        flags = {*option_types(script_module(trainer).Options), "__post_init__"}
+        undocumented = (used & own) - flags - DOCUMENTED - OF_OTHER_LIBRARIES
+        assert not undocumented, trainer
+
+
+def test_the_record_freezes_no_other_names():
+    assert not {name for names in RECORDED.values() for name in names if name.rpartition(".")[2] not in DOCUMENTED}
 
 
 @pytest.fixture

@@ -130,8 +130,8 @@ def test_fsdp_and_deepspeed_are_imported_only_by_a_run_that_uses_them(shipped, o
     assert not re.search(r"^from .*\.(fsdp|shards|deepspeed) ", shipped[backends].read_text(), re.M)
 
 
-def test_imports_form_no_cycle(imports):
-    graph = {name: set(filter(is_ours, items)) for name, items in imports.items()}
+def test_imports_form_no_cycle(shipped):
+    graph = {name: set(filter(is_ours, imported_modules(path, late=False))) for name, path in shipped.items()}
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)  # it raises on a cycle, and names it
 
 
@@ -146,3 +146,9 @@ def test_every_imported_library_is_a_declared_dependency(imports):
         if not declared & {name.lower().replace("_", "-") for name in providers.get(library, [])}
     ]
     assert not undeclared
+
+
+def test_no_code_that_trains_reads_frames_closures_or_bytecode(shipped):
+    marks = re.compile(r"_getframe|currentframe|walk_stack|extract_stack|inspect\.stack|f_locals|__closure__|co_code")
+    reading = {name for name, path in shipped.items() if marks.search(path.read_text(encoding="utf-8"))}
+    assert set(map(layer_of, reading)) <= {"check"}

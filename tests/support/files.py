@@ -15,8 +15,9 @@ def snapshot(folder):
     }
 
 
-def imported_modules(path):
-    """What a source file imports, inside its functions too."""
-    nodes = list(ast.walk(ast.parse(path.read_bytes())))
+def imported_modules(path, late=True):
+    """What a source file imports; with `late`, inside its functions too."""
+    tree = ast.parse(path.read_bytes())
+    nodes = list(ast.walk(tree)) if late else tree.body
     plain = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     return plain | {"." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)}

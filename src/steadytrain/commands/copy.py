@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -13,6 +14,13 @@ from steadytrain import __version__
 from steadytrain.core.errors import InputError
 
 PACKAGE_FOLDER = Path(__file__).parents[1]
+
+
+def add_copy(commands: Any) -> None:
+    parser = commands.add_parser("copy", help="write a trainer and the modules that it needs to a folder, to edit them")
+    parser.add_argument("script", help="a trainer's name, such as train_controlnet, or a script of your own")
+    parser.add_argument("folder", type=Path, help="where to write; no file in it is replaced")
+    parser.set_defaults(run=lambda options: copy_script(options.script, options.folder))
 
 
 def copy_script(script: str, folder: Path) -> None:

@@ -2,11 +2,12 @@
 
 from dataclasses import MISSING, dataclass
 from pathlib import Path
+from typing import Any
 
+from steadytrain.commands.adding import add_command
 from steadytrain.commands.recorded_model import RecordedModelOptions
 from steadytrain.core.options.fields import option
 
-EXPORT_SUMMARY = "write an adapter for ComfyUI and A1111, or a whole pipeline"
 EXPORT_HELP = """Write an adapter in kohya's format, or with --merge into a copy of its base model.
 The checkpoint of a whole denoiser becomes a pipeline."""
 
@@ -26,3 +27,14 @@ class ExportOptions(RecordedModelOptions):
     family: str | None = option(None, "The base model's family, such as sdxl or flux, if the adapter does not show it.")
     merge: bool = option(False, "Write the base model with the adapter added to its weights.")
     strength: float | None = option(None, "At which to merge. Else 1, as trained.", at_least=-100, at_most=100)
+
+
+def add_export(commands: Any) -> None:
+    summary = "write an adapter for ComfyUI and A1111, or a whole pipeline"
+    add_command(commands, "export", ExportOptions, _export, summary, EXPORT_HELP)
+
+
+def _export(options: ExportOptions) -> None:
+    from steadytrain.commands.exporting import write_export
+
+    write_export(options)

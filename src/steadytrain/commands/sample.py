@@ -4,12 +4,12 @@ from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any
 
+from steadytrain.commands.adding import add_command
 from steadytrain.commands.recorded_model import RecordedModelOptions
 from steadytrain.core.options.fields import option
 from steadytrain.core.options.quantization import QUANTIZED_KINDS
 from steadytrain.diffusion.prompt_files import with_files_read
 
-SAMPLE_SUMMARY = "draw a picture with a run's weights, or a grid across checkpoints or strengths"
 SAMPLE_HELP = """Draw with an adapter or a trained model. Settings that are not given are those of the run.
 Several weights, strengths, seeds or prompts give a labelled grid. The run may still be training."""
 
@@ -46,3 +46,14 @@ class SampleOptions(RecordedModelOptions):
     def model_options(self) -> dict[str, Any]:
         lengths = ("clip_skip", "max_token_length", "max_sequence_length")
         return super().model_options() | {name: getattr(self, name) for name in lengths if self.changed(name)}
+
+
+def add_sample(commands: Any) -> None:
+    summary = "draw a picture with a run's weights, or a grid across checkpoints or strengths"
+    add_command(commands, "sample", SampleOptions, _sample, summary, SAMPLE_HELP)
+
+
+def _sample(options: SampleOptions) -> None:
+    from steadytrain.commands.sampling import write_samples
+
+    write_samples(options)

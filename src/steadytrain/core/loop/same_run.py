@@ -10,7 +10,7 @@ from steadytrain.core.console import first_few, say
 from steadytrain.core.data.fingerprints import changed_parts, fingerprint_weights, share_their_rows
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
-from steadytrain.core.files import file_checksum, real_path
+from steadytrain.core.files import file_checksum, is_hub_name, real_path
 from steadytrain.core.lora.format import read_adapter
 from steadytrain.core.options.fields import is_path_name
 from steadytrain.core.options.resuming import learning_options
@@ -33,7 +33,7 @@ NEW_RUN = "For a new run, use another --output_dir."
 def describe_inputs(progress: Progress, runtime: Runtime, resumed: Checkpoint | None) -> dict[str, Any]:
     """Return the records by which a later run can tell whether it has the same inputs."""
     options, samples = progress.options, progress.plan.samples
-    records = {
+    records: dict[str, Any] = {
         "family": runtime.family,
         "data_fingerprint": samples.fingerprint(),
         "data_rows": samples.row_digests(),
@@ -70,7 +70,7 @@ def review_changes(progress: Progress, resumed: Checkpoint, records: Mapping[str
     if resumed.manifest is None:
         return False
     options, before = progress.options, resumed.manifest.options
-    now = options.public_values() | records
+    now = {**options.public_values(), **records}
     flags = [flag for flag in options.public_values() if before.get(flag, now[flag]) != now[flag]]
     base, data = (changed_parts(before.get(key, {}), now[key]) for key in ("model_fingerprint", "data_fingerprint"))
     if not before.get("model_fingerprint"):
@@ -122,9 +122,14 @@ def _share_their_data(before: Mapping[str, Any], now: Mapping[str, Any], count: 
 
 
 def _renamed(flags: tuple[str, ...], before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Compare the last parts of paths, so that a folder may move. Data that is already prepared needs no name."""
-    names = ((flag, *(Path(values.get(flag) or "").name for values in (before, now))) for flag in flags)
-    return [f"--{flag} was {before.get(flag)}" for flag, old, new in names if old != new and now.get(flag)]
+    """A folder that has kept its name, or is gone from its old place, may only have moved."""
+
+    def names_another(old: str, new: str) -> bool:
+        is_still_there = Path(old).expanduser().exists() or ("/" in old and is_hub_name(old))
+        return is_still_there and Path(old).name != Path(new).name
+
+    given = [flag for flag in flags if before.get(flag) and now.get(flag)]  # prepared data needs no name
+    return [f"--{flag} was {before[flag]}" for flag in given if names_another(before[flag], now[flag])]
 
 
 def _adapter_checksum(path: str) -> str:
