@@ -127,7 +127,7 @@ class Validator:
 
 
 def image_seed(*parts: int | str) -> int:
-    return derive_seed(derive_seed(*parts))  # twice, so that a run shows the samples that it showed in 0.1
+    return derive_seed(derive_seed(*parts))  # twice, as in stored runs, whose samples must stay comparable
 
 
 def save_png(image: Image.Image, path: Path) -> None:

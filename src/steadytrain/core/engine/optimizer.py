@@ -1,6 +1,6 @@
 """Optimizers from the options, their state from one run to the next, and their learning rate at each step."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,24 +15,21 @@ from steadytrain.core.options.shared import RunOptions
 LEARNED_GROUP_KEYS = ("d", "d_max", "d_numerator", "d_denom", "d_hat", "k")
 
 
-def create_adamw(parameters: Iterable[Any], options: RunOptions) -> torch.optim.Optimizer:
-    """Return AdamW, or its 8-bit form, over parameters or parameter groups that are already on their device."""
-    if options.optimizer.lower() != "adamw":
-        raise InputError(f"--optimizer {options.optimizer}: this script makes its own AdamW. Use `create_optimizer`.")
-    parameters = list(parameters)
+def _create_adamw(groups: list[dict[str, Any]], options: RunOptions) -> torch.optim.Optimizer:
+    """Return AdamW, or its 8-bit form, over parameter groups that are already on their device."""
     settings: dict[str, Any] = {
         "lr": options.learning_rate,
         "betas": (options.adam_beta1, options.adam_beta2),
         "weight_decay": options.adam_weight_decay,
         "eps": options.adam_epsilon,
     }
-    first = parameters[0]["params"][0] if isinstance(parameters[0], dict) else parameters[0]
+    first = groups[0]["params"][0]
     if options.use_8bit_adam:
         bitsandbytes = import_extra("bitsandbytes", "--use_8bit_adam")
         if first.is_cpu and bitsandbytes.__version__.startswith("0.4"):
             raise InputError(f"--use_8bit_adam on a CPU needs bitsandbytes 0.50, not {bitsandbytes.__version__}.")
-        return bitsandbytes.optim.AdamW8bit(parameters, **settings)
-    return torch.optim.AdamW(parameters, fused=first.device.type in ("cpu", "cuda") or None, **settings)
+        return bitsandbytes.optim.AdamW8bit(groups, **settings)
+    return torch.optim.AdamW(groups, fused=first.device.type in ("cpu", "cuda") or None, **settings)
 
 
 def create_optimizer(weights: Weights, options: RunOptions) -> torch.optim.Optimizer:
@@ -46,7 +43,7 @@ def create_optimizer(weights: Weights, options: RunOptions) -> torch.optim.Optim
     if any(settings.values()):
         groups = [{"params": parameters, **settings[role]} for role, parameters in by_role.items()]
     if options.optimizer.lower() == "adamw":
-        return create_adamw(groups, options)
+        return _create_adamw(groups, options)
     if not options.uses_prodigy:
         # Its own rates would pass over the schedule, and scale with the weights, of which an adapter has half at zero.
         fixed_rate = {"relative_step": False, "scale_parameter": False}
