@@ -50,7 +50,7 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
         with path.open("rb") as opened:
             file: BinaryIO = opened if opened.seekable() else io.BytesIO(opened.read())
             _refuse_other_content(start := file.read(64), path)
-            form = json.detect_encoding(start)
+            form: str = json.detect_encoding(start)
             if encoding and form == "utf-8" and not _is_utf_8(file, encoding):
                 form = encoding
             file.seek(0)

@@ -36,7 +36,7 @@ def digest_rows(count: int, name: Callable[[int], str], content: Callable[[int],
 def share_their_rows(before: str, now: str) -> bool:
     """Tell from `digest_rows` whether the larger of two sets holds at least half of the smaller."""
     picks = [np.frombuffer(bytes.fromhex(text), "<u4") for text in (before, now)]
-    shared = len(np.intersect1d(*picks))
+    shared = len(np.intersect1d(picks[0], picks[1]))
     if max(map(len, picks)) == MOST_ROWS_REMEMBERED:  # picks from sets of very different sizes meet in few rows
         return shared > 0
     return 2 * shared >= min(len(np.unique(rows)) for rows in picks)

@@ -97,7 +97,7 @@ def _places_of(module: str) -> list[Path]:
     """Give a top-level package's folders or a module's file, without importing it. The standard library has none."""
     with contextlib.suppress(ImportError, ValueError):
         if module not in sys.stdlib_module_names and (spec := importlib.util.find_spec(module)):
-            return [Path(place) for place in spec.submodule_search_locations or [spec.origin] if place]
+            return [Path(place) for place in spec.submodule_search_locations or [spec.origin or ""] if place]
     return []
 
 

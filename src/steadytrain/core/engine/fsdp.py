@@ -177,7 +177,7 @@ class FsdpEngine(Engine):
 
     def _gather_weights(self) -> dict[Parameter, Any]:
         """Give the first rank the whole value of each sharded parameter that is saved, and the others nothing."""
-        whole = {}
+        whole: dict[Parameter, Any] = {}
         for model in self._saved_models:
             if values := get_model_state_dict(model, options=WHOLE_ON_THE_FIRST_RANK):
                 shards = ((name, item) for name, item in model.named_parameters() if isinstance(item, DTensor))

@@ -78,7 +78,7 @@ class ShardedModels:
                 yield
             ending = DONE
         finally:
-            if self._check_for_stop:  # or the ranks have already found that they differ
+            if self._check_for_stop is not None:  # or the ranks have already found that they differ
                 self._intentions(ending)
             self._check_for_stop = outer
             self._reset_unfinished()

@@ -109,9 +109,13 @@ def storable(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
-@functools.cache
 def option_types(options_class: type) -> dict[str, Any]:
     """Map each flag's field name to its annotation."""
+    return _types_by_name(options_class)
+
+
+@functools.cache
+def _types_by_name(options_class: type) -> dict[str, Any]:
     hints = typing.get_type_hints(options_class)
     return {item.name: hints[item.name] for item in dataclasses.fields(options_class) if item.init}
 

@@ -167,7 +167,7 @@ def _unread_masks(images: ImageSet, masks: Mapping[str, str], masked: bool) -> d
 
 def _unscaled(images: ImageSet, found: Mapping[int, _Inspected]) -> dict[int, str]:
     """One dark picture among a column's 16-bit ones is a night scene. If most are dark, the scale is wrong."""
-    causes = {}
+    causes: dict[int, str] = {}
     for place, owner in enumerate(["", *(f"its '{column}' is " for column in images.extra.images)]):
         column = {index: [facts.image, *facts.paired][place] for index, facts in found.items()}
         deep = [index for index, facts in column.items() if facts.has_16_bits]
