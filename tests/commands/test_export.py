@@ -74,7 +74,7 @@ def test_each_checkpoints_export_outlives_it_and_no_later_run_overwrites_it(trai
     train(max_train_steps=3, resume_from_checkpoint="checkpoint-2", **run)
     train(max_train_steps=1, seed=2, **run)
     archived = [name for folder in sorted(output.glob("earlier-runs/*")) for name in exports(folder)]
-    assert archived == ["out", "out-best", "out", *(f"out-step-00000{step}" for step in (1, 2, 3))]
+    assert archived == [*["out", "out-best"] * 2, *(f"out-step-00000{step}" for step in (1, 2, 3))]
     assert exports(output) == ["out", "out-step-000001"]
 
 

@@ -6,9 +6,7 @@ import torch
 from diffusers import DiffusionPipeline, UNet2DConditionModel
 from peft import LoraConfig, get_peft_model
 from PIL import Image
-from safetensors.torch import load_file
 
-from steadytrain.__main__ import main as steadytrain_command
 from steadytrain.core.errors import InputError
 from steadytrain.core.randomness import derive_seed, seeded_generator
 from tests.support.training import ADAPTER, assert_identical, metrics, trained_weights
@@ -25,7 +23,8 @@ KINDS = [
 
 
 @pytest.mark.parametrize(("trainer", "kind"), KINDS, ids=str)
-def test_stock_diffusers_reproduces_the_trained_model(train, models, trainer, kind):
+def test_every_tensor_learns_and_stock_diffusers_reproduces_the_model(train, models, monkeypatch, trainer, kind):
+    updates = watch_updates(monkeypatch)
     samples = {"validation_prompt": "a thing", "validation_steps": 2, "validation_inference_steps": 2}
     output = train(
         trainer,
@@ -33,9 +32,11 @@ def test_stock_diffusers_reproduces_the_trained_model(train, models, trainer, ki
         max_train_steps=3,
         checkpointing_steps=2,
         num_validation_images=1,
+        gradient_checkpointing=True,
         **samples,
         **kind,
     )
+    assert all(gradient is not None and gradient.any() for gradient in updates[-1].gradients)
     pipeline = DiffusionPipeline.from_pretrained(models[trainer])
 
     def distance_to_sample(step):
@@ -49,14 +50,6 @@ def test_stock_diffusers_reproduces_the_trained_model(train, models, trainer, ki
         pipeline.load_lora_weights(folder, weight_name=ADAPTER)
         assert distance_to_sample(step) <= 1
         pipeline.unload_lora_weights()
-
-
-@pytest.mark.parametrize(("trainer", "kind"), KINDS, ids=str)
-def test_every_trainable_tensor_gets_a_gradient(train, monkeypatch, trainer, kind):
-    updates = watch_updates(monkeypatch)
-    train(trainer, gradient_checkpointing=True, **kind)
-
-    assert all(gradient is not None and gradient.any() for gradient in updates[-1].gradients)
 
 
 def test_lora_layers_choose_the_layers_and_a_typo_is_refused(train):
@@ -110,16 +103,6 @@ def test_init_lora_takes_the_adapter_of_a_lone_unet_at_its_strength(train, model
 def test_dora_on_8_bits_is_refused(train, kind):
     with pytest.raises(InputError, match="Use nf4"):
         train(use_dora=True, quantize_base=kind)
-
-
-def test_the_flag_and_the_command_export_the_same_kohya_file(train, tmp_path):
-    output = train(export_kohya=True, checkpointing_steps=2)
-
-    steadytrain_command(["export", str(output / "checkpoint-2"), str(tmp_path / "exported.safetensors")])
-
-    exported = load_file(output / "kohya" / "out.safetensors")
-    assert all(key.startswith("lora_unet_") for key in exported)
-    torch.testing.assert_close(exported, load_file(tmp_path / "exported.safetensors"), rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -224,14 +224,11 @@ class OutputFolder(RunFolder):
     def _clear_for(self, result: Manifest) -> None:
         """Set aside what is left of an earlier result, unless it is the base model of this one, and its exports."""
         earlier = manifest_if_readable(self.path) or manifest_if_readable(self._earlier)
-        bases = [
-            Path(value).expanduser()
-            for name, value in result.options.items()
-            if name.endswith("_name_or_path") and value
-        ]
-        is_base = any(real_path(base).is_relative_to(real_path(self.path)) for base in bases)
-        names = [name for name in earlier.files if name not in result.files] if earlier and not is_base else []
-        if paths := [path for path in (*map(self.path.joinpath, names), *self._earlier_exports) if path.exists()]:
+        models = (value for name, value in result.options.items() if name.endswith("_name_or_path") and value)
+        bases = {real_path(Path(model).expanduser()) for model in models}
+        files = [self.path / name for name in earlier.files if name not in result.files] if earlier else []
+        files = [path for path in files if bases.isdisjoint(real_path(path).parents)]
+        if paths := [path for path in (*files, *self._earlier_exports) if path.exists()]:
             for path in paths:
                 self._set_aside(path)
                 with contextlib.suppress(OSError):
