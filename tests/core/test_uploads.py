@@ -175,14 +175,14 @@ def test_the_cards_code_draws_the_runs_sample(train, hub, models, tmp_path, monk
     assert_drawn_as_sampled(tmp_path, output)
 
 
-@pytest.mark.parametrize("trainer", ["lora"])
+@pytest.mark.parametrize("trainer", ["lora", "flux2_klein"])
 def test_the_card_loads_a_single_file_as_the_run_did(train, hub, models, tmp_path, monkeypatch, trainer):
     hub.host("someone/model", models[trainer])
     pipeline = DiffusionPipeline.from_pretrained(models[trainer])
     if trainer == "lora":
         tensors, run = original_tensors(pipeline) | {"v_pred": torch.empty(0), "ztsnr": torch.empty(0)}, {}
     else:
-        tensors, run = flow_tensors(pipeline.transformer), CARD_RUNS["flux"]
+        tensors, run = flow_tensors(pipeline.transformer), CARD_RUNS[trainer]
     save_file({name: 0.9 * tensor for name, tensor in tensors.items()}, file := tmp_path / "mine.safetensors")
     output = train(trainer, pretrained_model_name_or_path=file, single_file_config="someone/model", **SAMPLED, **run)
 

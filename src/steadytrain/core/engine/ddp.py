@@ -34,6 +34,7 @@ class Engine:
     """Accumulates, unscales, clips and steps. `DeepSpeedEngine` and `FsdpEngine` do the same on shards."""
 
     is_sharded = False  # whether a call of a model takes all ranks
+    has_whole_parameters = True  # whether every rank holds all of what is trained
     keeps_gradients = True  # whether they lie in each parameter's `grad` until the step
 
     def __init__(

@@ -96,6 +96,7 @@ class FsdpEngine(Engine):
         self.parameters = optimized_parameters(optimizer)
         self._split = [item for item in self.parameters if isinstance(item, DTensor)]
         self._whole = [item for item in self.parameters if not isinstance(item, DTensor)]
+        self.has_whole_parameters = not self._split
         if self._split and not isinstance(optimizer, torch.optim.AdamW):
             raise InputError(f"Under FSDP2, only AdamW can train a whole model, not {type(optimizer).__name__}.")
         # The loss scaler takes an optimizer, and fails on one that has parameters of both kinds.

@@ -9,7 +9,6 @@ from typing import Any, Self, TypeVar
 
 import torch
 from accelerate import Accelerator
-from torch.distributed.tensor import DTensor
 from torch.utils.data import Dataset
 
 from steadytrain.core.checkpoints.evaluations import Evaluations
@@ -425,7 +424,7 @@ class Run:
 
     def load_best_weights(self) -> bool:
         """Put the weights of `use_best_step` into the models, for the last samples. Sharded ones cannot take them."""
-        if any(isinstance(item, DTensor) for item in self.state.parameters.values()):
+        if not self.state.engine.has_whole_parameters:
             say("There are no samples of the result, as its model is sharded. `steadytrain sample` draws some.")
             return False
         self.state.load_weights(self._folder.path)
