@@ -106,7 +106,7 @@ def test_trouble_on_one_rank_ends_all_with_the_cause_or_does_no_harm(play, scena
         eight_bits=scenario("full", "eight_bits", use_8bit_adam=True),
         parler=Scenario(
             script_path("parler"),
-            ["--model_name_or_path=none", "--train_dataset_name=none", f"--output_dir={tmp_path / 'parler'}"],
+            ["--model_name_or_path=voice", "--train_dataset_name=clips", f"--output_dir={tmp_path / 'parler'}"],
             FSDP,
         ),
     )
