@@ -48,9 +48,7 @@ def share_transcript(transcript: str, heard: Sequence[str]) -> list[str | None]:
     return shares
 
 
-def fill_from_cues(
-    shares: Sequence[str | None], spans: Sequence[Sequence[float]], cues: Sequence[Cue]
-) -> list[str | None]:
+def fill_from_cues(shares: list[str | None], spans: Sequence[Sequence[float]], cues: Sequence[Cue]) -> list[str | None]:
     """Where Whisper did not find a clip's words, take the cues of its time, if they cover it and no other clip."""
     if not cues or not spans:
         return shares

@@ -216,6 +216,7 @@ class SpeechPreparation:
         if not plan["clips"]:
             (self.broken if plan["text"] else self.left_out).add("without speech", plan["path"])
         heard = [self.notes[name]["heard"] for name in plan["clips"]]
+        given: list[str | None]
         given = [" ".join(plan["text"].split())] if plan["is_whole"] else share_transcript(plan["text"], heard)
         given = fill_from_cues(given, list(plan["clips"].values()), [Cue(*cue) for cue in plan.get("cues", ())])
         rows = []
