@@ -1,33 +1,9 @@
-"""`steadytrain check`: its arguments. The work is in `steadytrain.check`."""
+"""`steadytrain check`. Its arguments and its work are in `steadytrain.check`, which also runs without the rest."""
 
-import argparse
-import sys
-from pathlib import Path
 from typing import Any
 
-from steadytrain.check.command import run_check
-from steadytrain.check.report import MOST_STEPS, USUAL_STEPS, Request
+from steadytrain.check.arguments import add_arguments
 
 
 def add_check(commands: Any) -> None:
-    parser = commands.add_parser(
-        "check",
-        help="run any training script for a few steps, and report its faults",
-        description="Run a torch or accelerate training script for a few steps, and report its faults. "
-        "What it writes goes to a scratch folder, and it uploads nothing.",
-        epilog="Exits with 0 for no finding, 1 for findings, and 2 if the script could not be run.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--mixed_precision", choices=["no", "fp16", "bf16"], help="as accelerate launch would set it")
-    steps = f"optimizer steps to watch (default: {USUAL_STEPS}, and up to {MOST_STEPS} while a question is open)"
-    parser.add_argument("--steps", type=int, metavar="N", help=steps)
-    parser.add_argument("--compile", action="store_true", help="also trace each trained model as one graph")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the report to this file too")
-    parser.add_argument("script", help="the Python file, without a launcher")
-    parser.add_argument("flags", nargs=argparse.REMAINDER, help="the script's own flags").required = False
-    parser.set_defaults(run=_check)
-
-
-def _check(options: argparse.Namespace) -> None:
-    request = Request(options.script, options.flags, options.mixed_precision, options.steps, options.compile)
-    sys.exit(run_check(request, options.json))
+    add_arguments(commands.add_parser("check", help="report the faults of any training script", allow_abbrev=False))
