@@ -73,6 +73,10 @@ def test_latest_stops_on_another_base_or_other_data_before_a_model_loads(train, 
         train(**run | LATEST)
     assert (files_of(tmp_path / "out"), loads) == (before, [])
 
+    shutil.rmtree(tmp_path / "out/checkpoint-1")  # the run would now start again, with the flags of its result
+    with pytest.raises(InputError, match=r"other data \(the images\).*--output_dir\.$"):
+        train(**run | LATEST)
+
 
 def test_a_named_checkpoint_is_carried_over_and_the_first_runs_are_never_pruned(train, begun, tmp_path, capsys):
     data, model, run = begun

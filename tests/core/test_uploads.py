@@ -17,6 +17,8 @@ from steadytrain.core.checkpoints.format import read_manifest
 from steadytrain.core.errors import InputError
 from steadytrain.core.uploads import Upload
 from steadytrain.diffusion.validation import image_seed
+from tests.core.test_same_run import replace_pictures
+from tests.support.image_models import write_pictures
 from tests.support.original_layout import flow_tensors, original_tensors
 from tests.support.training import ADAPTER, ROOT, script_module
 
@@ -102,6 +104,14 @@ def test_an_extended_run_replaces_its_own_upload_and_a_new_run_in_its_folder_doe
     train(seed=2, max_train_steps=1)
     with pytest.raises(InputError, match=r"^--push_to_hub: me/out already holds"):
         train(push_to_hub=True, seed=2, resume_from_checkpoint="latest")
+
+
+def test_a_run_that_is_carried_to_other_data_is_refused_its_predecessors_upload_before_it_trains(train, hub, tmp_path):
+    train(push_to_hub=True, max_train_steps=1)
+    replace_pictures(other := write_pictures(tmp_path / "other", 2))
+
+    with pytest.raises(InputError, match=r"^--push_to_hub: me/out already holds"):
+        train(push_to_hub=True, resume_from_checkpoint="last-state-1", train_data_dir=other)
 
 
 def test_our_card_is_renewed_and_the_users_words_are_kept_at_both_ends(upload, tmp_path):

@@ -34,6 +34,8 @@ class Upload:
 
     def check(self) -> None:
         """Create the repository now, so that a bad name, token or destination does not wait for the end of the run."""
+        if not self._options.push_to_hub:
+            return
         try:
             self._open_repository()
         except InputError:
@@ -44,6 +46,11 @@ class Upload:
             if refused or isinstance(error, HFValidationError):
                 raise InputError(f"--push_to_hub: check --hub_model_id and your token. {reason}") from None
             warn(f"The Hub cannot be reached now; the upload will try again after training. {reason}")
+
+    def check_as_new_run(self) -> None:
+        """A run that is carried to another base or data set has no claim to the upload that it came from."""
+        self._owns_id_file = False
+        self.check()
 
     def forget_earlier_run(self) -> None:
         """A new run in the folder does not inherit its predecessor's upload."""

@@ -121,8 +121,7 @@ class Run:
             self.seed = options.seed or 0
             seed_globally(self.seed)  # for the modules that a script creates
             self._upload = Upload(options, self.checkpoints.earlier if self.checkpoints.continues_this_folder else None)
-            if options.push_to_hub:
-                self.ranks.on_main(self._upload.check)
+            self.ranks.on_main(self._upload.check)
             cleanup.callback(self._reporter.finish)
             self._cleanup = cleanup.pop_all()
         return self
@@ -177,10 +176,12 @@ class Run:
             say(f"Resuming from {self.resumed.path}, at step {self.resumed.step}.")
         self.progress = resolve_length(options, StepPlan(samples, self.seed, step_size), self.resumed)
         self.progress.records |= self._records
-        if resumed := self.resumed:
+        earlier, resumed = self.checkpoints.earlier, self.resumed
+        if before := resumed or (earlier and Checkpoint(self._folder.path, earlier.step, earlier)):
             self.progress.records |= self.ranks.on_main(lambda: describe_inputs(self.progress, self.runtime, resumed))
-            if self.ranks.on_main(lambda: review_changes(self.progress, resumed, self.progress.records)):
+            if self.ranks.on_main(lambda: review_changes(self.progress, before)):
                 self.checkpoints.carry_over()
+                self.ranks.on_main(self._upload.check_as_new_run)
                 self.progress.evaluations = Evaluations(first_step=self.step)
         print_table(
             {

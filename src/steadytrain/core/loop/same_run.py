@@ -65,12 +65,12 @@ def require_same_start(options: RunOptions, resumed: Checkpoint) -> None:
         )
 
 
-def review_changes(progress: Progress, resumed: Checkpoint, records: Mapping[str, Any]) -> bool:
+def review_changes(progress: Progress, resumed: Checkpoint) -> bool:
     """List what has changed, or stop. Tell whether the checkpoint is being carried to another base or data set."""
     if resumed.manifest is None:
         return False
     options, before = progress.options, resumed.manifest.options
-    now = {**options.public_values(), **records}
+    now = {**options.public_values(), **progress.records}
     flags = [flag for flag in options.public_values() if before.get(flag, now[flag]) != now[flag]]
     base, data = (changed_parts(before.get(key, {}), now[key]) for key in ("model_fingerprint", "data_fingerprint"))
     if not before.get("model_fingerprint"):
@@ -91,8 +91,9 @@ def review_changes(progress: Progress, resumed: Checkpoint, records: Mapping[str
     if (base or has_other_data) and options.resume_from_checkpoint == "latest":
         other = f"another base model ({', '.join(base)})" if base else f"other data ({', '.join(data)})"
         raise InputError(
-            f"{resumed.path} was trained with {other}, so this command is not the same run. {NEW_RUN} To carry that "
-            f"run's weights over, name the checkpoint: --resume_from_checkpoint {resumed.path}"
+            f"{resumed.path} was trained with {other}, so this command is not the same run. {NEW_RUN}"
+            + f" To carry that run's weights over, name the checkpoint: --resume_from_checkpoint {resumed.path}"
+            * resumed.has_optimizer
         )
 
     for flag in flags:
