@@ -15,7 +15,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline, import_pipeline_class
 from tests.support.image_models import sd_pipeline
 from tests.support.original_layout import in_fp8
-from tests.support.training import assert_identical
+from tests.support.training import assert_identical, metrics
 from tests.support.watching import count_calls
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
@@ -66,6 +66,15 @@ def test_a_model_for_another_task_is_sent_to_no_script(models, tmp_path, trainer
     for family in (SD, SDXL, Flux1, QwenImage):
         with pytest.raises(InputError, match=f"It is a {index.get('_class_name', '')}.* no trainer here"):
             family.from_pretrained(base)
+
+
+def test_a_run_that_began_on_a_model_of_another_class_resumes(train, models, tmp_path):
+    base = published(models, tmp_path, "lora")
+    train(pretrained_model_name_or_path=base, max_train_steps=1)
+    index = base / "model_index.json"
+    index.write_text(index.read_text().replace("StableDiffusionPipeline", "LatentConsistencyModelPipeline"))
+
+    assert list(metrics(train(pretrained_model_name_or_path=base, resume_from_checkpoint="latest"))) == [1, 2]
 
 
 def test_another_way_of_sampling_is_the_same_model(models, tmp_path):

@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
+from steadytrain.__main__ import main as steadytrain_command
 from steadytrain.api.images import Flux1
 from steadytrain.core.errors import InputError
 
@@ -36,12 +38,27 @@ def quantize(folder, dtype, scale=None, pickled=False):
     torch.save(tensors, folder / "pytorch_model.bin") if pickled else save_file(tensors, path)
 
 
-@pytest.mark.parametrize("role", ["text_encoder", "text_encoder_2"])
-@pytest.mark.parametrize("form", FORMS)
-def test_scaled_weights_are_refused_as_the_model_is_opened(base, role, form):
-    quantize(base / role, *FORMS[form])
+def test_encoders_that_bitsandbytes_saved_are_read_with_their_scales(base, models, train, tmp_path, capsys):
+    pytest.importorskip("bitsandbytes")
+    in_8_bits = {"quantization_config": transformers.BitsAndBytesConfig(load_in_8bit=True), "device_map": "cpu"}
+    for role, kind in (("text_encoder", transformers.CLIPTextModel), ("text_encoder_2", transformers.T5EncoderModel)):
+        kind.from_pretrained(models["flux"] / role, **in_8_bits).save_pretrained(base / role)
 
-    with pytest.raises(InputError, match=f"{role}.* is already quantized"):
+    ours, true = (Flux1.from_pretrained(folder).encode_text(["a cat"]) for folder in (base, models["flux"]))
+    for name in true:
+        assert torch.cosine_similarity(ours[name].flatten(), true[name].flatten(), dim=0) > 0.999
+
+    run = train("flux", pretrained_model_name_or_path=base, train_text_encoder=True, max_train_steps=1)
+    with pytest.raises(SystemExit, match="2"):
+        steadytrain_command(["export", str(run), str(tmp_path / "merged"), "--merge"])
+    assert "text_encoder is quantized" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_scales_that_no_config_explains_are_refused_as_the_model_is_opened(base, form):
+    quantize(base / "text_encoder_2", *FORMS[form])
+
+    with pytest.raises(InputError, match=r"text_encoder_2.* is already quantized"):
         Flux1.from_pretrained(base)
 
 

@@ -90,6 +90,11 @@ def test_training_from_the_file_is_training_from_the_folder(train, tmp_path, tra
     assert_identical(from_file, train(trainer, "folder"))
 
 
+def test_what_a_merge_left_of_another_familys_encoder_is_passed_over(tmp_path):
+    release = Release(tmp_path, sdxl_pipeline()).write(**{"cond_stage_model.logit_scale": torch.ones(())})
+    assert (release.unpack() / "model_index.json").is_file()
+
+
 def test_sd3_without_t5(tmp_path):
     release = Release(tmp_path, sd3_pipeline()).write(without="text_encoders.t5xxl")
     assert StableDiffusion3Pipeline.load_config(release.unpack())["text_encoder_3"] == [None, None]

@@ -29,6 +29,8 @@ def merged_weights(
     adapter: AdapterFile, role: str, weights: Mapping[str, Tensor], strength: float = 1
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield the entries of a state dict that the adapter changes. At strength 0 not even DoRA's magnitudes act."""
+    if any(name.endswith(".weight") and not tensor.is_floating_point() for name, tensor in weights.items()):
+        raise InputError(f"The base model's {role} is quantized. To merge, name an unquantized one with --base_model.")
     shapes = {name.removesuffix(".weight"): tensor.shape for name, tensor in weights.items()}
     layers = fitted_layers(adapter, role, shapes)
     for name, layer in layers.items() if strength else ():

@@ -194,7 +194,8 @@ class BlockwiseTextEncoder(CachedTextEncoder):
         return next(self._encode_each(texts))[1] if is_stray else self._encode(texts)
 
     def _encode_each(self, texts: Sequence[str]) -> Iterator[tuple[str, Encoded]]:
-        by_blocks = self._by_blocks() if texts and self.role not in self._runtime.loaded else None
+        is_read_whole = self.role in self._runtime.loaded or self._pipeline.quantizer(self.role)
+        by_blocks = self._by_blocks() if texts and not is_read_whole else None
         if not (by_blocks and by_blocks.fits_its_files()):
             yield from super()._encode_each(texts)
             return

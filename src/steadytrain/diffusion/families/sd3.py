@@ -16,15 +16,11 @@ from steadytrain.core.loop.run import Run
 from steadytrain.core.lora.adapters import Adapters, split_commas
 from steadytrain.core.options.fields import option
 from steadytrain.diffusion.data.batch import ImageBatch
-from steadytrain.diffusion.encoders.text import (
-    CachedTextEncoder,
-    Encoded,
-    penultimate_states_and_pooled,
-)
+from steadytrain.diffusion.encoders.text import CachedTextEncoder, Encoded, penultimate_states_and_pooled
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.kohya.flow_models import SD3_LAYOUT
 from steadytrain.diffusion.options import BaseModelOptions
-from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
+from steadytrain.diffusion.pretrained.single_file import SingleFile, SingleFileLayout
 from steadytrain.diffusion.sd3_rescue import CLIP_ROLES, rescue_text_encoders
 
 _SD3_CLIP_PROJECTION = "text_encoders.clip_l.transformer.text_projection.weight"
@@ -41,10 +37,10 @@ class SD3Options(BaseModelOptions):
     )
 
 
-def _restore_clip_projection(pipeline: Any, file: Any, guessed_config: bool) -> None:
+def _restore_clip_projection(pipeline: Any, file: SingleFile) -> None:
     """diffusers puts the identity there, whatever the file holds."""
-    if _SD3_CLIP_PROJECTION in file.keys():  # noqa: SIM118 - it is no dict
-        pipeline.text_encoder.text_projection.weight.data.copy_(file.get_tensor(_SD3_CLIP_PROJECTION))
+    for tensor in file.read(file.shapes.keys() & {_SD3_CLIP_PROJECTION}, file.dtype).values():
+        pipeline.text_encoder.text_projection.weight.data.copy_(tensor)
 
 
 class SD3(Family):

@@ -41,7 +41,12 @@ class SDXL(SD):
     single_file = SingleFileLayout(
         marks=("model.diffusion_model.input_blocks.", ".label_emb."),
         # The refiner, Kolors, the upscaler and unCLIP, and Stable Video Diffusion.
-        foreign_marks=("conditioner.embedders.0.model.", ".encoder_hid_proj.", "cond_stage_model.", ".time_stack."),
+        foreign_marks=(
+            "conditioner.embedders.0.model.",
+            ".encoder_hid_proj.",
+            "cond_stage_model.model.",
+            ".time_stack.",
+        ),
         first_and_last=UNET_FIRST_AND_LAST,
         parts={
             "vae": ("first_stage_model.",),

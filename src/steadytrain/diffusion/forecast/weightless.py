@@ -8,10 +8,11 @@ from unittest.mock import patch
 import torch
 import transformers
 
+from steadytrain.core.errors import InputError
 from steadytrain.core.randomness import preserved_randomness
 from steadytrain.diffusion.encoders.blockwise import EncoderByBlocks
 from steadytrain.diffusion.forecast.fake_gpu import forget_values
-from steadytrain.diffusion.pretrained.converting import _default_dtype
+from steadytrain.diffusion.pretrained.converting import default_dtype
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 
 
@@ -29,10 +30,11 @@ def weightless_models() -> Iterator[None]:
 
 @preserved_randomness()
 def _build_from_config(pipeline: PretrainedPipeline, role: str, dtype: torch.dtype, *_: Any, **__: Any) -> Any:
-    kind, config = pipeline._class_of(role), pipeline.config(role)
-    with _default_dtype(dtype):
-        is_transformers = issubclass(kind, transformers.PreTrainedModel)
-        model = kind(kind.config_class.from_dict(config)) if is_transformers else kind.from_config(config)
+    if role != pipeline.denoiser and pipeline.quantizer(role):
+        raise InputError(f"the {role} is already quantized")
+    with default_dtype(dtype):
+        model = pipeline.build(role)
+    is_transformers = isinstance(model, transformers.PreTrainedModel)
     sensitive = set(model._keep_in_fp32_modules or ()) if dtype == torch.float16 or not is_transformers else set()
     for name, tensor in model.state_dict(keep_vars=True).items():  # stored buffers too, such as a table of positions
         wanted = torch.float32 if sensitive & set(name.split(".")) else dtype

@@ -51,7 +51,7 @@ def load_converting(
     stored, config = StoredTensors(files), kind.load_config(folder)
     if (SAFETENSORS_DTYPES[dtype] in stored.dtypes and not shrink) or "quantization_config" in config:
         return None
-    with init_empty_weights(include_buffers=False), _default_dtype(dtype):
+    with init_empty_weights(include_buffers=False), default_dtype(dtype):
         model = kind.from_config(config)
     if {name: list(tensor.shape) for name, tensor in model.state_dict().items()} != stored.shapes:
         return None
@@ -69,7 +69,7 @@ def load_converting(
 
 
 @contextlib.contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
     before = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:

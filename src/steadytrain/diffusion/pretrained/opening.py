@@ -43,14 +43,16 @@ def open_pipeline(model: Family, families: Collection[type[Family]]) -> Pretrain
         options.note_unused("on a local model", "revision")
 
     pipeline = PretrainedPipeline(options, source, role, model.separate_vae(), file)
-    # A script that fills further channels has been written for the task of a model that takes them.
-    is_wide = model.extra_channels and family.fits(pipeline.classes) and _takes_extra_channels(pipeline)
-    if not is_wide and not _is_of(family, pipeline):
+    # The class does not matter to a run that began on this model, or to a script that fills its further channels.
+    is_meant = family.fits(pipeline.classes) and (
+        options.base_is_recorded or (model.extra_channels and _takes_extra_channels(pipeline))
+    )
+    if not is_meant and not _is_of(family, pipeline):
         other = next((other for other in families if _is_of(other, pipeline)), None)
         hint = other and f"It looks like {other.title}: use {other.script_for(pipeline.classes)}."
         raise InputError(f"{label} is no {family.title} model. {hint or _no_script_for(pipeline)}")
     for part in filter(pipeline.has, (role, *family.text_encoder_roles)):
-        pipeline.require_unquantized(part)
+        pipeline.require_readable(part)
     if file:
         file.require_size_of(pipeline.on_meta(role), options.single_file_config)
     return pipeline

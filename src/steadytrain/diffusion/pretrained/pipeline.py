@@ -1,11 +1,10 @@
 """The pretrained pipeline, read one component at a time."""
 
-import contextlib
 import inspect
 import json
 import os
 import pickle
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,18 +12,19 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from steadytrain.core.console import first_few, say
 from steadytrain.core.data.cache import TensorCache, cache_root, files_identity
-from steadytrain.core.errors import InputError
+from steadytrain.core.errors import InputError, import_extra
 from steadytrain.core.models.pretrained import locate_model, quiet_transformers, refuse_lfs_pointers, require_vocabulary
 from steadytrain.core.randomness import preserved_randomness
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.options import BaseModelOptions
 from steadytrain.diffusion.pretrained.components import ModelFiles
 from steadytrain.diffusion.pretrained.converting import Shrink, load_converting
-from steadytrain.diffusion.pretrained.single_file import UNQUANTIZED_REMEDY, SingleFile, quantized_keys
+from steadytrain.diffusion.pretrained.quantized import UNQUANTIZED_REMEDY, refuse_quantized_files, refuse_scales
+from steadytrain.diffusion.pretrained.single_file import SingleFile
 
 MODEL_FLAG = "--pretrained_model_name_or_path"
 
@@ -86,15 +86,20 @@ class PretrainedPipeline:
         paths = [*self.weight_files(role), files.folder(component) / "config.json"]
         return files_identity(paths + [path for name in companions for path in self._folder_of(name).glob("*")])
 
-    def require_unquantized(self, role: str) -> None:
-        """Refuse weights that a quantizer has written, as far as that shows without a download."""
+    def quantizer(self, role: str) -> str | None:
+        settings = self.config(role).get("quantization_config")
+        return settings.get("quant_method") or "a quantizer" if settings else None
+
+    def require_readable(self, role: str) -> None:
+        """Refuse quantized weights, as far as that shows without a download. transformers reads bitsandbytes'."""
         if role in self._single_files:
             return
         files, component = self._whereabouts(role)
-        if settings := self.config(role).get("quantization_config"):
-            method = settings.get("quant_method") or "a quantizer"
-            raise InputError(f"The {role} of {files.name} is already quantized, by {method}. {UNQUANTIZED_REMEDY}")
-        if Path(files.name).is_dir():
+        if (quantizer := self.quantizer(role)) == "bitsandbytes" and role != self.denoiser:
+            import_extra(quantizer, f"The quantized {role} of {files.name}")
+        elif quantizer:
+            raise InputError(f"The {role} of {files.name} is already quantized, by {quantizer}. {UNQUANTIZED_REMEDY}")
+        elif Path(files.name).is_dir():
             refuse_quantized_files(files.weights(component, self._variant))
 
     def weight_files(self, role: str) -> list[Path]:
@@ -161,9 +166,8 @@ class PretrainedPipeline:
             if model is None:
                 model, report = kind.from_pretrained(folder, **settings, output_loading_info=True)
                 missing = sorted(report["missing_keys"])
-                # A pickle shows its scales only now.
-                linear = [name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)]
-                _refuse_quantized(folder, _scales_beside(linear, report["unexpected_keys"]))
+                linear = [name for name, layer in model.named_modules() if type(layer) is torch.nn.Linear]
+                refuse_scales(folder, linear, report["unexpected_keys"])  # a pickle shows them only now
         except (OSError, ValueError, SafetensorError, pickle.UnpicklingError) as error:
             raise InputError(f"Cannot load the {role} from {folder}: {error}") from error
         if missing:
@@ -219,7 +223,8 @@ class PretrainedPipeline:
         if not (weights := files.weights(component, self._variant_of(files, component))):
             raise files.lacks(f"ordinary weight files for its {role}", "Does it need --variant?")
         refuse_lfs_pointers(weights)
-        refuse_quantized_files(weights)
+        if not (role.startswith("text_encoder") and self.quantizer(role)):
+            refuse_quantized_files(weights)
         return weights
 
     def _variant_of(self, files: ModelFiles, component: str) -> str | None:
@@ -241,27 +246,6 @@ class PretrainedPipeline:
             remedy = _too_old(module) if module else "Only classes of diffusers and transformers are loaded."
             raise InputError(f"{MODEL_FLAG}: its {role} is a {library}.{name}, which is not known here. {remedy}")
         return found
-
-
-def refuse_quantized_files(paths: Iterable[Path]) -> None:
-    """The libraries would load such weights without their scales."""
-    for path in paths:
-        # A pickle or a damaged file is left to the loader.
-        with contextlib.suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
-            dtypes = {key: file.get_slice(key).get_dtype() for key in file.offset_keys()}
-            in_fp8 = [key.removesuffix(".weight") for key in dtypes if dtypes[key].startswith("F8")]
-            _refuse_quantized(path, quantized_keys(dtypes) or _scales_beside(in_fp8, dtypes))
-
-
-def _scales_beside(layers: Iterable[str], keys: Iterable[str]) -> list[str]:
-    """Quantizers differ in what they call a scale, but a plain layer has only a weight and a bias."""
-    layers, split = set(layers), ((key, *key.replace(".weight.", ".").rpartition(".")) for key in keys)
-    return [key for key, layer, _, name in split if layer in layers and name not in ("weight", "bias")]
-
-
-def _refuse_quantized(path: Path, signs: list[str]) -> None:
-    if signs:
-        raise InputError(f"{path} is already quantized (it holds {signs[0]}). {UNQUANTIZED_REMEDY}")
 
 
 def _too_old(library: Any) -> str:

@@ -12,16 +12,13 @@ from safetensors import SafetensorError, safe_open
 
 from steadytrain.core.errors import InputError
 from steadytrain.core.models.pretrained import GGUF_REMEDY, refuse_lfs_pointers
+from steadytrain.diffusion.pretrained.quantized import FP8_SCALE, UNQUANTIZED_REMEDY, quantized_keys
 
 USUAL_PREFIX = "model.diffusion_model."
 DENOISER_PREFIXES = (USUAL_PREFIX, "diffusion_model.", "transformer.", "model.", "net.", "")
 OTHER_PARTS = ("first_stage_model.", "vae.", "text_encoders.")
-UNQUANTIZED_REMEDY = "Use the model in fp16, bf16 or fp32; --quantize_base then quantizes it for training."
-# The factor by which an fp8 weight is multiplied, in ComfyUI's two spellings.
-_SCALE = re.compile(r"\.(scale_weight|weight_scale)$")
 # What serves only to compute in fp8, and a norm that Z-Image's files hold and its model never applies.
 _UNUSED = re.compile(r"(^|\.)(scaled_fp8|scale_input|input_scale|comfy_quant|norm_final\.weight)$")
-_OTHER_QUANTIZERS = re.compile(r"\.(quant_state|weight_scale_|weight\._data|_?weight_qdata)")
 
 
 class SingleFile:
@@ -43,7 +40,7 @@ class SingleFile:
                 f"{path} is an adapter, not a base model. Name the model that it was trained on. "
                 "Only the LoRA trainers continue from an adapter, with --init_lora."
             )
-        self.scales = {_SCALE.sub(".weight", key): key for key in self.shapes if _SCALE.search(key)}
+        self.scales = {FP8_SCALE.sub(".weight", key): key for key in self.shapes if FP8_SCALE.search(key)}
         if key := next((key for key in quantized_keys(self.dtypes) if not self._is_plain_scale(key)), None):
             raise InputError(f"{path} is quantized in another form than fp8 (it holds {key}). {UNQUANTIZED_REMEDY}")
         for key in self.scales.values():
@@ -91,12 +88,11 @@ class SingleFile:
         """Let diffusers translate the tensors for a model of this class. `config` is the folder of its config."""
         tensors = {self._original_name(key): value for key, value in self.read(self.denoiser_keys, dtype).items()}
         try:
-            model = kind.from_single_file(tensors, config=str(config), torch_dtype=dtype)
+            return kind.from_single_file(tensors, config=str(config), torch_dtype=dtype)
         except (KeyError, IndexError, ValueError, NotImplementedError) as error:  # the last for a weight left empty
             raise InputError(
                 f"{self.path} cannot be loaded as the {kind.__name__} of --single_file_config: {error!r}"
             ) from error
-        return model
 
     def _original_name(self, key: str) -> str:
         """Later releases of ComfyUI renamed the scales of FLUX's norms, and diffusers knows the first names."""
@@ -104,10 +100,10 @@ class SingleFile:
 
     def _is_plain_scale(self, key: str) -> bool:
         """Tell a factor for a whole weight, or one for each of its rows, from the scales of blocks."""
-        weight = self.shapes.get(_SCALE.sub(".weight", key))
+        weight = self.shapes.get(FP8_SCALE.sub(".weight", key))
         is_float = self.dtypes[key] in ("F32", "F16", "BF16")
         shapes = ([], [1], [1, 1], weight[:1], [*weight[:1], 1]) if weight else ()
-        return bool(_SCALE.search(key)) and is_float and self.shapes[key] in shapes
+        return bool(FP8_SCALE.search(key)) and is_float and self.shapes[key] in shapes
 
 
 @dataclass(frozen=True)
@@ -119,8 +115,8 @@ class SingleFileLayout:
     parts: dict[str, tuple[str, ...]] = field(default_factory=dict)
     foreign_marks: tuple[str, ...] = ()  # none of these occurs
     optional_parts: tuple[str, ...] = ()  # text encoders that the pipeline can do without
-    # Given the converted pipeline, the open file and whether its configs were a guess, mends what diffusers misreads.
-    mend: Callable[[Any, Any, bool], None] | None = None
+    # Given the converted pipeline and the file, mends what diffusers misreads.
+    mend: Callable[[Any, SingleFile], None] | None = None
     # Given the keys and the header's metadata, returns what they say of the scheduler's config, or refuses the file.
     schedule: Callable[[Collection[str], Mapping[str, str]], dict[str, Any]] | None = None
     mirrors: dict[str, str] = field(default_factory=dict)  # for repositories that diffusers names and that are gone
@@ -139,15 +135,6 @@ class SingleFileLayout:
 
     def declared_schedule(self, file: SingleFile) -> dict[str, Any]:
         return self.schedule(file.shapes, file.metadata) if self.schedule else {}
-
-
-def quantized_keys(dtypes: Mapping[str, str]) -> list[str]:
-    """List the tensors that show quantization: scales, a quantizer's state, and weights that are whole numbers."""
-    return [
-        key
-        for key, dtype in dtypes.items()
-        if _SCALE.search(key) or _OTHER_QUANTIZERS.search(key) or (key.endswith("weight") and dtype[0] in "IU")
-    ]
 
 
 def _require_safetensors(path: Path) -> None:

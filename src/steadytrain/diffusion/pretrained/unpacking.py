@@ -9,7 +9,7 @@ import diffusers
 import torch
 import transformers
 from diffusers.loaders.single_file_utils import fetch_diffusers_config
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from steadytrain.core.console import first_few, say
@@ -17,7 +17,7 @@ from steadytrain.core.data.cache import cache_key, files_identity
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import file_lock, remove_tree, writing_folder
 from steadytrain.diffusion.pretrained.components import SMALL_FILE_PATTERNS, ModelFiles
-from steadytrain.diffusion.pretrained.pipeline import refuse_quantized_files
+from steadytrain.diffusion.pretrained.quantized import refuse_quantized_files
 from steadytrain.diffusion.pretrained.single_file import USUAL_PREFIX, SingleFile, SingleFileLayout
 
 
@@ -106,8 +106,7 @@ def _pipeline_from_single_file(
             )
     file.require_size_of(next(filter(None, map(pipeline.components.get, ("unet", "transformer")))), source)
     if layout.mend:
-        with safe_open(plain, "pt") as opened:
-            layout.mend(pipeline, opened, not config)
+        layout.mend(pipeline, file)
     return pipeline
 
 
