@@ -61,6 +61,18 @@ def test_an_unfrozen_layer_is_saved_beside_an_adapter_that_diffusers_loads(devic
     assert 0 < (pipe.unet.conv_in.weight - before).abs().max() < 0.01
 
 
+def test_the_reference_is_the_base_model_by_either_switch(follow, edit, run, pairs):
+    title, settings = "The base model as a reference", {"gradient_checkpointing": True, "learning_rate": 0.1}
+    by_diffusers = RECIPES[title].replace(
+        "with torch.no_grad(), adapters.disabled():", "model.denoiser.disable_adapters()"
+    )
+    by_diffusers = by_diffusers.replace("+    ", "+").replace("+errors", "+model.denoiser.enable_adapters()\n+errors")
+
+    output = follow(title, **settings)
+
+    assert not differ(output, run(edit(by_diffusers), train_data_dir=pairs, max_train_steps=3, **settings))
+
+
 def test_columns_stay_with_their_rows(follow, monkeypatch):
     passes = watch_passes(monkeypatch)
 

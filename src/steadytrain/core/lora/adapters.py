@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -129,6 +129,7 @@ class Adapters(Weights):
             parameter.requires_grad_(True)
         keep_trainable_in_float32(model)
         fold_adapters(model)
+        vars(model)["_hf_peft_config_loaded"] = True  # without which the model's own `disable_adapters` refuses
         for name in names:
             self._initialise(model.get_submodule(name), candidates[name])
         self.models[role] = model
@@ -137,6 +138,21 @@ class Adapters(Weights):
 
     def parameters(self) -> dict[str, torch.nn.Parameter]:
         return {canonical_adapter_key(name): parameter for name, parameter in super().parameters().items()}
+
+    @contextlib.contextmanager
+    def disabled(self) -> Iterator[None]:
+        """Open a block in which the models compute without their adapters."""
+        # peft's own switch would also decide what is trainable. Nothing is checkpointed meanwhile, as it would be
+        # recomputed in the backward pass, when the adapters are on again.
+        with contextlib.ExitStack() as restore:
+            for module in (module for model in self.models.values() for module in model.modules()):
+                if isinstance(module, LoraLayer):
+                    restore.callback(setattr, module, "_disable_adapters", module.disable_adapters)
+                    module._disable_adapters = True
+                elif torch.is_grad_enabled() and getattr(module, "gradient_checkpointing", False):
+                    restore.callback(setattr, module, "gradient_checkpointing", True)
+                    vars(module)["gradient_checkpointing"] = False
+            yield
 
     def adapter_tensors(self) -> dict[str, torch.nn.Parameter]:
         """Return what the adapter file holds, whatever else a script trains or has frozen."""
