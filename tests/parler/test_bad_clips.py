@@ -11,7 +11,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.parler.data.audio import Recording, read_channels
 from steadytrain.parler.data.faults import clip_faults
 from steadytrain.parler.data.held_out import hold_out_clips
-from steadytrain.parler.data.report import ClipReport
+from steadytrain.parler.data.report import UNKNOWN_WORDS, ClipReport
 from tests.support.recordings import SOUNDS, needs_prompts, prompt_texts
 from tests.support.speech import GOLDEN, chirp, column_of, edit_json, texts, train_parler, wav_bytes, write_clips
 
@@ -99,15 +99,22 @@ def test_limits_stop_the_run_only_if_they_cost_most_of_the_speech(prepare, tmp_p
     with pytest.raises(InputError, match=r"(?s)--max_duration_in_seconds \(1\).*75% of the speech.*--skip_bad"):
         prepare(folder, max_duration_in_seconds=0.15)
 
-    (folder / "metadata.csv").write_text("clip00|one\nclip01|two\nclip02|你好世界\n", encoding="utf-8")
-    with pytest.raises(InputError, match=r"75% of the speech.*--prompt_tokenizer_name"):
+    (folder / "metadata.csv").write_text("clip00|one\nclip01|hello there 世\nclip02|你好世界 hi\n", encoding="utf-8")
+    with pytest.raises(
+        InputError, match=r"(?s)<unk> to the tokenizer \(1\).*75% of the speech.*--prompt_tokenizer_name"
+    ):
         prepare(folder)
+    assert texts(prepare(folder, skip_bad_samples=True)) == ["one", "hello there 世"]
+    assert len(prepare(folder, keep_bad_clips=True)) == len(prepare(folder, data_rules=1)) == 3
 
 
-def test_a_table_without_durations_goes_by_the_number_of_clips():
-    notes = {"dropped": {"over --max_duration_in_seconds": [3, ["a", "b", "c"]]}}
-    assert not ClipReport.from_notes(notes).objections(kept=3, keeps_bad_clips=False)
-    assert "75% of the speech" in ClipReport.from_notes(notes).objections(kept=1, keeps_bad_clips=False)[0]
+@pytest.mark.parametrize(
+    ("kind", "reason"), [("dropped", "over --max_text_length"), ("dropped", "unreadable"), ("doubtful", UNKNOWN_WORDS)]
+)
+def test_an_early_table_stops_a_run_only_if_it_lacks_most_of_its_clips(kind, reason):
+    report, kept = ClipReport.from_notes({kind: {reason: [3, ["a", "b", "c"]]}}), 3 * (kind == "doubtful")
+    assert not report.objections(kept + 3)
+    assert report.objections(kept + 2)
 
 
 def test_a_run_of_release_0_1_keeps_its_clips_and_its_optimizer(spoiled, tmp_path):

@@ -13,8 +13,10 @@ import pytest
 import soundfile
 import torch
 
+from steadytrain.core.data.cache import cache_key
 from steadytrain.core.data.sampler import StepPlan
 from steadytrain.core.errors import InputError, NumericalError
+from steadytrain.core.files import stamp_of_files
 from steadytrain.core.randomness import Draw
 from steadytrain.parler.modeling.codec import AudioCodec
 from steadytrain.parler.modeling.delay_pattern import LABEL_PADDING, undelay_codes
@@ -208,6 +210,41 @@ def test_a_reused_cache_never_pairs_new_text_with_old_sound(keep_table, prepare,
     assert list(samples.clips.paths[0].parent.iterdir()) == samples.clips.paths
 
 
+def test_a_stored_table_is_replaced_only_where_nothing_is_lost(prepare, tmp_path, monkeypatch):
+    folder, tables, encode = write_clips(tmp_path / "clips", count=2), tmp_path / "tables", AudioCodec.encode
+
+    def table_of(program):
+        monkeypatch.setattr("steadytrain.parler.data.encode.source_key", lambda *_, **__: program)
+        return prepare(folder, save_to_disk=tables).clips.paths[0]
+
+    table_of("first")
+    same = table_of("the same encoding")
+    monkeypatch.setattr(AudioCodec, "encode", lambda *given: [codes // 2 for codes in encode(*given)])
+    other = table_of("another encoding")
+    assert set(tables.iterdir()) == {same, other}
+
+    (folder / "clip00.wav").unlink()
+    with pytest.raises(InputError, match="--skip_bad_samples"):
+        table_of("another encoding")
+    assert other.exists()
+
+
+def test_a_table_of_release_0_2_outlives_new_runs_and_serves_its_own(prepare, tmp_path, monkeypatch):
+    folder, flags = write_clips(tmp_path / "clips", count=1), {"save_to_disk": tmp_path / "tables"}
+    made = prepare(folder, **flags).clips.paths[0]
+    left_out = {"without a transcript": [], "in a format that cannot be read (convert them to WAV or FLAC)": []}
+    stamp = stamp_of_files(
+        [os.fsencode(folder / "clip00.wav")], repr(([["one"], ["A man talks fast."], [None]], left_out))
+    )
+    stored = made.rename(made.with_name(f"{made.name[:22]}-{cache_key([stamp])[:16]}.arrow"))  # as it was named
+
+    assert prepare(folder, **flags).clips.paths != [stored]
+    assert len(prepare(None, **flags)) == 1  # two tables with the same rows leave no doubt
+    monkeypatch.delattr("steadytrain.parler.data.encode.read_channels")
+    assert prepare(folder, **flags, data_rules=1).clips.paths == [stored]
+    assert made.exists()
+
+
 def test_prepared_data_in_the_cache_is_for_its_owner_alone(prepare, tmp_path):
     table = prepare(write_clips(tmp_path / "clips", count=1)).clips.paths[0]
     assert any(not folder.stat().st_mode & 0o077 for folder in table.parents if tmp_path in folder.parents)
@@ -326,15 +363,6 @@ def test_the_codes_of_a_non_finite_codec_are_not_kept(prepare, tmp_path):
     with pytest.raises(NumericalError, match=r"clip00\.wav.*audio_encoder\.encoder\.conv1 "):
         prepare(write_clips(tmp_path / "clips", count=1), model_name_or_path=model)
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
-
-
-def test_transcripts_that_the_tokenizer_cannot_read_are_counted_in_every_run(prepare, tmp_path, capsys):
-    folder = write_clips(tmp_path / "clips", count=2)
-    rows = "file_name,text\nclip00.wav,你好世界 hi\nclip01.wav,hello there 世\n"
-    (folder / "metadata.csv").write_text(rows, encoding="utf-8")
-    for _ in range(2):
-        assert len(prepare(folder)) == 2
-        assert "mostly <unk> to the tokenizer (1)" in capsys.readouterr().err
 
 
 def test_one_short_clip_is_described_in_plain_words(prepare, tmp_path):

@@ -182,15 +182,23 @@ def test_losing_most_of_the_speech_needs_a_flag(talk, capsys):
     assert [row["recording"] for row in table_rows(talk[1])] == ["long.wav"]
 
 
+def test_a_later_recording_is_weighed_with_the_earlier_ones(talk):
+    prepare_speech(*talk)
+    soundfile.write(talk[0] / "cough.wav", chirp(0, 0.4), 16_000)
+    prepare_speech(*talk)
+    assert len(table_rows(talk[1])) == 3
+
+
 SUBTITLES = "WEBVTT\n\n" + "".join(f"00:0{3 * n + 1}.000 --> 00:0{3 * n + 2}.700\nTone {n}.\n\n" for n in range(3))
 
 
 @pytest.mark.parametrize("name", ["", "talk.wav"], ids=["folder", "file"])
 def test_subtitles_are_the_transcript_though_whisper_hears_otherwise(name, talk, capsys):
-    source, output = talk
+    (source, output), short = talk, "--max_duration_in_seconds=4"
     (source / "talk.de.vtt").write_text(SUBTITLES.replace("Tone", "Ton"))
-    prepare_speech(source / name, output, short := "--max_duration_in_seconds=4")
-    assert {row["text_source"] for row in table_rows(output)} == {"model: openai/whisper-small"}  # it is English
+    assert "--language de" in refusal(capsys, source / name, output, short)
+    prepare_speech(source / name, output, short, "--language=en")
+    assert {row["text_source"] for row in table_rows(output)} == {"model: openai/whisper-small"}
 
     (source / "talk.en.vtt").write_text(SUBTITLES)
     assert "several languages" in refusal(capsys, source / name, output)

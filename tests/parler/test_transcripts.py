@@ -11,7 +11,7 @@ from steadytrain.parler.data.sources import SourceReader
 from steadytrain.parler.data.stretches import Stretch
 from steadytrain.parler.data.subtitles import read_subtitles
 from steadytrain.parler.data.time_stamps import without_time_stamps
-from steadytrain.parler.options.data import SourceName
+from steadytrain.parler.options.trainer import ParlerOptions
 from steadytrain.parler.recordings.reading import find_recordings
 from tests.support.speech import chirp, texts, wav_bytes
 
@@ -115,8 +115,9 @@ def write_files(folder, files):
     return folder
 
 
-def clips_in(folder, split="train"):
-    source = SourceReader("train").open(SourceName(str(folder), None, split, None, None))
+def clips_in(folder):
+    options = ParlerOptions(model_name_or_path="m", train_dataset_name=str(folder), output_dir=str(folder / "out"))
+    (source,) = SourceReader("train", options).open_all()
     assert not any(source.left_out.values())
     return [source.clip(row) for row in range(source.length)]
 
@@ -184,6 +185,12 @@ def test_rows_with_times_give_the_codes_of_clips_that_were_cut(prepare, tmp_path
 def test_other_spellings_of_a_stretch(header, times, tmp_path):
     folder = write_files(tmp_path, {"metadata.csv": f"file_name;text;{header}\na.wav;one;{times}\nb.wav;two;;\n"})
     assert [clip.stretch for clip in clips_in(folder)] == [Stretch(61.5, 63), None]
+
+
+def test_a_column_like_that_of_prepare_speech_does_not_hide_the_stretches_of_one_file(tmp_path):
+    rows = "file_name,text,start,end,text_source\na.wav,one,0,1,me\na.wav,two,1,2,me\nb.wav,cut,7,9,me\n"
+    stretches = [clip.stretch for clip in clips_in(write_files(tmp_path, {"metadata.csv": rows}))]
+    assert stretches == [Stretch(0, 1, True), Stretch(1, 2, True), None]
 
 
 @pytest.mark.parametrize("times", ["soon,2", "-1,2", "1,", ",2"])

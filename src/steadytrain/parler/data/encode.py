@@ -37,7 +37,7 @@ def program_key(options: ParlerOptions) -> str:
 class DroppedClip(NamedTuple):
     reason: str
     detail: str = ""
-    seconds: float = 0  # of speech that a limit costs
+    seconds: float = 0  # of speech that a limit or the tokenizer costs
 
 
 @dataclass
@@ -77,17 +77,14 @@ class ClipEncoder:
                 yield from map(self.finish, pending)
 
     def count(self, clip: SpeechClip, loaded: PendingClip | DroppedClip) -> None:
-        report, kind = self.report, "usable"
+        report, kind = self.report, "kept"
         if isinstance(loaded, DroppedClip):
             report.dropped.add(loaded.reason, clip.name, loaded.detail)
-            kind = "beyond"
+            kind = "unknown" if loaded.reason == UNKNOWN_WORDS else "beyond"
         else:
             report.undescribed += not clip.description
             for doubt, detail in loaded.doubts:
                 report.doubtful.add(doubt, clip.name, detail)
-            if self.assets.tokenizers.both()[1].loses_most_of(loaded.row["prompt"]):
-                report.doubtful.add(UNKNOWN_WORDS, clip.name)
-                kind = "unknown"
         report.milliseconds[kind] += round(1000 * loaded.seconds)
 
     def tokenize(self, clip: SpeechClip) -> dict[str, Any] | None:
@@ -143,6 +140,10 @@ class ClipEncoder:
             if is_certain and not self.options.keep_bad_clips:
                 return DroppedClip(reason, detail)
             pending.doubts.append((reason, detail))
+        if self.assets.tokenizers.both()[1].loses_most_of(row["prompt"]):
+            if self.options.data_rules > 1 and not self.options.keep_bad_clips:
+                return DroppedClip(UNKNOWN_WORDS, seconds=seconds)
+            pending.doubts.append((UNKNOWN_WORDS, ""))
         if not self.options.overwrite_cache and (cached := self.cache.get(pending.key)):
             pending.codes = cached[0]
         else:

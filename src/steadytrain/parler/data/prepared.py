@@ -145,7 +145,7 @@ def prepared_sets_in(folder: Path, split: str) -> list[PreparedClips]:
 
 
 def choose_prepared_set(folder: Path, split: str, assets: ParlerAssets, options: ParlerOptions) -> PreparedClips:
-    """Take the one set that fits the model."""
+    """Take the one set that fits the model. Tables with the same rows count as one."""
     found = prepared_sets_in(folder, split)
     for path in (path for clips in found for path in clips.paths):
         if damage := damage_in_table(path):
@@ -162,7 +162,8 @@ def choose_prepared_set(folder: Path, split: str, assets: ParlerAssets, options:
             f"--save_to_disk: {found[0].paths[0]} was prepared for {prepared_misfit(found[0], assets)}. "
             f"Add --{split}_dataset_name to prepare the data again."
         )
-    if len(fitting) > 1:
+    fitting.sort(key=lambda clips: -clips.paths[0].stat().st_mtime)  # of equal rows, the newest report counts
+    if not all(clips.table.equals(fitting[0].table) for clips in fitting[1:]):
         listed = "".join(f"\n  {describe_prepared_set(clips)}" for clips in fitting)
         raise InputError(
             f"--save_to_disk: {folder} holds several sets of {split} data:{listed}\nChoose one with "

@@ -8,10 +8,11 @@ from steadytrain.core.console import say, warn
 from steadytrain.core.data.tally import Tally
 from steadytrain.core.errors import InputError
 from steadytrain.parler.data.clips import count_of_clips
+from steadytrain.parler.options.trainer import ParlerOptions
 
 UNREADABLE_CLIP = "unreadable"
 UNKNOWN_WORDS = "with a transcript that is mostly <unk> to the tokenizer"
-BEYOND_A_LIMIT = ("over --", "under --")  # how those reasons begin. A clip that is dropped for another is broken
+NOT_BROKEN = ("over --", "under --", UNKNOWN_WORDS)  # how the reasons begin for which a sound clip is dropped
 
 
 @dataclass
@@ -21,7 +22,7 @@ class ClipReport:
     dropped: Tally = field(default_factory=Tally)
     doubtful: Tally = field(default_factory=Tally)
     undescribed: int = 0
-    # Of the clips that are not broken: 'beyond' a limit, 'unknown' to the tokenizer, or 'usable'.
+    # Of the clips that are not broken: 'beyond' a limit, 'unknown' to the tokenizer, or 'kept'.
     milliseconds: Counter[str] = field(default_factory=Counter)
 
     def absorb(self, other: "ClipReport") -> None:
@@ -46,18 +47,19 @@ class ClipReport:
                 tally.counts[reason], tally.names[reason] = count, names
         return report
 
-    def objections(self, kept: int, keeps_bad_clips: bool) -> list[str]:
+    def objections(self, kept: int) -> list[str]:
         """Give each cause to stop, with its remedy."""
-        beyond = sum(count for reason, count in self.dropped.counts.items() if reason.startswith(BEYOND_A_LIMIT))
-        unknown = self.doubtful.counts[UNKNOWN_WORDS]
-        # An early table has no durations, and goes by the number of clips.
-        speech = self.milliseconds or Counter(beyond=beyond, unknown=unknown, usable=kept - unknown)
-        objections = []
-        if broken := len(self.dropped) - beyond:
+        broken = sum(count for reason, count in self.dropped.counts.items() if not reason.startswith(NOT_BROKEN))
+        speech, objections = self.milliseconds, []
+        if not speech:  # an early table, which goes by the number of clips, and has kept those with unknown words
+            unknown = self.doubtful.counts[UNKNOWN_WORDS]
+            speech = Counter(beyond=len(self.dropped) - broken, unknown=unknown, kept=kept - unknown)
+            broken *= len(self.dropped) > kept  # a few that it lacks cannot be mended in it
+        if broken:
             objections.append(
                 f"{count_of_clips(broken)} would be left out for other causes than a limit. Mend or remove those files."
             )
-        if speech["beyond"] + speech["unknown"] * (not keeps_bad_clips) > speech.total() / 2:
+        if speech["kept"] < speech.total() / 2:
             if speech["beyond"]:
                 objections.append(
                     f"The limits would cost {speech['beyond'] / speech.total():.0%} of the speech. Change those that "
@@ -66,21 +68,22 @@ class ClipReport:
             if speech["unknown"]:
                 objections.append(
                     f"The tokenizer cannot read the transcripts of {speech['unknown'] / speech.total():.0%} of the "
-                    "speech. Choose a model for their language, or its tokenizer with --prompt_tokenizer_name."
+                    "speech. Choose a model for their language, or its tokenizer with --prompt_tokenizer_name. "
+                    "--keep_bad_clips trains on them as they are."
                 )
         return objections
 
 
-def review_clips(notes: dict[str, Any], kept: int, split: str, skips_bad: bool, keeps_bad: bool) -> None:
+def review_clips(notes: dict[str, Any], kept: int, split: str, options: ParlerOptions) -> None:
     """Tell what a table's notes hold, and stop where the run would not learn from the data as it was meant."""
     report = ClipReport.from_notes(notes)
     dropped = f" Dropped:{report.dropped.lines(shown=10)}" if report.dropped else ""
-    objections = "".join(f"\n{text}" for text in report.objections(kept, keeps_bad))
+    objections = "".join(f"\n{text}" for text in report.objections(kept))
     if report.doubtful:
         warn(f"Check these {split} clips, which are kept:{report.doubtful.lines(shown=3)}")
     if not kept:
         raise InputError(f"--{split}_dataset_name: no usable clip is left.{dropped}{objections}")
-    if objections and not skips_bad:
+    if objections and options.data_rules > 1 and not options.skip_bad_samples:
         raise InputError(
             f"Not all of the {split} data can be used.{dropped}{objections}\nTo go on all the same, with "
             f"{count_of_clips(kept)}, add --skip_bad_samples. Nothing is encoded again."

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,49 +37,48 @@ from steadytrain.parler.data.sound_folder import (
 )
 from steadytrain.parler.data.stretches import STRETCH_COLUMNS, Stretch, stretches_of_rows
 from steadytrain.parler.options.data import SourceName, same_place
+from steadytrain.parler.options.trainer import ParlerOptions
 
 SPLITS_OF_A_HELD_OUT_FOLDER = ("test", "validation", "train")  # the last is also that of a folder without splits
 
 
-@dataclass(frozen=True)
 class SourceReader:
     """Opens the sources for 'train' or for 'eval', which all have the same columns."""
 
-    role: str
-    audio_column: str = "audio"
-    prompt_column: str | None = None
-    description_column: str | None = None
-    id_column: str | None = None
-    other_role: tuple[str, ...] = ()  # the names of the data and metadata sets that the other role reads
-    output_dir: str = "output"
-    cache_dir: str | None = None
-    token: str | None = field(default=None, repr=False)
-    workers: int | None = None
-    text_encoding: str | None = None
-    reads_times: bool = True
-    first_rules: bool = False  # --data_rules 1
+    def __init__(self, role: str, options: ParlerOptions) -> None:
+        self.role, self.options = role, options
+        self.names = [source for source in options.source_names(role) if source.name]
+        self.audio_column = Column(options.target_audio_column_name, "--target_audio_column_name")
+        self.reads_times = options.data_rules > 1 and not options.ignore_start_and_end
+        other = "eval" if role == "train" else "train"
+        lists = (getattr(options, f"{other}_{kind}_name") or "" for kind in ("dataset", "metadata_dataset"))
+        self.other_role = [name for names in lists for name in names.split("+") if name]
+        # What the run writes, or reads in the other role, is no part of a data folder in which it happens to lie.
+        foreign = (options.output_dir, f"{options.output_dir}/samples", *self.other_role)
+        self.foreign_folders = [Path(os.path.expanduser(name)) for name in foreign]  # noqa: PTH111 - Path may raise
 
-    def open(self, wanted: SourceName, is_alone: bool = True) -> ClipSource:
-        source = self.read_sound(wanted)
+    def open_all(self) -> list[ClipSource]:
+        return list(map(self.open, self.names))
+
+    def open(self, wanted: SourceName) -> ClipSource:
+        source, id_column = self.read_sound(wanted), self.options.id_column_name
         if wanted.metadata:
             metadata = self.read_metadata(wanted.metadata, wanted)
-            if not self.first_rules:
-                require_sure_pairing(source, metadata, self.id_column, is_alone)
-            source = join_metadata(source, metadata, self.id_column)
+            if self.options.data_rules > 1:
+                require_sure_pairing(source, metadata, id_column, is_alone=len(self.names) == 1)
+            source = join_metadata(source, metadata, id_column)
         prompt, description, _ = self.text_columns()
         if source.prompts is None:
             raise absent_text_column(prompt, source)
-        if source.descriptions is None and self.description_column:
+        if source.descriptions is None and self.options.description_column_name:
             raise absent_text_column(description, source)
         return source
 
     def read_sound(self, wanted: SourceName) -> ClipSource:
-        name, config, split = wanted.name, wanted.config, wanted.split
-        flag = f"--{self.role}_dataset_name"
+        name, column = wanted.name, self.audio_column
         # Data that was named only for evaluation is held out as it is, and needs no split called 'test'.
-        any_split = self.role == "eval" and split == "test" and not self.is_shared(name)
-        source = self.read(flag, name, config, split, any_split, needs_texts=not wanted.metadata)
-        column = Column(self.audio_column, "--target_audio_column_name")
+        any_split = self.role == "eval" and wanted.split == "test" and not self.is_shared(name)
+        source = self.read(f"--{self.role}_dataset_name", wanted, any_split, needs_texts=not wanted.metadata)
         if source.audio is None:
             raise column.absent(source.header, f"The data set {name}")
         if not can_hold_sound(source.audio.type):
@@ -93,7 +92,7 @@ class SourceReader:
         """It has no flags of its own for the config and the split, so one that has neither is taken whole."""
         flag = f"--{self.role}_metadata_dataset_name"
         any_split = is_saved_dataset(name) and (self.role == "train" or not self.is_shared(name))
-        metadata = self.read(flag, name, wanted.config, wanted.split, any_split, needs_texts=False)
+        metadata = self.read(flag, wanted._replace(name=name), any_split, needs_texts=False)
         if metadata.prompts is None and metadata.descriptions is None:
             raise InputError(
                 f"{flag}: {name} has no column of texts. Its columns are: {first_few(metadata.header, 20)}. Choose one "
@@ -104,67 +103,60 @@ class SourceReader:
     def is_shared(self, name: str) -> bool:
         return any(same_place(name, other) for other in self.other_role)
 
-    @property
-    def foreign_folders(self) -> list[Path]:
-        """What the run writes, or reads in the other role, is no part of a data folder in which it happens to lie."""
-        names = (self.output_dir, f"{self.output_dir}/samples", *self.other_role)
-        return [Path(os.path.expanduser(name)) for name in names]  # noqa: PTH111 - Path raises for an unknown user
-
     def text_columns(self, required: bool = False) -> list[Column]:
-        return transcript_columns(self.prompt_column, self.description_column, self.id_column, required)
+        options = self.options
+        return transcript_columns(
+            options.prompt_column_name, options.description_column_name, options.id_column_name, required
+        )
 
-    def read(
-        self, flag: str, name: str, config: str | None, split: str, any_split: bool, needs_texts: bool
-    ) -> ClipSource:
+    def read(self, flag: str, wanted: SourceName, any_split: bool, needs_texts: bool) -> ClipSource:
         try:
-            if isinstance(place := locate_dataset(name, flag), Path):
-                name = str(place)
-                if config in (None, "default") and (
+            place = locate_dataset(wanted.name, flag)
+            if isinstance(place, Path):
+                wanted = wanted._replace(name=str(place))
+                if wanted.config in (None, "default") and (
                     is_sound_folder(place, self.foreign_folders) or (needs_texts and has_table_of_file_names(place))
                 ):
-                    splits = SPLITS_OF_A_HELD_OUT_FOLDER if any_split else (split,)
-                    return self.read_folder(Path(name), splits, needs_texts)
-            return self.read_dataset(flag, name, config, split, any_split)
+                    *preferred, last = SPLITS_OF_A_HELD_OUT_FOLDER if any_split else (wanted.split,)
+                    for split in preferred:
+                        with suppress(AbsentSplitError):
+                            return self.read_folder(place, split, needs_texts)
+                    return self.read_folder(place, last, needs_texts)
+            return self.read_dataset(flag, wanted, any_split)
         except AbsentSplitError as error:
             elsewhere = "" if self.role == "train" else f", or name other held-out data with {flag}"
             raise InputError(f"{error} Choose a split with --{self.role}_split_name{elsewhere}.") from error
 
-    def list_folder(self, root: Path, splits: tuple[str, ...], needs_texts: bool) -> SoundFolder:
-        """List the first of these splits that the folder has."""
-        try:
-            folder = SoundFolder(
-                root,
-                self.text_columns(required=needs_texts),
-                self.foreign_folders,
-                self.text_encoding,
-                split=split_name(splits[0]),
-                audio_column=self.audio_column,
-                reads_times=self.reads_times,
-                plain_texts=self.first_rules,
-            )
-        except AbsentSplitError:
-            if len(splits) == 1:
-                raise
-            return self.list_folder(root, splits[1:], needs_texts)
+    def read_folder(self, root: Path, split: str, needs_texts: bool) -> ClipSource:
+        folder = SoundFolder(
+            root,
+            self.text_columns(required=needs_texts),
+            self.foreign_folders,
+            self.options.data_encoding,
+            split=split_name(split),
+            audio_column=self.audio_column.name,
+            reads_times=self.reads_times,
+            plain_texts=self.options.data_rules == 1,
+        )
         if folder.files.other_splits:
             say(
-                f"The {self.role} data is the split '{splits[0]}' of {root}. That leaves out "
+                f"The {self.role} data is the split '{split}' of {root}. That leaves out "
                 f"{count_of_clips(folder.files.outside_split)} in {first_few(folder.files.other_splits)}"
             )
-        return folder
-
-    def read_folder(self, root: Path, splits: tuple[str, ...], needs_texts: bool) -> ClipSource:
-        folder = self.list_folder(root, splits, needs_texts)
         sounds = folder.sounds()
-        sounds = [sounds[row] for row in rows_of_split(splits[0], len(sounds))]
+        sounds = [sounds[row] for row in rows_of_split(split, len(sounds))]
         paths, stretches = [os.fsencode(sound.path) for sound in sounds], [sound.stretch for sound in sounds]
         texts = [[getattr(sound, role) or None for sound in sounds] for role in ("text", "description", "id")]
         prompts, descriptions, ids = (pyarrow.chunked_array([column], pyarrow.large_string()) for column in texts)
         left_out = folder.files.overlooked | {UNSUPPORTED_FORMAT: folder.unsupported()}
+        facts: object = texts, stretches, left_out
+        if self.options.data_rules == 1:  # such a run's table is stored under these very words
+            unsupported = {"in a format that cannot be read (convert them to WAV or FLAC)": folder.unsupported()}
+            facts = texts, {"without a transcript": folder.files.without_text} | unsupported
         return ClipSource(
             name=str(root),
             length=len(sounds),
-            stamp=stamp_of_files(paths, repr((texts, stretches, left_out))),
+            stamp=stamp_of_files(paths, repr(facts)),
             header=[],
             audio=pyarrow.StructArray.from_arrays([pyarrow.array(paths, pyarrow.large_binary())], ["path"]),
             prompts=prompts if needs_texts or any(texts[0]) else None,
@@ -174,27 +166,28 @@ class SourceReader:
             stretches=stretches,
         )
 
-    def read_dataset(self, flag: str, name: str, config: str | None, split: str, any_split: bool) -> ClipSource:
+    def read_dataset(self, flag: str, wanted: SourceName, any_split: bool) -> ClipSource:
+        name, split, options = wanted.name, wanted.split, self.options
         dataset = open_dataset_split(
             name,
             flag,
             split,
             any_split=any_split,
-            config=config,
-            cache_dir=self.cache_dir,
-            token=self.token,
-            workers=self.workers,
-            text_encoding=self.text_encoding,
+            config=wanted.config,
+            cache_dir=options.cache_dir,
+            token=options.model_files.token,
+            workers=options.preprocessing_num_workers,
+            text_encoding=options.data_encoding,
         )
         table = dataset.data.table  # the stored bytes: the library would need torchcodec to decode them
-        columns = [Column(self.audio_column), *self.text_columns()]
+        columns = [self.audio_column, *self.text_columns()]
         places = [column.find(table.column_names, f"The data set {name}") for column in columns]
         audio, prompts, descriptions, ids = (None if place is None else table.column(place) for place in places)
         home = dataset_home(name)
         files = [file["filename"] for file in dataset.cache_files]
         files += (linked_file(path, home) for path in linked_audio_files(audio) if path)
         stretches = stretches_in_table(table, audio, name) if self.reads_times and audio is not None else []
-        facts = f"{name} {split} {len(table)} {places} {any(stretches)} {'' if files else dataset._fingerprint}"
+        facts = f"{name} {split} {len(table)} {places} {'' if files else dataset._fingerprint}"
         stamp, header = stamp_of_files(files, facts), table.column_names
         return ClipSource(name, len(table), stamp, header, audio, prompts, descriptions, ids, {}, stretches, home)
 

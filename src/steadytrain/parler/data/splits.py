@@ -41,7 +41,7 @@ class SpeechSplit:
 
     def __init__(self, split: str, options: ParlerOptions, run: Run) -> None:
         self.split, self.options, self.run = split, options, run
-        self.names = [source for source in options.source_names(split) if source.name]
+        self.reader = SourceReader(split, options)
         self.folder = Path(options.save_to_disk or cache_root(options) / "speech").expanduser()
         self.sources: list[ClipSource] = []
         for my_turn in (run.ranks.is_main, not run.ranks.is_main):  # the first rank downloads for all
@@ -50,30 +50,11 @@ class SpeechSplit:
                     self.sources = self.open_sources()
 
     def open_sources(self) -> list[ClipSource]:
-        options, other = self.options, "eval" if self.split == "train" else "train"
-        other_role = "+".join(
-            getattr(options, f"{other}_{kind}_name") or "" for kind in ("dataset", "metadata_dataset")
-        )
-        reader = SourceReader(
-            role=self.split,
-            audio_column=options.target_audio_column_name,
-            prompt_column=options.prompt_column_name,
-            description_column=options.description_column_name,
-            id_column=options.id_column_name,
-            other_role=tuple(filter(None, other_role.split("+"))),
-            output_dir=options.output_dir,
-            cache_dir=options.cache_dir,
-            token=options.model_files.token,
-            workers=options.preprocessing_num_workers,
-            text_encoding=options.data_encoding,
-            reads_times=options.data_rules > 1 and not options.ignore_start_and_end,
-            first_rules=options.data_rules == 1,
-        )
         try:
-            return [reader.open(wanted, is_alone=len(self.names) == 1) for wanted in self.names]
+            return self.reader.open_all()
         except InputError as error:
-            is_here = all(os.path.exists(wanted.name) for wanted in self.names)  # noqa: PTH110 - Path may raise
-            if is_here or not (options.save_to_disk and prepared_sets_in(self.folder, self.split)):
+            is_here = all(os.path.exists(wanted.name) for wanted in self.reader.names)  # noqa: PTH110 - Path may raise
+            if is_here or not (self.options.save_to_disk and prepared_sets_in(self.folder, self.split)):
                 raise
             raise InputError(
                 f"{error}\n{self.folder} holds prepared {self.split} data. To use it as it is, leave out "
@@ -82,18 +63,20 @@ class SpeechSplit:
 
     def prepare(self, assets: ParlerAssets) -> PreparedClips:
         """Return the split's tokens and labels, encoding whatever has not been encoded before."""
-        ranks = self.run.ranks
+        options, ranks = self.options, self.run.ranks
         if self.sources:
             path = ranks.on_main(lambda: self.path_for(assets))
-            if self.options.overwrite_cache or not ranks.on_main(lambda: self.is_ready(path)):
+            if options.overwrite_cache or not ranks.on_main(lambda: self.is_ready(path)):
                 self.write(path, assets)
             clips = PreparedClips([path])
         else:
-            clips = ranks.on_main(lambda: choose_prepared_set(self.folder, self.split, assets, self.options))
-        skips_bad = self.options.skip_bad_samples or self.options.data_rules == 1
+            clips = ranks.on_main(lambda: choose_prepared_set(self.folder, self.split, assets, options))
         with ranks.together():  # each must be able to read the table
             notes = clips.notes
-        ranks.on_main(lambda: review_clips(notes, len(clips), self.split, skips_bad, self.options.keep_bad_clips))
+        ranks.on_main(lambda: review_clips(notes, len(clips), self.split, options))
+        # Only now, as a table that stops the run is no replacement. Nor is one that was made by the older rules.
+        if self.sources and options.data_rules > 1:
+            ranks.on_main(lambda: self.remove_outdated(clips))
         return clips
 
     def is_ready(self, path: Path) -> bool:
@@ -104,24 +87,28 @@ class SpeechSplit:
         return not damage
 
     def path_for(self, assets: ParlerAssets) -> Path:
-        """Name the file after all that went into it: first the settings, then the state of the data and the code."""
+        """Name the file after all that went into it: the settings, the state of the data, and the program."""
         options, decoder = self.options, assets.config.decoder
         recipe = cache_key(
             PREPARED_FORMAT_VERSION,
-            self.names,
+            self.reader.names,
             [getattr(options, name) for name in preparation_settings(self.split)],
             self.run.seed if self.split == "eval" and options.max_eval_samples else None,
             (assets.codec.fingerprint, decoder.num_codebooks, decoder.bos_token_id, decoder.eos_token_id),
             *(content for tokenizer in assets.tokenizers.both() for content in tokenizer.files.values()),
             *(() if options.keep_bad_clips else ["checked"]),  # tables from before the checks keep their names
         )
-        state = cache_key([source.stamp for source in self.sources], options.data_rules, program_key(options))
-        return self.folder / f"{self.split}-{recipe[:16]}-{state[:16]}.arrow"
+        stem = f"{self.split}-{recipe[:16]}-{cache_key([source.stamp for source in self.sources])[:16]}"
+        program = cache_key(program_key(options), options.data_rules, options.ignore_start_and_end)
+        path, early = self.folder / f"{stem}-{program[:16]}.arrow", self.folder / f"{stem}.arrow"
+        # Early tables name no program, and serve only the runs that began with them.
+        is_own = options.data_rules == 1 and early.exists() and not (options.overwrite_cache or path.exists())
+        return early if is_own else path
 
     def chosen_rows(self) -> numpy.ndarray:
         """(source, row) pairs, before any filter."""
         pairs = []
-        for place, (source, wanted) in enumerate(zip(self.sources, self.names, strict=True)):
+        for place, (source, wanted) in enumerate(zip(self.sources, self.reader.names, strict=True)):
             if wanted.rows is not None and wanted.rows > source.length:
                 say(f"--train_dataset_samples asks for {wanted.rows:,} rows, but {source.name} has {source.length:,}.")
             rows = numpy.arange(source.length)[: wanted.rows]
@@ -158,7 +145,6 @@ class SpeechSplit:
                 if ranks.is_main:
                     join_prepared_parts(parts, whole, self.notes(reports, assets))
                     whole.replace(path)
-                    self.remove_outdated(path)
         finally:
             assets.codec.release()
             for leftover in (parts[ranks.index], whole):
@@ -189,12 +175,18 @@ class SpeechSplit:
             "codec": assets.codec.fingerprint,
         } | report.as_notes(options.default_description)
 
-    def remove_outdated(self, path: Path) -> None:
-        """Delete what the same settings made of earlier states of data and code, and what killed runs left long ago."""
+    def remove_outdated(self, clips: PreparedClips) -> None:
+        """Delete what killed runs left long ago, and the tables that the same settings made before.
+
+        In --save_to_disk, another program's table stays if its rows differ, as this one could not make it again.
+        """
         for part in self.folder.glob(".*.partial"):
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(OSError):
                 if time.time() - part.stat().st_mtime > ABANDONED_AFTER_SECONDS:
                     part.unlink()
-        for other in self.folder.glob(f"{path.name.rpartition('-')[0]}-*.arrow"):
-            if other != path:
-                other.unlink(missing_ok=True)
+        split, recipe, *_, program = clips.paths[0].name.split("-")
+        for other in set(self.folder.glob(f"{split}-{recipe}-*-*.arrow")).difference(clips.paths):
+            is_replaced = other.name.endswith(program) or not self.options.save_to_disk
+            if is_replaced or (not damage_in_table(other) and PreparedClips([other]).table.equals(clips.table)):
+                with contextlib.suppress(OSError):
+                    other.unlink()

@@ -65,7 +65,7 @@ def stretches_of_rows(files: Sequence[object], columns: Sequence[Sequence[Sequen
 
 def _stretch_of_row(cells: Sequence[str | None], shares_file: bool) -> Stretch | None:
     start, end, start_ms, end_ms, duration, is_cut = cells
-    if is_cut:
+    if is_cut and not shares_file:
         return None
     has_end = end or end_ms or (start and duration)
     if shares_file and not (has_end and (start or start_ms)):

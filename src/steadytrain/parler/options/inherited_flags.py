@@ -47,7 +47,7 @@ PARLER_IGNORED_FLAGS |= _flags_by_reason(
         "--dtype decides the precision": (
             "fp16_opt_level fp16_backend half_precision_backend bf16_full_eval fp16_full_eval"
         ),
-        "the optimizer is AdamW, or with --optim adamw_bnb_8bit its 8-bit form": "optim_args optim_target_modules",
+        "--optimizer and its own flags set up the optimizer": "optim_args optim_target_modules",
         "--lr_num_cycles and --lr_power shape the schedule": "lr_scheduler_kwargs",
         "checkpointing is always of the non-reentrant kind": "gradient_checkpointing_kwargs",
         "accelerate sets up the devices": (

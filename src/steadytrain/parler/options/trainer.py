@@ -134,7 +134,7 @@ class ParlerOptions(AdapterOptions, RunOptions, SpeechDataOptions):
         if self.optim in EIGHT_BIT_OPTIM_NAMES:
             import_extra("bitsandbytes", f"--optim {self.optim}")
         elif self.optim not in ADAMW_OPTIM_NAMES:
-            say(f"--optim {self.optim} is ignored: the optimizer is AdamW, or with adamw_bnb_8bit its 8-bit form.")
+            say(f"--optim {self.optim} is ignored, as in parler-tts. --optimizer chooses another than AdamW.")
         if not (self.do_train or self.do_eval or self.preprocessing_only):
             raise InputError("--do_train is false and --do_eval is not given, so there is nothing to do.")
         if not (self.train_dataset_name or self.save_to_disk or (self.eval_dataset_name and not self.do_train)):
@@ -182,7 +182,7 @@ class ParlerOptions(AdapterOptions, RunOptions, SpeechDataOptions):
 
     def resolve(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
         decided = super().resolve(earlier)
-        if self.optim in EIGHT_BIT_OPTIM_NAMES and not self.use_8bit_adam:
+        if self.optim in EIGHT_BIT_OPTIM_NAMES and self.optimizer.lower() == "adamw" and not self.use_8bit_adam:
             # Early runs ignored the flag, and their optimizer's state is of no use to the other kind.
             if earlier and not earlier.get("use_8bit_adam") and earlier.get("optim", self.optim) == self.optim:
                 say(f"--optim {self.optim} has no effect on this run, which began with the usual AdamW.")

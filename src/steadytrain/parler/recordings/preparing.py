@@ -165,7 +165,7 @@ class SpeechPreparation:
     def plan(self, name: str, found: FoundSound, sound: LongRecording) -> None:
         shortest, longest = self.settings.min_duration_in_seconds, self.settings.max_duration_in_seconds
         if found.is_translation(self.settings.language):
-            found = found._replace(text="")
+            found = found._replace(text="", cues=())
         if not found.text:
             _ = self.transcriber  # so that a wrong name costs no waiting
         if sound.only_channel is not None:
@@ -181,16 +181,16 @@ class SpeechPreparation:
             heard = [clip.samples for clip in sound.excerpts(spans[:CLIPS_HEARD_FOR_LANGUAGE])]
             language = self.transcriber.language_of(at_even_loudness(Recording(numpy.concatenate(heard), sound.rate)))
             say(f"Whisper takes the language of {found.path.name} for '{language}'. If it is not, use --language.")
+            if found.is_translation(language):
+                raise InputError(
+                    f"The subtitles of {found.path} may be a translation. Add --language {found.language} if that is "
+                    f"spoken, or --language {language} to have Whisper write the words."
+                )
         stem = re.sub(r"[^A-Za-z0-9]+", "-", found.path.stem)[:40].strip("-") or "clip"
         clips = {f"clips/{stem}-{name}-{number:04}.wav": span for number, span in enumerate(spans, 1)}
-        facts: dict[str, Any] = {
-            "path": str(found.path),
-            "start": sound.start,
-            "text": found.text,
-            "description": found.description,
-        }
-        facts |= {"cues": () if found.is_translation(language) else found.cues, "settings": asdict(self.settings)}
-        self.folder.note(name, **facts, clips=clips, is_whole=is_whole, language=language, is_listed=False)
+        source = {"path": str(found.path), "start": sound.start, "settings": asdict(self.settings)}
+        texts = {"text": found.text, "description": found.description, "cues": found.cues, "language": language}
+        self.folder.note(name, **source, **texts, clips=clips, is_whole=is_whole, is_listed=False)
 
     def write_clips(self, plan: dict[str, Any], sound: LongRecording) -> None:
         todo = {name: span for name, span in plan["clips"].items() if not self.is_written(name)}
@@ -270,7 +270,8 @@ class SpeechPreparation:
         if not rows and not any(note["measured"] for name, note in listed.items() if name in named or not named):
             raise InputError(f"No usable clip was found.{reasons and ' Left out:'}{reasons}")
         self.require_nothing_broken()
-        if self.lost_seconds > seconds and not self.skips_bad:
+        earlier = sum(end - start for note in listed.values() for start, end in note["clips"].values())
+        if self.lost_seconds > seconds + earlier and not self.skips_bad:
             raise InputError(
                 f"Most of the speech would be left out:{reasons}\nChange that limit or mend the transcripts, or add "
                 "--skip_bad_samples to keep the rest."
