@@ -135,7 +135,7 @@ def flags(models, pictures, pairs, tmp_path):
     def build(trainer="lora", name="out", **changes):
         data = {"train_data_dir": pairs if trainer == "controlnet" else pictures}
         if trainer in DREAMBOOTH_TRAINERS:
-            data = {"instance_data_dir": pictures, "instance_prompt": "a sks thing"}
+            data = {"instance_data_dir": pictures, "instance_prompt": "a sks thing", "caption_files": False}
         if trainer in FLOW_TRAINERS:
             data["max_sequence_length"] = 64
         settings = {

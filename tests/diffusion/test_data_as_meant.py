@@ -69,6 +69,9 @@ def test_splits_masks_illustrations_and_the_runs_own_folders_need_no_flag(data, 
         {"last.preview.png": None, "last.safetensors": ""},
         {"last_e000001_00_20240101123456_42.png": None},
         {"old/1718000000000__000000250_0.jpg": None},
+        {"2024-05-01_10-00-00-training-sample-0-0-0.jpg": None},
+        {"wandb/run-1/files/media/images/validation_0_ab.png": None},
+        {"dogs/class-00003.png": None},
     ],
 )
 def test_other_trainers_side_images_are_left_out_and_named(data, side, capsys):
@@ -98,11 +101,49 @@ def test_a_folder_of_masks_under_any_name_does_not_train(data):
 
 def test_dreambooth_reads_text_files_and_names_its_subject_once(data):
     files = {"a.png": "on a beach", "b.png": "an SKS dog, wet", "c.png": None, "d.png": "[trigger] asleep"}
-    files |= {"e.png": "tasks dogs do", "f.png": "", "metadata.csv": '"not read'}
+    files |= {"e.png": "tasks dogs do", "f.png": ""}
     assert list(captions(data(files, "sd3")).values()) == [
         *("sks dog, on a beach", "an SKS dog, wet", "sks dog", "sks dog asleep", "sks dog, tasks dogs do", "sks dog")
     ]
     assert set(captions(data(files, "sd3", caption_files=False)).values()) == {"sks dog"}
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        {"metadata.csv": "file_name,text\na.png,wet\nb.png,"},
+        {"metadata.jsonl": '{"file_name": "a.png", "prompt": "wet"}\n{"file_name": "b.png"}'},
+        {"train.tsv": "image\tCaption\na.png\twet\nb.png\t"},
+        {"a.json": '{"caption": "wet"}'},
+    ],
+)
+def test_dreambooth_reads_tables_and_json_files_as_it_reads_text_files(data, texts):
+    files = {"a.png": None, "b.png": None} | texts
+    assert captions(data(files, "sd3")) == {"a.png": "sks dog, wet", "b.png": "sks dog"}
+    assert set(captions(data(files, "sd3", caption_files=False)).values()) == {"sks dog"}
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        {"metadata.csv": "file_name,blip\na.png,a wet dog"},
+        {"Captions.xlsx": ""},
+        {"texts/a.txt": "wet"},
+    ],
+)
+def test_dreambooth_stops_at_captions_that_it_cannot_pair(data, texts):
+    with pytest.raises(InputError, match=f"(?s)(?=.*{next(iter(texts))}).*--caption_files false"):
+        data({"a.png": None} | texts, "sd3")
+
+
+def test_dreambooth_passes_over_files_that_hold_no_captions(data):
+    files = {"a.png": None, "my own dog.png": None, "metadata.csv": "file_name,year\nmy own dog.png,2024"}
+    files |= {"metadata.json": "{}", "eval.csv": "step,loss", "prompts.txt": "a dog", "a.json": '{"title": "a.png"}'}
+    assert list(captions(data(files, "sd3")).values()) == ["sks dog"] * 2
+
+
+def test_the_instance_prompt_is_used_as_it_is_written(data):
+    assert captions(data({"a.png": None}, "sd3", instance_prompt="a <s> dog")) == {"a.png": "a <s> dog"}
 
 
 def test_the_subject_stays_in_front_of_shuffled_tags(data):
@@ -147,14 +188,14 @@ def test_the_trigger_placeholder_is_filled_in_or_stops(data):
 
 
 def test_mostly_empty_captions_stop(data):
-    files = {"a.png": "", "b.png": "\n", "c.png": "a cat"}
+    files = {"a.png": "", "b.png": "<s></s>\n", "c.png": "a cat"}
     with pytest.raises(InputError, match=r"Most captions .* are empty \(a\.png, b\.png\)"):
         data(files)
     assert list(captions(data(files, caption_prefix="ohwx")).values()) == ["ohwx", "ohwx", "ohwx a cat"]
 
 
 def test_a_captioners_special_tokens_are_removed(data):
-    files = {"a.png": "</s><s>A dog.</s><pad><pad>", "b.png": "a <s0><s1> cat </s> <3<|im_end|>"}
+    files = {"a.png": "</s><s>\nA dog.</s><pad><pad>", "b.png": "a <s0><s1> cat </s> <3\n<|im_end|>"}
     assert list(captions(data(files)).values()) == ["A dog.", "a <s0><s1> cat <3"]
 
 
@@ -191,6 +232,8 @@ def test_a_caption_that_is_not_unicode_stops_with_the_flag(data):
         (["5_ohwx sign", "1_ohwx lamp"], {}, True),
         (["5_sign", "lamp"], {}, True),
         (["0_off", "1_on"], {}, True),
+        (["05_sign", "01_lamp"], {}, True),
+        (["09_cats", "10_dogs", "11_cows"], {}, False),
         (["10_dog"], {"max_train_steps": None, "num_train_epochs": 3}, True),
         (["5_sign", "1_lamp"], {"folder_repeats": False}, False),
         (["5_sign", "5_lamp"], {}, False),
@@ -243,14 +286,18 @@ def test_the_older_rules_read_the_data_as_it_is(data):
 
 
 def test_a_file_of_prompts_gives_its_lines(tmp_path):
+    base = "--pretrained_model_name_or_path=x"
+
     def prompts(flag, *words, trainer="lora"):
-        needed = ["--pretrained_model_name_or_path=x", "--train_data_dir=x"]
+        needed = [base, "--train_data_dir=x"]
         return parse_options(script_module(trainer).Options, [*needed, flag, *map(str, words)]).sample_prompts
 
     (file := tmp_path / "my prompts.txt").write_text("# mine\na dog\n\na cat --w 768 --n blurry\n", "utf-16")
     assert prompts("--validation_prompts", "a sign with a.txt", file) == ["a sign with a.txt", "a dog", "a cat"]
     assert prompts("--validation_prompt", file) == ["a dog", "a cat"]
     assert prompts("--validation_prompt", file, "--validation_image=x", trainer="controlnet") == ["a dog", "a cat"]
+    flux = [base, "--instance_data_dir=x", "--instance_prompt=x", f"--final_validation_prompt={file}"]
+    assert parse_options(script_module("flux").Options, flux).final_prompts == ["a dog", "a cat"]
     assert SampleOptions(weights=[], prompt=[str(file)], output=tmp_path).prompt == ["a dog", "a cat"]
     with pytest.raises(InputError, match=r"--validation_prompts: cannot read absent\.txt"):
         prompts("--validation_prompts", "absent.txt")

@@ -213,6 +213,10 @@ def test_a_packed_data_set(packed, from_dataset, form, capsys):
     assert "row 2: the row has no image" in capsys.readouterr().out
 
 
+def test_dreambooth_finds_a_data_sets_captions(packed, from_dataset):
+    assert from_dataset(packed / "saved", caption_column=None, caption_files=True).captions(0) == ("007", "NA")
+
+
 def test_class_labels_are_captions_by_name(packed, from_dataset):
     assert from_dataset(packed / "saved", caption_column="label").captions(0) == ("dog",)
     assert from_dataset(packed / "saved", caption_column=None, default_caption="sks").captions(0) == ("sks",)
@@ -305,7 +309,7 @@ def test_an_image_column_may_hold_paths(form, tmp_path, from_dataset):
 def test_captions_that_go_unread_are_named_with_the_flag(photos, packed, from_dataset, capsys):
     fill(photos, {"metadata.json": "[]"})
     check_images(from_folder(photos, caption_column=None, default_caption="sks"), skip_bad=False)
-    assert re.search(r"not read.*--caption_column.*\(3\): a\.txt, b\.txt, metadata\.json", capsys.readouterr().out)
+    assert re.search(r"not read.*\(3\): a\.txt, b\.txt, metadata\.json", capsys.readouterr().out)
     check_images(from_dataset(packed / "saved", caption_column=None, default_caption="sks"), skip_bad=True)
     assert re.search(r"not read, columns.*--caption_column.*: text", capsys.readouterr().out)
 

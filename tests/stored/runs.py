@@ -22,7 +22,7 @@ RUNS = {
         SAMPLES
         | {"train_text_encoder": True, "text_encoder_lr": 1e-3, "lora_blocks": 1, "instance_prompt": "a sks thing"}
         | {"with_prior_preservation": True, "class_prompt": "a thing", "num_class_images": 2}
-        | {"max_sequence_length": 77},
+        | {"max_sequence_length": 77, "caption_files": False},
     ),
     "run_parler_tts_training": ("parler", {"use_lora": True, "warmup_ratio": 0.3, "do_train": True, "do_eval": True}),
 }

@@ -38,7 +38,7 @@ def run_both(examples, flags, device, monkeypatch, tmp_path):
             ("upstream", examples / f"{SCRIPTS[trainer]}.py", f"take_gpu_path_on_cpu(ImportHooks())\n{prelude}"),
             ("ours", script_path(trainer), prelude),
         ]
-        changes |= {"report_to": None}
+        changes |= {"report_to": None, "caption_files": None}
         return [
             run_command(
                 [sys.executable, "-c", LAUNCH.format(prelude=start), script, *flags(trainer, name, **changes)],

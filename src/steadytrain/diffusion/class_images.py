@@ -111,7 +111,7 @@ class ClassImages:
             flag="--class_data_dir",
             caption_column=None,
             default_caption=self._prompt,
-            caption_advice="all class images get --class_prompt",
+            as_class_images=True,
             data_rules=self._options.data_rules,
         )
         numbers: dict[int, int | None] = {}

@@ -245,7 +245,7 @@ class ImageOptions(RunOptions, BaseModelOptions):
 
     @property
     def reads_caption_files(self) -> bool:
-        """Whether text files beside the images are captions although no `caption_column` is named."""
+        """Whether any captions that the data has are read although no `caption_column` is named."""
         return False
 
     @property

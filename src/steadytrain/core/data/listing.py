@@ -13,6 +13,7 @@ from typing import NamedTuple
 from steadytrain.core.console import first_few
 from steadytrain.core.data.tables import TABLE_SUFFIXES
 from steadytrain.core.data.walk import (
+    RUN_RECORDS,
     file_suffix,
     fold_name,
     folders_in_split,
@@ -25,7 +26,6 @@ from steadytrain.core.errors import InputError
 
 TEXT_FILE_SUFFIXES = (".txt", ".caption")
 METADATA_NAMES = tuple(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)
-NO_TEXTS_WANTED = "tables and text files"  # the cause in `unread` that the caller knows the remedy for
 _ALL_TABLE_SUFFIXES = (*TABLE_SUFFIXES, ".json", ".xlsx", ".xls", ".ods", ".numbers", ".ndjson", ".list")
 
 
@@ -35,7 +35,7 @@ class TextSources:
 
     suffixes: Sequence[str] = TEXT_FILE_SUFFIXES  # of a text file beside each, the preferred one first
     json_files: bool = False  # an object beside each, with the first text column among its keys
-    tables: bool = True
+    accepts_table: Callable[[Path], bool] = lambda table: True
     # Tables with a name and columns of their own: for each, the titles that it has in place of those asked for.
     further_tables: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     # Tells, from the root and a name in it, a table that has no table's ending.
@@ -43,7 +43,7 @@ class TextSources:
     name_tag: re.Pattern[str] | None = None  # what a text file's name may have beyond its file's, such as a language
 
 
-USUAL_TEXTS, NO_TEXTS = TextSources(), TextSources((), tables=False)
+USUAL_TEXTS, NO_TEXTS = TextSources(), TextSources((), accepts_table=lambda table: False)
 
 
 class FolderTable(NamedTuple):
@@ -100,7 +100,7 @@ class FolderListing:
         self.other_tables: list[str] = []  # of other splits, unless they lie in such a split's own folder
         self.passed_over: list[FolderTable] = []  # all those of other splits
         self.strays: set[str] = set()  # folders that are outside the train split, and yet in no other
-        self.chosen = self._choose_split(self._find_tables() if sources.tables else [])
+        self.chosen = self._choose_split(self._find_tables())
         self._table_prefixes = {table.prefix for table in self.tables}
 
     def is_under_table(self, prefix: str) -> bool:
@@ -142,34 +142,32 @@ class FolderListing:
             if self.is_under_table(prefix):
                 text_cause = "text files, as a table has the last word (move them into it, or remove the table)"
             for name in names:
-                if (file := prefix + name) in read_text_files or file in read:
+                if (file := prefix + name) in read_text_files or file in read or name in RUN_RECORDS:
                     continue
                 if (suffix := file_suffix(name)) in self.sources.suffixes:
                     unread[text_cause].append(file)
-                elif name in ("options.json", "metrics.jsonl") or suffix not in (
-                    *TEXT_FILE_SUFFIXES,
-                    *_ALL_TABLE_SUFFIXES,
-                ):
+                elif suffix not in (*TEXT_FILE_SUFFIXES, *_ALL_TABLE_SUFFIXES):
                     continue
-                elif not self.sources.tables or suffix in TEXT_FILE_SUFFIXES:
-                    unread[NO_TEXTS_WANTED].append(file)
-                elif self._is_table_name(name) or self.sources.is_list(self.root, file):
-                    unread["tables, as another table or text files come first (remove those to use these)"].append(file)
+                elif not self.sources.suffixes:
+                    unread["tables and text files, as no texts are wanted from here"].append(file)
+                elif self._is_table(prefix, name):
+                    unread["tables without texts, or second to other texts (remove those to use these)"].append(file)
                 else:
                     unread["tables under other names (save as metadata.csv or metadata.jsonl to use one)"].append(file)
         return {cause: sorted(files) for cause, files in unread.items()}
 
-    def _is_table_name(self, name: str) -> bool:
-        known = (*METADATA_NAMES, "metadata.json", *self.sources.further_tables)
-        is_readable = file_suffix(name) in (*TABLE_SUFFIXES, ".json")
-        return name.lower() in known or (is_readable and bool(_split_of_table(name, self.split)))
+    def _is_table(self, prefix: str, name: str) -> bool:
+        if name.lower() in (*METADATA_NAMES, "metadata.json", *self.sources.further_tables):
+            return True
+        is_of_split = file_suffix(name) in (*TABLE_SUFFIXES, ".json") and _split_of_table(name, self.split)
+        return bool(is_of_split) or self.sources.is_list(self.root, prefix + name)
 
     def _find_tables(self) -> list[FolderTable]:
         """Names such as `metadata.json` and `train.csv` have other uses too, so they count only for want of others."""
         tables, candidates = [], []
         for prefix, names in self.others.items():
-            is_list = self.sources.is_list
-            named = sorted(name for name in names if self._is_table_name(name) or is_list(self.root, prefix + name))
+            named = [name for name in names if self._is_table(prefix, name)]
+            named = sorted(name for name in named if self.sources.accepts_table(self.root / prefix / name))
             tables += [FolderTable(prefix, name, prefix) for name in named if name.lower() in METADATA_NAMES]
             words = {name: word for name in named if (word := _split_of_table(name, self.split))}
             of_splits = [FolderTable(prefix, name, f"{prefix}{word}/") for name, word in words.items()]

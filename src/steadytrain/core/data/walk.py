@@ -16,7 +16,7 @@ from steadytrain.core.files import real_path
 
 _SYSTEM_FOLDERS = {"@eadir", "@recycle", "#recycle", "$recycle.bin", "system volume information", "lost+found"}
 _THUMBNAIL_FOLDERS = {"thumbs", "thumbnails", "_thumbs", "_thumbnails"}
-_RUN_RECORDS = {"options.json", "metrics.jsonl"}  # they mark an output folder
+RUN_RECORDS = {"options.json", "metrics.jsonl"}  # they mark an output folder
 _GENERATED_FOLDERS = {"samples", "earlier-runs"}
 # The words by which the `datasets` library recognises a split's folder.
 _SPLIT_WORDS = {
@@ -91,7 +91,7 @@ def walk_folder(
         yield prefix, files
         for folder in sorted(folders, reverse=True):
             thumbnails = folder.lower() in _THUMBNAIL_FOLDERS and any(file_suffix(name) in suffixes for name in files)
-            generated = folder in _GENERATED_FOLDERS and _RUN_RECORDS.issubset(files)
+            generated = folder in _GENERATED_FOLDERS and RUN_RECORDS.issubset(files)
             if not thumbnails and not generated and not folder.startswith("__"):
                 pending.append((f"{prefix}{folder}/", (*ancestors, real)))
 

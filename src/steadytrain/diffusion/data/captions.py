@@ -29,15 +29,14 @@ class CaptionLimit(NamedTuple):
 
 def captions_to_draw_from(images: ImageSet, index: int, options: ImageOptions) -> list[str]:
     """Give at least one caption, without what only belongs to the way in which it was saved."""
-    captions = list(images.captions(index))
-    if options.data_rules > 1:
-        cleaned = (_SPECIAL_TOKENS.sub(" ", text).strip() if "<" in text else text for text in captions)
-        captions = list(filter(None, cleaned)) or [options.subject_prompt or ""]
+    captions = _cleaned(images, index, options)
+    if captions == [options.subject_prompt]:
+        return captions
     if options.caption_lines == "tags":
         captions = [", ".join(filter(None, (line.strip(", ") for line in _lines(text)))) for text in captions]
     elif options.caption_lines == "captions":
         captions = [line for text in captions for line in _lines(text)]
-    if options.reads_caption_files and images.has_caption_file(index):
+    if options.reads_caption_files and images.caption_origin(index) != "folder name":
         captions = [_with_subject(text, (options.subject_prompt or "").strip()) for text in captions]
     return captions
 
@@ -66,12 +65,12 @@ def require_clear_captions(images: ImageSet, indices: Collection[int], options: 
     with_place, with_lines, empty, files = [], [], [], 0
     for index in indices:
         with suppress(BadImageError):  # it is reported when its turn comes
-            text = "\n".join(images.captions(index))
+            text = "\n".join(captions := _cleaned(images, index, options))
             with_place += [images.name(index)] if _TRIGGER_PLACE.search(text) else []
             empty += [] if text else [images.name(index)]
-            if images.has_caption_file(index):
+            if images.caption_origin(index) == "file":
                 files += 1
-                with_lines += [images.name(index)] if any(map(_is_list, images.captions(index))) else []
+                with_lines += [images.name(index)] if any(map(_is_list, captions)) else []
     if with_place and not _trigger_of(options):
         raise InputError(
             f"Captions in {images.description} have the placeholder [trigger] ({first_few(with_place, 3)}). Give the "
@@ -89,6 +88,14 @@ def require_clear_captions(images: ImageSet, indices: Collection[int], options: 
             "Say what the lines are: --caption_lines tags joins them with commas, --caption_lines captions draws one "
             "of them each time, and --caption_lines one keeps them as one text."
         )
+
+
+def _cleaned(images: ImageSet, index: int, options: ImageOptions) -> list[str]:
+    captions = list(images.captions(index))
+    if options.data_rules == 1 or captions == [options.subject_prompt]:
+        return captions
+    cleaned = (_SPECIAL_TOKENS.sub(" ", text).strip() if "<" in text else text for text in captions)
+    return list(filter(None, cleaned)) or [options.subject_prompt or ""]
 
 
 def _trigger_of(options: ImageOptions) -> str:

@@ -185,7 +185,8 @@ def _masks_of_others(images: ImageSet, found: Mapping[int, _Inspected]) -> dict[
         folders[folder_prefix(images.name(index))].append(index)
 
     def is_mask(index: int) -> bool:
-        return found[index].image.is_black_and_white and twins[index] in photos and not images.has_caption_file(index)
+        is_twin = found[index].image.is_black_and_white and twins[index] in photos
+        return is_twin and images.caption_origin(index) != "file"
 
     masks = (index for indices in folders.values() if all(map(is_mask, indices)) for index in indices)
     return {index: f"{images.name(index)}: it looks like the mask of a photo of its name" for index in masks}

@@ -2,34 +2,38 @@
 
 import functools
 import os
+import re
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy
 
 from steadytrain.core.console import first_few
-from steadytrain.core.data.listing import NO_TEXTS_WANTED, TextSources
+from steadytrain.core.data.listing import METADATA_NAMES, TextSources
 from steadytrain.core.data.media_folder import MediaFolder, open_media_folder, prefixes_inside
-from steadytrain.core.data.tables import Column
+from steadytrain.core.data.tables import Column, read_every_text, read_table_columns
 from steadytrain.core.data.tally import Tally
 from steadytrain.core.data.walk import file_suffix, folded_stem, folder_prefix
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import existing_folder, sampled_checksum, stamp_of_files
+from steadytrain.core.text import EncodingError
 from steadytrain.diffusion.data.columns import ExtraColumns, PairedImage, require_same_shape
 from steadytrain.diffusion.data.decode import IMAGE_SUFFIXES, MAX_IMAGE_BYTES, BadImageError, image_size_in_file
 from steadytrain.diffusion.data.masks import MASK_ENDING, mask_files, mask_stem
-from steadytrain.diffusion.data.side_images import ANY_SIDE_IMAGE, find_side_images
-from steadytrain.diffusion.data.sources import ImageSet, ImageSurvey
+from steadytrain.diffusion.data.side_images import ANY_SIDE_IMAGE, CLASS_IMAGES, find_side_images
+from steadytrain.diffusion.data.sources import CaptionOrigin, ImageSet, ImageSurvey
 from steadytrain.diffusion.kohya.folder_names import CountedFolder, FolderNames
 
 MOST_FILES_KNOWN_BY_CONTENT = 50_000  # opening more would hold up each start
 _UNREAD_IMAGE_SUFFIXES = {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".jxl", ".exr", ".svg"}
 _UNREAD_FORMAT = "in a format that is not read (convert them to PNG or JPEG)"
-CAPTION_ADVICE = "to train on their captions, add --caption_column with the column's name"
+USUAL_CAPTIONS = Column("text", "--caption_column, or pass --caption_files false", other_names=("caption", "prompt"))
+_CONTROLNET_TITLES = {"file_name": "target", "text": "prompt", "conditioning_image": "source"}  # of its tutorial
+_PHRASE = re.compile(r"[^\W\d] [^\W\d]+ [^\W\d]")
 
 
 class _FolderImages(ImageSet):
@@ -49,16 +53,16 @@ class _FolderImages(ImageSet):
         return self._folder.name(index)
 
     def captions(self, index: int) -> tuple[str, ...]:
-        return (self._captioned and self._own_captions(index)) or (
-            self._folder_caption(index) or self._survey.default_caption,
-        )
+        return self._own_captions(index) or (self._folder_caption(index) or self._survey.default_caption,)
 
     def lacks_caption(self, index: int) -> bool:
         is_missing = not self._own_captions(index) if self._captioned else not self._survey.default_caption
         return is_missing and not self._folder_caption(index)
 
-    def has_caption_file(self, index: int) -> bool:
-        return self._folder.text_file(index) is not None
+    def caption_origin(self, index: int) -> CaptionOrigin:
+        if self._folder_caption(index) and not self._own_captions(index):
+            return "folder name"
+        return "file" if self._folder.text_file(index) else "table"
 
     def repeats(self, index: int) -> int:
         return counted.repeats if (counted := self._counted_folder(index)) else 1
@@ -66,8 +70,7 @@ class _FolderImages(ImageSet):
     def mask_file(self, index: int) -> PairedImage | None:
         if not (name := self._survey.mask_files.get(mask_stem(self.name(index)))):
             return None
-        with self._opened_file(name) as file:
-            mask = PairedImage(name, file.read())
+        mask = PairedImage(name, self._read_file(name))
         require_same_shape(self.name(index), self.size(index), "mask", mask)
         return mask
 
@@ -82,7 +85,7 @@ class _FolderImages(ImageSet):
 
     def _own_captions(self, index: int) -> tuple[str, ...]:
         try:
-            return self._folder.texts(index)
+            return self._folder.texts(index) if self._captioned else ()
         except InputError as error:
             raise BadImageError(f"{self.name(index)}: {error}") from error
 
@@ -93,23 +96,21 @@ class _FolderImages(ImageSet):
         if len(names := self._texts(index, column)) != 1:
             raise BadImageError(f"{self.name(index)}: its '{column}' must name one file, and names {len(names)}")
         try:
-            with self._opened_file(names[0]) as file:
-                return PairedImage(names[0], file.read())
+            return PairedImage(names[0], self._read_file(names[0]))
         except BadImageError as error:
             raise BadImageError(f"{self.name(index)}: its '{column}', {error}") from error
 
     def read(self, index: int) -> bytes:
-        with self._opened(index) as file:
-            return file.read()
+        return self._read_file(self.name(index))
 
     def size(self, index: int) -> tuple[int, int]:
-        with self._opened(index) as file:
-            return image_size_in_file(file, self.name(index))
+        with self._opened(name := self.name(index)) as file:
+            return image_size_in_file(file, name)
 
     def identity(self, index: int) -> str:
         if len(self) > MOST_FILES_KNOWN_BY_CONTENT:
             return self.name(index)
-        with self._opened(index) as file:
+        with self._opened(self.name(index)) as file:
             return sampled_checksum(file)
 
     def survey(self) -> ImageSurvey:
@@ -118,11 +119,12 @@ class _FolderImages(ImageSet):
             empty = [index for index in empty if not self._folder_caption(index)]
         return replace(self._survey, empty_captions=empty)
 
-    def _opened(self, index: int) -> AbstractContextManager[BinaryIO]:
-        return self._opened_file(self.name(index))
+    def _read_file(self, name: str) -> bytes:
+        with self._opened(name) as file:
+            return file.read()
 
     @contextmanager
-    def _opened_file(self, name: str) -> Iterator[BinaryIO]:
+    def _opened(self, name: str) -> Iterator[BinaryIO]:
         try:
             with open(os.path.join(self._start, name), "rb") as file:  # noqa: PTH118, PTH123
                 if os.fstat(file.fileno()).st_size > MAX_IMAGE_BYTES:
@@ -141,28 +143,28 @@ def open_image_folder(
     caption_files: bool = False,
     default_caption: str | None = None,
     text_encoding: str | None = None,
-    caption_advice: str = CAPTION_ADVICE,
     extra: ExtraColumns = ImageSet.extra,
-    folder_repeats: bool | None = None,
+    folder_repeats: bool = False,
+    as_class_images: bool = False,
     without: Sequence[Path] = (),
     data_rules: int = 2,
 ) -> ImageSet:
     """List a folder's images, except those in the folders `without`, with their captions. No image is opened.
 
-    With `caption_column=None` no table is read, and text files only with `caption_files`; `caption_advice` is what
-    the report says of those that are not. `default_caption` stands in for empty and absent captions.
-    With `folder_repeats=None` the names of folders mean nothing; otherwise they are read as `FolderNames` says.
+    With `caption_column=None` there are no captions, or with `caption_files` whichever the folder turns out to have.
+    `default_caption` stands in for empty and absent ones.
     """
     # `datasets` calls the column `file_name` "image", and the column `x_file_name` "x".
     names = ("file_name", "image_file_name") if image_column == "image" else (image_column, f"{image_column}_file_name")
-    captions = [Column(caption_column or "text", "--caption_column")] if caption_column or caption_files else []
-    # The table of the original ControlNet's tutorial.
-    titles = {"file_name": "target", "text": "prompt", "conditioning_image": "source"}
-    sources = TextSources(json_files=True, further_tables=dict.fromkeys(["prompt.json", "prompt.jsonl"], titles))
-    if caption_files or data_rules == 1:
-        sources = TextSources(tables=not caption_files)
+    files = Column(names[0], "--image_column", other_names=(names[1], image_column))
+    captions = [Column(caption_column, "--caption_column")] if caption_column else []
+    tutorials = dict.fromkeys(["prompt.json", "prompt.jsonl"], _CONTROLNET_TITLES)
+    sources = TextSources(json_files=True, further_tables=tutorials) if data_rules > 1 else TextSources()
+    if caption_files:
+        captions = [USUAL_CAPTIONS]
+        sources = replace(sources, accepts_table=lambda table: _holds_captions(table, files, text_encoding))
     root = existing_folder(path, flag)
-    folder_names = FolderNames(root, bool(folder_repeats))
+    folder_names = FolderNames(root, folder_repeats)
 
     def has_a_caption_anyway(prefix: str) -> bool:
         counted = folder_names.applied(prefix)
@@ -172,7 +174,7 @@ def open_image_folder(
         open_media_folder,
         root,
         suffixes=IMAGE_SUFFIXES,
-        file_column=Column(names[0], "--image_column", other_names=(names[1], image_column)),
+        file_column=files,
         text_columns=captions + extra.table_columns(),
         keep_without_text=has_a_caption_anyway,
         text_encoding=text_encoding,
@@ -180,11 +182,9 @@ def open_image_folder(
         sources=sources,
     )
     folder = list_folder()
-    left_out = {} if folder_repeats is None else folder_names.left_out(folder.prefixes)
+    left_out = {} if as_class_images else folder_names.left_out(folder.prefixes)
     if unwanted := [root / prefix for prefixes in left_out.values() for prefix in prefixes]:
         folder = list_folder(without=unwanted)
-    if NO_TEXTS_WANTED in folder.unread:
-        folder.unread[f"{NO_TEXTS_WANTED} ({caption_advice})"] = folder.unread.pop(NO_TEXTS_WANTED)
     for place, column in enumerate(extra.table_columns(), len(captions)):
         if len(folder.with_empty_cell(place)) == len(folder) and (len(folder) or folder.without_text):
             wanted = ", ".join(repr(title) for title in (names[0], *(item.name for item in captions), column.name))
@@ -193,13 +193,13 @@ def open_image_folder(
                 f"metadata.jsonl with the columns {wanted}."
             )
     left_out["folders and tables outside the train split"] = folder.other_splits
-    notices = [] if folder_repeats is None else folder_names.notices(folder.prefixes)
+    notices = [] if as_class_images else folder_names.notices(folder.prefixes)
     if not len(folder) and folder.without_text:
         remarks = Tally(folder.unread | left_out).lines("not read, ", 5) + "".join(f"\n  {line}" for line in notices)
         raise InputError(
             f"{flag}: no image in {path} has a caption ({first_few(folder.without_text, 3)}). Put a .txt file of the "
             f"same name beside each, or give each a row in a metadata.csv or metadata.jsonl with the columns "
-            f"'{names[0]}' and '{caption_column}'.{remarks}"
+            f"'{names[0]}' and '{captions[0].name}'.{remarks}"
         )
     if not len(folder):
         found = f" It holds {first_few(folder.other_files)}." if folder.other_files else ""
@@ -213,11 +213,11 @@ def open_image_folder(
     if len(dropped) == len(folder):
         raise InputError(f"All images in {root} lie in {first_few(foreign)}, which the run uses for other purposes.")
     overlooked = folder.overlooked | {_UNREAD_FORMAT: _in_unread_formats(folder)}
-    overlooked = {why: [name for name in files if not name.startswith(foreign)] for why, files in overlooked.items()}
+    overlooked = {why: [name for name in found if not name.startswith(foreign)] for why, found in overlooked.items()}
     if data_rules > 1:
-        side_rows, kinds = _side_images(folder, bool(captions), set(dropped), [*chain(*overlooked.values())])
-        dropped += side_rows
-        overlooked = {why: [name for name in files if name not in kinds] for why, files in overlooked.items()}
+        kinds = _side_images(folder, bool(captions), set(dropped), [*chain(*overlooked.values())], as_class_images)
+        dropped += [index for index in range(len(folder)) if folder.name(index) in kinds] if kinds else []
+        overlooked = {why: [name for name in found if name not in kinds] for why, found in overlooked.items()}
         for name, kind in sorted(kinds.items()):
             left_out.setdefault(kind, []).append(name)
     survey = ImageSurvey(
@@ -231,9 +231,40 @@ def open_image_folder(
         folder_names=folder_names if folder_names.has_counts(folder.prefixes) else None,
     )
     captioned = bool(captions) and not (caption_files and len(folder.with_empty_cell()) == len(folder))
+    if caption_files and not captioned:
+        _refuse_unpaired_captions(folder, foreign)
     images = _FolderImages(folder, path, captioned, survey, folder_names)
     images.extra = extra
     return images.select(numpy.delete(numpy.arange(len(folder)), dropped)) if dropped else images
+
+
+def _holds_captions(table: Path, files: Column, encoding: str | None) -> bool:
+    """No flag has named this table, so one that is about something else must not stop the run."""
+    try:
+        columns = [replace(files, other_names=(*files.other_names, "target")), USUAL_CAPTIONS]
+        return any(any(captions) for _, (_, captions) in read_table_columns(table, columns, encoding))
+    except InputError as error:
+        if table.name.lower() not in METADATA_NAMES:
+            return isinstance(error, EncodingError)
+    with suppress(InputError):  # a damaged one is reported when it is read
+        texts = islice(read_every_text(table, files, encoding), 1000)
+        return any(_PHRASE.search(text) and file_suffix(text) not in IMAGE_SUFFIXES for text in texts)
+    return True
+
+
+def _refuse_unpaired_captions(folder: MediaFolder, foreign: tuple[str, ...]) -> None:
+    unread = [name for name in chain(*folder.unread.values()) if not name.startswith(foreign)]
+    stems = {folded_stem(folder.name(index)) for index in range(len(folder))} if unread else set()
+    if found := [
+        name
+        for name in unread
+        if "caption" in folded_stem(name) or (file_suffix(name) != ".json" and folded_stem(name) in stems)
+    ]:
+        raise InputError(
+            f"No image in {folder.root} has a caption, but these look like captions: {first_few(found, 3)}. Put each "
+            "beside its image, save a table as metadata.csv with the columns 'file_name' and 'text', or pass "
+            "--caption_files false to train on --instance_prompt alone."
+        )
 
 
 def _in_unread_formats(folder: MediaFolder) -> list[str]:
@@ -245,9 +276,9 @@ def _in_unread_formats(folder: MediaFolder) -> list[str]:
 
 
 def _side_images(
-    folder: MediaFolder, captioned: bool, dropped: Collection[int], left_out: Sequence[str]
-) -> tuple[list[int], dict[str, str]]:
-    """Give the samples that are side images, and by name the kind of those and of any among the files left out."""
+    folder: MediaFolder, captioned: bool, dropped: Collection[int], left_out: Sequence[str], as_class_images: bool
+) -> dict[str, str]:
+    """Give by name the kind of each side image, among the samples and among the files left out."""
     rows = [index for index in folder.matching(ANY_SIDE_IMAGE) if index not in dropped]
     bare = set(folder.with_empty_cell().tolist() if captioned and rows else rows)
     kinds = find_side_images(
@@ -257,6 +288,6 @@ def _side_images(
         lambda: chain(map(folder.name, range(len(folder))), left_out),
         folder.other_files,
     )
-    rows = [index for index in rows if folder.name(index) in kinds]
+    kinds = {name: kind for name, kind in kinds.items() if not (as_class_images and kind == CLASS_IMAGES)}
     # If there are no others, these are what the user means.
-    return ([], {}) if len(rows) + len(dropped) == len(folder) else (rows, kinds)
+    return kinds if sum(folder.name(index) in kinds for index in rows) + len(dropped) < len(folder) else {}

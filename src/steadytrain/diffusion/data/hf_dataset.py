@@ -23,7 +23,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.files import existing_folder, stamp_of_files
 from steadytrain.diffusion.data.columns import ExtraColumns, PairedImage
 from steadytrain.diffusion.data.decode import IMAGE_SUFFIXES, BadImageError, image_size, image_size_in_file
-from steadytrain.diffusion.data.folders import CAPTION_ADVICE
+from steadytrain.diffusion.data.folders import USUAL_CAPTIONS
 from steadytrain.diffusion.data.sources import ImageSet, ImageSurvey
 
 _PACKED_DATA_SUFFIXES = {".parquet", ".arrow", ".tar"}
@@ -99,8 +99,7 @@ class _DatasetImages(ImageSet):
 
     def survey(self) -> ImageSurvey:
         if self._caption_column is None:
-            unread = {f"columns of text ({CAPTION_ADVICE})": self._text_columns} if self._text_columns else {}
-            return ImageSurvey(unread=unread)
+            return ImageSurvey(unread={"columns of text (name one with --caption_column)": self._text_columns})
         empty = _empty_cells(self._table.column(self._caption_column))
         return ImageSurvey(empty_captions=empty, default_caption=self._default_caption)
 
@@ -161,6 +160,7 @@ def open_image_dataset(
     data_dir: str | None,
     image_column: str,
     caption_column: str | None,
+    caption_files: bool = False,
     default_caption: str | None = None,
     cache_dir: str | None,
     token: str | None,
@@ -171,6 +171,9 @@ def open_image_dataset(
     dataset, image_column, caption_column = load_image_dataset(
         name, config_name, data_dir, image_column, caption_column, cache_dir, token, text_encoding
     )
+    texts = _text_columns_of(dataset.data.schema, image_column)
+    if caption_files and (usual := USUAL_CAPTIONS.find(texts, name)) is not None:
+        caption_column = texts[usual]
     images = _DatasetImages(dataset, name, image_column, caption_column, default_caption, dataset_home(name, data_dir))
     images.read_too(dataset, extra)
     return images

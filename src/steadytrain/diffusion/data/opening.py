@@ -41,6 +41,7 @@ def open_training_set(
             data_dir=folder,
             image_column=options.image_column,
             caption_column=options.caption_column,
+            caption_files=options.reads_caption_files,
             default_caption=options.subject_prompt,
             cache_dir=options.cache_dir,
             token=options.hub_token,

@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 
 from steadytrain.core.data.walk import file_suffix, folded_stem, folder_prefix
 
-_MAP = r"(?:mask|matte|depth|canny|openpose|normalmap|seg|segmentation|control|conditioning|hint)s?"
+CLASS_IMAGES = "generated class images"
+_MAP = r"(?:mask|matte|annotation|depth|canny|openpose|normalmap|seg|segmentation|control|conditioning|hint)s?"
 _DECORATION = r"(?:cover|preview|thumb|thumbnail|logo|banner|teaser|icon|folder|grid|overview|contact.sheet)s?"
 _MODEL_SUFFIXES = (".safetensors", ".ckpt", ".pt")
 
@@ -15,8 +16,8 @@ _MODEL_SUFFIXES = (".safetensors", ".ckpt", ".pt")
 class SideImages(NamedTuple):
     kind: str
     pattern: str  # for a name from the root, in any letter case, and in what Python's and Arrow's syntax share
-    # A name that photos have too counts only if the image has no caption of its own, and only with more evidence.
-    evidence: Literal["photos of their names", "models beside them", "left out anyway"] | None = None
+    # A name that photos have too counts only if the image has no caption of its own, and with this evidence.
+    evidence: Literal["photos of their names", "models beside them", "left out anyway", "nothing more"] | None = None
 
 
 SIDE_IMAGES = (
@@ -24,6 +25,9 @@ SIDE_IMAGES = (
     SideImages("OneTrainer's conditioning images and masks", r"-(?:cond|mask)label\.\w+$"),
     SideImages("kohya's samples", r"_(?:\d{14}_e?\d{6}_\d\d|e?\d{6}_\d\d_\d{14})(?:_\d+)?\.png$"),
     SideImages("ai-toolkit's samples", r"(?:^|/)\d{13}__\d{9}_\d+\.\w+$"),
+    SideImages("OneTrainer's samples", r"-training-sample-\d[^/]*$"),
+    SideImages("wandb's copies of samples", r"(?:^|/)wandb/.*/media/images/"),
+    SideImages(CLASS_IMAGES, r"(?:^|/)class-\d{5,}\.png$|class[^/]*/\d+-[0-9a-f]{40}\.jpg$", "nothing more"),
     SideImages("another trainer's samples", r"(?:^|/)samples?/|[^/]*\.preview\.\w+$", "models beside them"),
     SideImages("masks and hints", rf"(?:^|/)(?:[^/ ]*[-_])?{_MAP}(?:[-_][^/ ]*)?/", "photos of their names"),
     SideImages("masks and hints", rf"[-_.]{_MAP}\.\w+$", "photos of their names"),

@@ -4,7 +4,7 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy
 
@@ -15,6 +15,7 @@ from steadytrain.diffusion.data.decode import BadImageError, image_size
 from steadytrain.diffusion.kohya.folder_names import FolderNames
 
 MOST_IMAGES_FINGERPRINTED = 1000
+CaptionOrigin = Literal["table", "file", "folder name"]
 
 
 @dataclass(frozen=True)
@@ -116,9 +117,8 @@ class ImageSet(ABC):
         """Tell whether the image should have a caption of its own, and has none."""
         return not any(self.captions(index))
 
-    def has_caption_file(self, index: int) -> bool:
-        """Tell whether the caption comes from a file beside the image."""
-        return False
+    def caption_origin(self, index: int) -> CaptionOrigin:
+        return "table"
 
     def stamp(self, index: int) -> str | None:
         """Give a hex digest that changes whenever the image may have, without reading it; None if there is none."""
@@ -145,47 +145,29 @@ def unless_bad(read: Callable[[int], object]) -> Callable[[int], object]:
     return attempt
 
 
+def _from_the_whole(method: str) -> Callable[..., Any]:
+    return lambda self, index: getattr(self._whole, method)(int(self._indices[index]))
+
+
 class _SelectedImages(ImageSet):
+    name = _from_the_whole("name")
+    captions = _from_the_whole("captions")
+    read = _from_the_whole("read")
+    size = _from_the_whole("size")
+    identity = _from_the_whole("identity")
+    columns = _from_the_whole("columns")
+    repeats = _from_the_whole("repeats")
+    mask_file = _from_the_whole("mask_file")
+    lacks_caption = _from_the_whole("lacks_caption")
+    caption_origin = _from_the_whole("caption_origin")
+    stamp = _from_the_whole("stamp")
+
     def __init__(self, whole: ImageSet, indices: numpy.ndarray) -> None:
         self.description, self.extra = whole.description, whole.extra
-        self._whole = whole
-        self._indices = indices
+        self._whole, self._indices = whole, indices
 
     def __len__(self) -> int:
         return len(self._indices)
-
-    def name(self, index: int) -> str:
-        return self._whole.name(int(self._indices[index]))
-
-    def captions(self, index: int) -> tuple[str, ...]:
-        return self._whole.captions(int(self._indices[index]))
-
-    def read(self, index: int) -> bytes:
-        return self._whole.read(int(self._indices[index]))
-
-    def size(self, index: int) -> tuple[int, int]:
-        return self._whole.size(int(self._indices[index]))
-
-    def identity(self, index: int) -> str:
-        return self._whole.identity(int(self._indices[index]))
-
-    def columns(self, index: int) -> dict[str, Any]:
-        return self._whole.columns(int(self._indices[index]))
-
-    def repeats(self, index: int) -> int:
-        return self._whole.repeats(int(self._indices[index]))
-
-    def mask_file(self, index: int) -> PairedImage | None:
-        return self._whole.mask_file(int(self._indices[index]))
-
-    def lacks_caption(self, index: int) -> bool:
-        return self._whole.lacks_caption(int(self._indices[index]))
-
-    def has_caption_file(self, index: int) -> bool:
-        return self._whole.has_caption_file(int(self._indices[index]))
-
-    def stamp(self, index: int) -> str | None:
-        return self._whole.stamp(int(self._indices[index]))
 
     def survey(self) -> ImageSurvey:
         def among_selected(indices: Sequence[int]) -> list[int]:

@@ -49,9 +49,9 @@ class FolderNames:
 
     def require_choice(self, prefixes: Collection[str], length_is_in_epochs: bool) -> None:
         """Stop if these folders' counts would change the run: by their differences, or by its length."""
-        counted = [
-            None if (found := self._counted(prefix)) is None or _is_label(found) else found for prefix in prefixes
-        ]
+        counted = list(map(self._counted, prefixes))
+        labels = _labels(set(filter(None, counted)))
+        counted = [None if found in labels else found for found in counted]
         counts = {found.repeats if found else 1 for found in counted}
         if len(counts) > 1 or (length_is_in_epochs and counts != {1}):
             paths = first_few(sorted({found.path for found in counted if found}))
@@ -90,9 +90,12 @@ class FolderNames:
         return None
 
 
-def _is_label(folder: CountedFolder) -> bool:
-    """`2023_holiday` has a year and `01_cats` a serial number, as no one writes a count in such a way."""
-    return folder.repeats >= 1900 or bool(re.search(r"(^|/)0\d+_[^/]*/$", folder.path))
+def _labels(folders: set[CountedFolder]) -> set[CountedFolder]:
+    """`2023_holiday` has a year, and `01_cats` and `02_dogs` have serial numbers, which no one would mean as counts."""
+    years = {folder for folder in folders if folder.repeats >= 1900}
+    numbers = {folder.repeats for folder in folders - years}
+    is_padded = any(re.search(r"(^|/)0\d+_[^/]*/$", folder.path) for folder in folders)
+    return folders if is_padded and len(numbers) == max(numbers, default=0) - min(numbers, default=0) + 1 else years
 
 
 def _regularisation_folder(prefix: str) -> str | None:

@@ -41,7 +41,7 @@ class DreamBoothOptions(TextEncoderOptions, ImageAdapterOptions, ImageOptions):
         None, "A folder of pictures of the subject.", replaces=("dataset_name", "dataset_config_name")
     )
     caption_files: bool = option(
-        True, "Read their .txt captions, and put that prompt before any that lacks it.", formerly=False
+        True, "Read the data's own captions, and put that prompt before any that lacks it.", formerly=False
     )
     repeats: int = option(1, "How often an epoch shows each picture.", at_least=1, at_most=1_000_000)
     with_prior_preservation: bool = option(

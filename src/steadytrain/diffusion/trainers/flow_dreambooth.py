@@ -11,6 +11,7 @@ from steadytrain.core.options.fields import Ignored, option
 from steadytrain.core.options.quantization import Quantization, read_bnb_config
 from steadytrain.diffusion.families.flow import FlowModelOptions
 from steadytrain.diffusion.objectives import FlowOptions
+from steadytrain.diffusion.prompt_files import with_files_read
 from steadytrain.diffusion.trainers.dreambooth import DreamBoothOptions
 
 
@@ -58,7 +59,9 @@ class FlowDreamBoothOptions(FlowOptions, DreamBoothOptions, FlowModelOptions):
     def final_prompts(self) -> list[str]:
         if self.skip_final_inference:
             return []
-        return self.sample_prompts if self.final_validation_prompt is None else [self.final_validation_prompt]
+        if self.final_validation_prompt is None:
+            return self.sample_prompts
+        return with_files_read([self.final_validation_prompt], "--final_validation_prompt", self.text_encoding)
 
     @property
     def bucket_list(self) -> list[tuple[int, int]]:
