@@ -9,6 +9,7 @@ import torch
 from diffusers import ControlNetModel, StableDiffusionPipeline
 from PIL import Image
 from safetensors.torch import load_file
+from transformers import CLIPVisionConfig, CLIPVisionModelWithProjection
 
 from steadytrain.api import InputError, load_extra_weights
 from tests.support.training import ROOT, differ, metrics, script_path
@@ -106,6 +107,31 @@ def test_a_second_image_has_the_same_crop_and_flip(device, follow, monkeypatch):
     widened = load_file(output / EXTRA)["unet.conv_in.weight"]
     assert widened.shape[1] == 8
     assert 0 < widened[:, 4:].abs().max() < 0.01
+
+
+def test_what_a_class_of_ones_own_adds_is_trained_beside_the_adapter(device, follow):
+    output = follow("A denoiser class of your own", mixed_precision="bf16")
+
+    ((name, labels),) = load_file(output / EXTRA).items()
+    assert (name, labels.dtype) == ("unet.labels.weight", torch.float32)
+    assert labels.any(dim=1).tolist() == [True] * 3 + [False] * 7
+
+
+def test_the_stock_pipeline_predicts_as_the_ip_adapter_in_training_does(device, follow, models, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "projection_dim": 6, "image_size": 8, "patch_size": 4}
+    clip = CLIPVisionModelWithProjection(CLIPVisionConfig(**sizes, num_hidden_layers=1, num_attention_heads=1))
+    clip.save_pretrained(tmp_path / "clip")
+    passes = watch_passes(monkeypatch)
+
+    output = follow("IP-Adapter", image_encoder=tmp_path / "clip", learning_rate=1e-2, gradient_checkpointing=True)
+
+    earlier, later = (load_file(output / f"checkpoint-{step}" / EXTRA) for step in (1, 2))
+    assert not [name for name in later if torch.equal(earlier[name], later[name])]
+    pipe = StableDiffusionPipeline.from_pretrained(models["lora"]).to(device)
+    pipe.load_ip_adapter(output / "checkpoint-2", "", EXTRA, image_encoder_folder=None)
+    torch.testing.assert_close(
+        pipe.unet(*passes[2].args, **passes[2].kwargs).sample, passes[2].output, rtol=0, atol=1e-4
+    )
 
 
 def test_a_widened_result_samples_and_serves_as_a_base(edit, run, tmp_path):

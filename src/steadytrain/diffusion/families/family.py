@@ -173,6 +173,16 @@ class Family(ABC):
         patch, most_tokens = self.token_grid(self.pipeline.config(self.denoiser_role))
         return training_sizes(options, self.space.downscale * patch, most_tokens)
 
+    def use_denoiser_class(self, kind: type) -> None:
+        """Load the denoiser as this subclass of the base model's. Whatever layers it adds are trained."""
+        if self.denoiser_class not in [parent.__name__ for parent in kind.__mro__]:
+            raise InputError(f"`use_denoiser_class`: {kind.__name__} is no subclass of {self.denoiser_class}.")
+        if "denoiser" in vars(self):
+            raise InputError("`use_denoiser_class` comes too late: call it before the denoiser is loaded.")
+        if getattr(self.options, "quantize_base", None):
+            raise InputError(f"--quantize_base would freeze layers that {kind.__name__} adds. Drop the flag.")
+        self.pipeline.own_class = kind
+
     def create_adapters(self, run: Run, train_text_encoder: bool = False) -> Adapters:
         """Check the adapter options, and any adapter that the run continues from, before a model loads."""
         self.adapted_encoders = self.clip_roles if train_text_encoder else ()

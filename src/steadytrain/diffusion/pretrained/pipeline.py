@@ -18,11 +18,12 @@ from steadytrain.core.console import first_few, say
 from steadytrain.core.data.cache import TensorCache, cache_root, files_identity
 from steadytrain.core.errors import InputError, import_extra
 from steadytrain.core.models.pretrained import locate_model, quiet_transformers, refuse_lfs_pointers, require_vocabulary
-from steadytrain.core.randomness import preserved_randomness
+from steadytrain.core.randomness import derive_seed, preserved_randomness, seed_globally
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.options import BaseModelOptions
 from steadytrain.diffusion.pretrained.components import ModelFiles
-from steadytrain.diffusion.pretrained.converting import Shrink, load_converting
+from steadytrain.diffusion.pretrained.converting import Shrink, default_dtype, load_converting
+from steadytrain.diffusion.pretrained.own_class import OWN_CLASS_KEY, build_own_class, take_base_weights
 from steadytrain.diffusion.pretrained.quantized import UNQUANTIZED_REMEDY, refuse_quantized_files, refuse_scales
 from steadytrain.diffusion.pretrained.single_file import SingleFile
 
@@ -31,6 +32,8 @@ MODEL_FLAG = "--pretrained_model_name_or_path"
 
 class PretrainedPipeline:
     """Creating one reads only configs. Weights are downloaded and loaded when they are asked for."""
+
+    own_class: type | None = None  # the script's, for the denoiser
 
     def __init__(
         self,
@@ -119,6 +122,8 @@ class PretrainedPipeline:
     def build(self, role: str) -> Any:
         """Build a component from its config alone."""
         kind, config = self._class_of(role), self.config(role)
+        if role == self.denoiser and self.own_class:
+            return build_own_class(self.own_class, kind, config)
         is_transformers = issubclass(kind, transformers.PreTrainedModel)
         return kind(kind.config_class.from_dict(config)) if is_transformers else kind.from_config(config)
 
@@ -139,14 +144,25 @@ class PretrainedPipeline:
 
         `shrink` takes the layers that it wants as they are read, if the files can be read piecemeal.
         """
+        is_own, saved_from = role == self.denoiser and self.own_class, self.config(role).get(OWN_CLASS_KEY)
+        if saved_from and not is_own:
+            raise InputError(
+                f"{MODEL_FLAG}: its {role} is a {saved_from}, a class of the script that trained it. Only a script "
+                f"that calls `model.use_denoiser_class({saved_from})` can load it."
+            )
         if role in self._single_files:
             model = self._single_files[role].load_denoiser(self._class_of(role), self._folder_of(role), dtype)
         else:
             model = self._load_from_folder(role, dtype, revision, shrink)
+        model.requires_grad_(False)
+        if is_own:
+            seed_globally(derive_seed(getattr(self.options, "seed", None) or 0, role), devices=False)
+            with default_dtype(dtype):
+                model = take_base_weights(self.build(role), model, self.weight_files(role) if saved_from else [])
         if hasattr(model, "register_to_config"):
             model.register_to_config(_name_or_path=role)  # or saving it would publish a local path
         model._loaded_frozen = True  # by which `Adapters.attach` knows what a script has unfrozen
-        return model.requires_grad_(False).eval()
+        return model.eval()
 
     def _load_from_folder(self, role: str, dtype: torch.dtype, revision: str | None, shrink: Shrink | None) -> Any:
         files, component = (replace(self._files, revision=revision), role) if revision else self._whereabouts(role)
