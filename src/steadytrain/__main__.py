@@ -1,6 +1,7 @@
 """The `steadytrain` command: check or copy a training script, prepare its data, and look at or export its results."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 
@@ -23,7 +24,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     for add in (add_check, add_copy, add_demo, add_report, add_sample, add_export, add_prepare_speech, add_speak):
         add(commands)
-    options = parser.parse_args(arguments)
+    words = sys.argv[1:] if arguments is None else arguments
+    # argparse would quote the words that it cannot place, and one of them may be a token.
+    if words and words[0].startswith("--") and not "--help".startswith(words[0]):
+        parser.error("the command comes before its flags")
+    options, unknown = parser.parse_known_args(words)
+    if unknown:
+        flag = re.match(r"--?[a-z_-]+", unknown[0])
+        parser.error(f"{options.command} does not take {flag[0] if flag else 'so many words'}")
     try:
         options.run(options)
     except RunError as error:

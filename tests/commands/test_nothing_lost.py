@@ -26,6 +26,19 @@ def refusal(capsys):
     return run
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "report x --hub_token=@",
+        "copy a b --hub_token @",
+        "--hub_token @ sample",
+        "sample --hub_token= @ --prompt a --output a.png",
+    ],
+)
+def test_no_command_shows_a_token(refusal, line):
+    assert "Secret" not in refusal(*line.replace("@", "hf_Secret9").split())
+
+
 def test_export_replaces_only_an_export(tmp_path, refusal):
     adapter, ours = write_layers(tmp_path, "unet.conv_in") / ADAPTER, tmp_path / "ours.safetensors"
     (model := tmp_path / "model.safetensors").write_bytes(adapter.read_bytes())

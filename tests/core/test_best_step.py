@@ -85,6 +85,36 @@ def test_the_exports_and_the_last_samples_are_of_the_best_step(curved):
     torch.testing.assert_close(*exports, rtol=0, atol=0)
 
 
+def report_the_curve():
+    evaluate = Run.evaluate
+    Run.evaluate = lambda run, *rest: evaluate(run, *rest) | {"eval_loss": CURVE[run.step]}
+
+
+@pytest.mark.slow
+def test_two_ranks_hand_back_the_best_step(start, flags, pictures, tmp_path):
+    run = STEPS | {"early_stopping_patience": 1, "eval_data_dir": pictures, "export_kohya": True}
+    run |= {"validation_prompt": "a", "num_validation_images": 1, "validation_inference_steps": 1}
+    output = tmp_path / "out"
+
+    start("lora", flags(**run, validation_epochs=0), ranks=2, prelude=report_the_curve).succeed()
+
+    assert max(metrics(output)) == 3
+    assert_identical(output, output / "checkpoint-2")
+    assert [path.name for path in output.glob("samples/*-prompt-*")] == ["step-000002-prompt-0-0.png"]
+    exports = (load_file(output / f"kohya/out{ending}.safetensors") for ending in ("", "-step-000002"))
+    torch.testing.assert_close(*exports, rtol=0, atol=0)
+
+
+def test_an_export_of_the_last_step_leaves_when_the_best_becomes_the_result(curved):
+    run = STEPS | {"max_train_steps": 3, "keep_best": True}
+    output = curved(**run, export_kohya=True)
+
+    curved(**run, load_best_model_at_end=True, resume_from_checkpoint="latest")
+
+    assert_identical(output, output / "checkpoint-2")
+    assert not (output / "kohya/out.safetensors").exists()
+
+
 @pytest.mark.slow
 def test_pruning_spares_the_best_and_the_last_line_says_where_it_is(curved, capsys):
     pruned = STEPS | {"max_train_steps": 5, "checkpoints_total_limit": 1}

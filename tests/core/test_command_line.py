@@ -89,6 +89,7 @@ def test_a_bad_command_line_names_the_flag(line, message):
     [
         ('{"widht": 1}', "Did you mean width"),
         ('{"rate": null}', "takes a number"),
+        ('{"prompts": "a\\u0000"}', "takes text"),
         ("{", "not valid"),
         ("[]", "must map"),
         pytest.param("[" * 10**6, "nested too deeply", id="nested"),

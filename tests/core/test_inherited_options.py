@@ -92,12 +92,8 @@ def test_every_trainer_inherits_what_it_learns_by_and_no_more(resumed, parse, tr
             {"snr_gamma": "none"},
             {"snr_gamma": None, "random_flip": True},
         ),
-        (
-            "lora",
-            {"optimizer": "Adafactor"},
-            {"dataset_name": "none", "train_data_dir": "t"},
-            {"dataset_name": None, "optimizer": "Adafactor"},
-        ),
+        ("lora", {"max_train_steps": 9, "num_train_epochs": 5}, {"num_train_epochs": 5}, {"max_train_steps": 9}),
+        ("lora", {"eval_data_dir": "e"}, {"eval_data_dir": "none"}, {"eval_data_dir": None}),
         ("sd3", {}, {"dataset_name": "n"}, {"instance_data_dir": None}),
         ("flux", {"use_aspect_ratio_buckets": True}, {}, {"aspect_buckets": True}),
         ("flux", {"use_aspect_ratio_buckets": True}, {"aspect_buckets": "false"}, {"aspect_buckets": False}),
@@ -119,11 +115,14 @@ def test_a_speech_command_that_does_not_resume_inherits_nothing(resumed, command
     assert not resumed("parler", {"use_lora": True}, second).use_lora
 
 
-def test_precision_is_inherited_unless_the_launcher_asks_for_another(resumed, parse, monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
-    assert resumed("lora", {"mixed_precision": "fp16"}, {}).mixed_precision == "fp16"
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
-    assert parse("lora", LATEST).mixed_precision is None
+@pytest.mark.parametrize(
+    ("then", "now", "kept"), [(None, "no", True), ("fp16", "no", False), ("bf16", "bf16", True), ("no", "bf16", False)]
+)
+def test_precision_is_inherited_unless_the_launcher_asks_for_another(store, parse, monkeypatch, then, now, kept):
+    store(required("lora") | {"mixed_precision": "fp16"} | ({"launcher_precision": then} if then else {}))
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", now)
+
+    assert parse("lora", LATEST).mixed_precision == ("fp16" if kept else None)
 
 
 def test_the_newest_readable_checkpoint_or_the_named_one_counts(parse, store, tmp_path):

@@ -93,6 +93,17 @@ def test_pruning_goes_by_number_and_does_not_follow_links(tmp_path):
     assert open_checkpoint(elsewhere).step == 1
 
 
+def test_a_file_of_the_users_is_kept_when_a_new_kind_of_result_takes_its_name(tmp_path):
+    folder, manifest = OutputFolder(tmp_path), Manifest(1, 0, 0, 1, 1, 0, 0, [], {}, [])
+    folder.add_result(write, manifest)
+    (tmp_path / "config.json").write_text("mine")
+
+    folder.archive_superseded(-1, 1, tmp_path / "metrics.jsonl")
+    folder.add_result(lambda place: (place / "config.json").write_text("the model's"), manifest)
+
+    assert (tmp_path / "earlier-runs/1/config.json").read_text() == "mine"
+
+
 def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path):
     listing = add(OutputFolder(tmp_path), 1) / "steadytrain.json"
     listing.write_text(listing.read_text().replace('"optimizer.bin"', '"../checkpoint-1/optimizer.bin"'))

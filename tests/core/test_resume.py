@@ -217,13 +217,12 @@ def test_a_result_of_another_tool_is_kept_too_even_by_a_run_that_was_killed(trai
     assert (train(resume_from_checkpoint="latest") / "earlier-runs" / "1" / ADAPTER).read_bytes() == b"theirs"
 
 
-def test_an_earlier_runs_samples_move_away_and_its_export_is_pointed_out(train, capsys):
-    (train(export_kohya=True, **SAMPLES) / "samples" / "mine.png").touch()
+def test_an_earlier_runs_samples_move_away(train):
+    (train(**SAMPLES) / "samples" / "mine.png").touch()
     output = train(seed=2)
 
     assert [path.name for path in (output / "samples").iterdir()] == ["mine.png"]
     assert (output / "earlier-runs" / "1" / "samples" / "step-000002.png").exists()
-    assert "out.safetensors is from an earlier run" in capsys.readouterr().out
 
 
 def test_a_tilde_in_the_output_folder_is_the_home_folder(train, tmp_path, monkeypatch):
@@ -247,9 +246,10 @@ def test_upstreams_checkpoint_resumes_with_its_weights_and_moments(device, train
     run = {"train_batch_size": 1, "max_train_steps": 3, "checkpointing_steps": 1, "resume_from_checkpoint": "latest"}
 
     # With no rate and next to no gradient, a step only lets the moments decay.
-    output = train(learning_rate=0, max_grad_norm=1e-30, **run)
+    output = train(learning_rate=0, max_grad_norm=1e-30, checkpoints_total_limit=1, **run)
 
     assert list(metrics(output)) == [3]
+    assert checkpoint_names(output) == {"checkpoint-2", "checkpoint-3"}, "nothing tells that theirs is of this run"
     torch.testing.assert_close(trained_weights(output), load_file(theirs / ADAPTER), rtol=0, atol=0)
     before, after = (torch.load(f / "optimizer.bin", "cpu")["state"] for f in (theirs, output / "checkpoint-3"))
     for place, moments in before.items():

@@ -137,11 +137,12 @@ def test_an_older_checkpoint_is_judged_by_its_flags(train, begun, tmp_path):
     forget(tmp_path / "out", "data_rows", "model_fingerprint")
     with pytest.raises(InputError, match="other data"):
         train(**run | {"train_data_dir": other})
+    replace_weights((namesake := shutil.copytree(model, tmp_path / "elsewhere/model")) / "unet")
     with pytest.raises(InputError, match="another base model"):
-        train(**run | {"pretrained_model_name_or_path": shutil.copytree(model, tmp_path / "other-model")})
+        train(**run | {"pretrained_model_name_or_path": namesake})
     for path in data.glob("picture-0.*"):
         path.unlink()
-    train(**run | {"pretrained_model_name_or_path": shutil.copytree(model, tmp_path / "moved/model")})
+    train(**run | {"pretrained_model_name_or_path": shutil.copytree(model, tmp_path / "renamed")})
 
 
 def test_the_speech_trainer_resumes_unasked_only_the_same_run(tmp_path, capsys):
@@ -188,6 +189,13 @@ def test_init_lora_must_be_what_the_run_began_from(train, tmp_path):
         train(init_lora=start, **dry)
 
 
+def test_a_controlnet_to_start_from_is_not_ignored_beside_latest(train):
+    output = train("controlnet", max_train_steps=1)
+
+    with pytest.raises(InputError, match="the weights of its controlnet"):
+        train("controlnet", controlnet_model_name_or_path=shutil.copytree(output, f"{output}-copy"), **LATEST)
+
+
 def test_a_disk_without_room_for_the_last_checkpoint_still_gets_the_result(train, monkeypatch, capsys):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -205,5 +213,6 @@ def test_what_a_kill_left_half_written_is_cleared(tmp_path):
     for path in (*left, mine := tmp_path / "download.partial"):
         path.parent.mkdir(exist_ok=True)
         path.touch()
+    (exporting := tmp_path / f".{'b2' * 16}.partial").mkdir()  # `export --merge` may be at work in it
     with OutputFolder(tmp_path).locked():
-        assert list(tmp_path.rglob("*.partial")) == [mine]
+        assert set(tmp_path.rglob("*.partial")) == {mine, exporting}

@@ -94,9 +94,10 @@ def test_the_destination_is_checked_again_after_training(upload, hub, tmp_path):
 
 
 def test_an_extended_run_replaces_its_own_upload_and_a_new_run_in_its_folder_does_not(train, hub, tmp_path):
-    train(push_to_hub=True, max_train_steps=1)
+    train(push_to_hub=True, max_train_steps=1, export_kohya=True)
     longer = (train(push_to_hub=True, resume_from_checkpoint="latest") / ADAPTER).read_bytes()
     assert hub.uploads["me/out"][ADAPTER] == longer
+    assert [name for name in hub.revisions["me/out", "main"] if name.endswith(".safetensors")] == [ADAPTER]
 
     with pytest.raises(InputError, match=r"^--push_to_hub: me/out already holds"):
         train(push_to_hub=True, seed=2)
@@ -205,6 +206,7 @@ def test_the_card_gives_the_guidance_of_the_training(train, hub):
     train("flux", push_to_hub=True, max_train_steps=1, guidance_scale=1.5)
 
     assert b", guidance_scale=1.5" in hub.uploads["me/out"]["README.md"]
+    assert b"guidance of the training" in hub.uploads["me/out"]["README.md"]
 
 
 def test_the_card_of_a_controlnet_runs_beside_a_local_base(train, hub, models, tmp_path, monkeypatch):

@@ -128,7 +128,10 @@ class _HubHandler(BaseHTTPRequestHandler):
             files = json.loads(body)["files"]
             return self.reply({"files": [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in files]})
         if match := re.fullmatch(r"/api/models/(.+)/commit/main", path):
-            files = [row["value"] for row in map(json.loads, body.splitlines()) if row["key"] == "file"]
+            rows = list(map(json.loads, body.splitlines()))
+            for gone in (row["value"]["path"] for row in rows if row["key"] == "deletedFile"):
+                del hub.revisions[match[1], "main"][gone]
+            files = [row["value"] for row in rows if row["key"] == "file"]
             hub.uploads[match[1]] = {file["path"]: base64.b64decode(file["content"]) for file in files}
             hub.revisions[match[1], "main"] |= hub.uploads[match[1]]
             return self.reply({"commitUrl": f"{hub.url}/{match[1]}/commit/{'0' * 40}", "commitOid": "0" * 40})

@@ -1,6 +1,7 @@
 """Publish a run's result on the Hugging Face Hub: in private, and never over another run's unasked."""
 
 import contextlib
+import fnmatch
 import json
 import tempfile
 import uuid
@@ -8,11 +9,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from steadytrain.core.cards import is_users_text, public_name, with_checksum
-from steadytrain.core.checkpoints.format import Manifest
+from steadytrain.core.checkpoints.manifest import Manifest
+from steadytrain.core.checkpoints.names import EXPORT_PATTERNS
 from steadytrain.core.console import say, warn
 from steadytrain.core.downloads import HUB_TIMEOUT
 from steadytrain.core.errors import InputError, without_token
@@ -66,9 +68,10 @@ class Upload:
             vars(self._options)["hub_repository"] = repository.id
             contents = {name: _without_local_paths(self._folder / name) for name in (*files, RUN_ID_FILE)}
             contents |= self._place_card(repository, with_checksum(card()))
-            additions = [CommitOperationAdd(name, content) for name, content in contents.items()]
+            changes: list[Any] = [CommitOperationAdd(name, content) for name, content in contents.items()]
+            changes += [CommitOperationDelete(name) for name in _earlier_exports(repository) - contents.keys()]
             self._api.create_commit(
-                repository.id, additions, commit_message="Add the trained weights", parent_commit=repository.sha
+                repository.id, changes, commit_message="Add the trained weights", parent_commit=repository.sha
             )
         except Exception as error:
             raise InputError(
@@ -86,7 +89,7 @@ class Upload:
             api.model_info(options.repository, timeout=HUB_TIMEOUT)
         name = api.create_repo(options.repository, private=is_private, exist_ok=True).repo_id
         repository = api.model_info(name, timeout=HUB_TIMEOUT)
-        is_empty = {file.rfilename for file in repository.siblings or ()} <= {".gitattributes", CARD_FILE}
+        is_empty = _file_names(repository) <= {".gitattributes", CARD_FILE}
 
         faults = []
         if not (is_empty or options.hub_model_id or self._is_own(repository)):
@@ -125,11 +128,21 @@ class Upload:
         return {CARD_FILE: card}
 
     def _read(self, repository: Any, name: str) -> bytes:
-        if all(file.rfilename != name for file in repository.siblings or ()):
+        if name not in _file_names(repository):
             return b""
         with tempfile.TemporaryDirectory() as cache:
             path = self._api.hf_hub_download(repository.id, name, revision=repository.sha, cache_dir=cache)
             return Path(path).read_bytes()
+
+
+def _file_names(repository: Any) -> set[str]:
+    return {file.rfilename for file in repository.siblings or ()}
+
+
+def _earlier_exports(repository: Any) -> set[str]:
+    """They would pass for the new result's, and the repository's history keeps them. Only a run's upload has any."""
+    names = _file_names(repository)
+    return {name for pattern in EXPORT_PATTERNS for name in fnmatch.filter(names, pattern) if RUN_ID_FILE in names}
 
 
 def _without_local_paths(path: Path) -> Path | bytes:

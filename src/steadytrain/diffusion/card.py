@@ -11,7 +11,7 @@ from steadytrain.diffusion.data.captions import finished_caption
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.families.flow import FlowFamily
 from steadytrain.diffusion.objectives import ZERO_SNR_SCHEDULE
-from steadytrain.diffusion.options import ImageAdapterOptions, ImageOptions
+from steadytrain.diffusion.options import DenoisingModelOptions, ImageAdapterOptions, ImageOptions
 from steadytrain.diffusion.pretrained.pipeline import import_pipeline_class
 
 EXAMPLE_PROMPT = "a lighthouse at dusk"  # for a run that names none: its captions are private
@@ -59,6 +59,8 @@ def image_model_card(
     if card.loading:
         prompt = trigger or next(iter(options.sample_prompts), EXAMPLE_PROMPT)
         sections += ["## Use", verbatim(_code(options, model, card, prompt), "python")]
+    if isinstance(model, FlowFamily) and model.has_guidance_input() and options.validation_guidance_scale is None:
+        sections.append("The code has the guidance of the training. The pipeline's default, and any sample's, is 3.5.")
     if "BASE_MODEL" in card.loading and not is_on_hub(base):
         sections.append("The base model is not on the Hub. Run this in the folder that holds it.")
     for number, prompt in enumerate(dict.fromkeys(prompt for prompt, _ in samples)):
@@ -121,8 +123,8 @@ def _call_arguments(model: Family) -> dict[str, Any]:
     options, taken = model.options, inspect.signature(import_pipeline_class(model.pipeline_class).__call__).parameters
     shared = (name for name in ("max_sequence_length", "text_encoder_out_layers") if name in taken)
     arguments = {name: getattr(options, name) for name in shared}
-    if (skip := getattr(options, "clip_skip", 1)) > 1:
-        arguments["clip_skip"] = skip - 1  # diffusers counts from 0
+    if isinstance(options, DenoisingModelOptions) and options.clip_skip > 1:
+        arguments["clip_skip"] = options.clip_skip - 1  # diffusers counts from 0
     if isinstance(model, FlowFamily):
         arguments |= model.sample_size()
         if model.has_guidance_input():

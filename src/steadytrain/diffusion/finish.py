@@ -19,8 +19,7 @@ def finish_image_run(
     """Save, export, validate a last time and upload. `trigger` is the prompt that calls up what was learned."""
     run.save_result()
     samples = validator.finish() if options.load_best_model_at_end else None  # which decides what the result is
-    folder = Path(options.output_dir)
-    kohya, exports = kohya_file_name(folder), list[str]()
+    folder, exports = Path(options.output_dir), list[str]()
 
     def export(source: Path, name: str, precision: str | None) -> None:
         exports.append(name)
@@ -30,10 +29,7 @@ def finish_image_run(
         say(f"In kohya's format: {folder / name}")
 
     if isinstance(options, ImageAdapterOptions) and options.export_kohya:
-        export(folder, kohya, options.export_precision)
-    elif (folder / kohya).exists():
-        advice = " --export_kohya would renew it." if isinstance(options, ImageAdapterOptions) else ""
-        say(f"{folder / kohya} is from an earlier run.{advice}")
+        export(folder, kohya_file_name(folder), options.export_precision)
     if isinstance(options, ImageAdapterOptions) and options.kohya_copy:
         export(folder, options.kohya_copy, options.export_precision)
     if samples is None:

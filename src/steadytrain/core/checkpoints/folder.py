@@ -5,7 +5,7 @@ import dataclasses
 import errno
 import itertools
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -30,7 +30,7 @@ from steadytrain.core.checkpoints.names import (
 from steadytrain.core.checkpoints.reading import RunFolder, manifest_if_readable
 from steadytrain.core.console import first_few, say, warn
 from steadytrain.core.errors import InputError
-from steadytrain.core.files import file_lock, flush_to_disk, real_path, remove_tree, write_atomically
+from steadytrain.core.files import file_checksum, file_lock, flush_to_disk, real_path, remove_tree, write_atomically
 from steadytrain.core.stages import is_out_of_memory
 
 
@@ -43,7 +43,6 @@ class OutputFolder(RunFolder):
         self._discard = path / ".discard"
         self._earlier = path / ".earlier"  # has the manifest of an earlier result, until a new one takes its place
         self._earlier_exports: list[Path] = []
-        self._is_foreign = False  # whether the folder may hold a result that no manifest lists, such as upstream's
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -78,11 +77,7 @@ class OutputFolder(RunFolder):
         return None
 
     def named(self, name: str) -> Checkpoint:
-        """Open a checkpoint by its name in this folder, or by a path, which is taken exactly as it stands."""
-        path = Path(name).expanduser()
-        if path.name == name.rstrip("/") and (self.path / path).is_dir():
-            path = self.path / path
-        if not path.is_dir():
+        if not (path := self.place_of(name)).is_dir():
             present = first_few([found.name for _, found in reversed(self.states())]) or "no checkpoint"
             raise InputError(f"--resume_from_checkpoint: there is no folder {name}. {self.path} holds {present}.")
         checkpoint = open_checkpoint(path)
@@ -122,11 +117,11 @@ class OutputFolder(RunFolder):
         # An extended run's last state goes when there is a later one, so its result needs keeping too.
         kept_through = step - (will_train and step not in dict(self.checkpoints()))
         superseded = list(result.files) if result and result.step > kept_through else []
-        self._is_foreign = result is None
         if later or superseded:
             for record in filter(Path.exists, (history, self.path / OPTIONS_FILE)):
                 shutil.copyfile(record, self._archive / record.name)
-            self._keep_copies(superseded)  # the result stays in place until there is a new one
+            for name in superseded:  # the result stays in place until there is a new one
+                _link_or_copy(self.path / name, self._archive / name)
             for path in reversed(later):
                 path.rename(self._archive / path.name.replace("checkpoint", "step"))
             for paths, name in ((sorted(self.path.glob("samples/step-*")), SAMPLES_NAME), (exports, STEP_EXPORT_NAME)):
@@ -170,9 +165,6 @@ class OutputFolder(RunFolder):
         with self._staged("the result"):
             write(self._staging)
             manifest = write_manifest(self._staging, manifest)
-            if self._is_foreign and (in_the_way := [name for name in manifest.files if (self.path / name).exists()]):
-                self._keep_copies(in_the_way)
-                say(f"{self._archive} keeps the earlier {first_few(in_the_way)}.")
             self._clear_for(manifest)
             self._put_in_place(manifest, self.path)
             remove_tree(self._earlier)
@@ -189,12 +181,14 @@ class OutputFolder(RunFolder):
         """The manifest stays that of the last step, which tells that the run is finished, and notes whose weights."""
         if not (best := self.best()) or best.step == result.step:
             return result
-        with self._staged("the result"):
-            _link_result(self.path / BEST_FOLDER, self._staging)
-            (self._staging / MANIFEST_NAME).unlink()
-            noted = dataclasses.replace(result, options=result.options | {WEIGHTS_OF_STEP: best.step})
-            manifest = write_manifest(self._staging, noted)
-            self._put_in_place(manifest, self.path)
+
+        def link(staging: Path) -> None:
+            for name in best.files:
+                _link_or_copy(self.path / BEST_FOLDER / name, staging / name)
+
+        manifest = self.add_result(
+            link, dataclasses.replace(result, options=result.options | {WEIGHTS_OF_STEP: best.step})
+        )
         say(f"The result in {self.path} now holds the weights of step {best.step}.")
         return manifest
 
@@ -222,12 +216,18 @@ class OutputFolder(RunFolder):
         return sorted(path for pattern in EXPORT_PATTERNS for path in self.path.glob(pattern))
 
     def _clear_for(self, result: Manifest) -> None:
-        """Set aside what is left of an earlier result, unless it is the base model of this one, and its exports."""
-        earlier = manifest_if_readable(self.path) or manifest_if_readable(self._earlier)
+        """Set aside an earlier result's exports and other files, and files in the way that no run of ours wrote.
+
+        What is the base model of this result stays.
+        """
+        manifest = manifest_if_readable(self.path) or manifest_if_readable(self._earlier)
+        earlier = {name: file.get("xxh3") for name, file in manifest.files.items()} if manifest else {}
         models = (value for name, value in result.options.items() if name.endswith("_name_or_path") and value)
         bases = {real_path(Path(model).expanduser()) for model in models}
-        files = [self.path / name for name in earlier.files if name not in result.files] if earlier else []
+        files = [self.path / name for name in earlier if name not in result.files]
         files = [path for path in files if bases.isdisjoint(real_path(path).parents)]
+        in_the_way = {name: self.path / name for name in result.files if (self.path / name).is_file()}
+        files += [path for name, path in in_the_way.items() if earlier.get(name) != file_checksum(path)]
         if paths := [path for path in (*files, *self._earlier_exports) if path.exists()]:
             for path in paths:
                 self._set_aside(path)
@@ -245,7 +245,7 @@ class OutputFolder(RunFolder):
     def _remove_partial_files(self) -> None:
         """Remove what a kill left of `write_atomically`. Other folders in here may belong to a live run."""
         for place in ("", "samples/**/", "kohya/"):
-            for path in self.path.glob(f"{place}.{'[0-9a-f]' * 32}.partial"):
+            for path in filter(Path.is_file, self.path.glob(f"{place}.{'[0-9a-f]' * 32}.partial")):
                 path.unlink()
 
     def _try_saving(self) -> None:
@@ -269,15 +269,11 @@ class OutputFolder(RunFolder):
 
     def _set_aside(self, path: Path) -> None:
         place = self._archive / path.relative_to(self.path)
-        if place.exists():  # as a copy that `_keep_copies` has made
+        if place.exists():  # as the copy of a superseded result
             path.unlink()
         else:
             place.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(path, place)
-
-    def _keep_copies(self, names: Iterable[str]) -> None:
-        for name in names:
-            _link_or_copy(self.path / name, self._archive / name)
 
     @contextlib.contextmanager
     def _staged(self, what: str) -> Iterator[None]:

@@ -34,6 +34,11 @@ class RunFolder:
         """List all that a run could continue from, oldest first."""
         return numbered_folders(self.path, CHECKPOINT_NAME, LAST_STATE_NAME)
 
+    def place_of(self, name: str) -> Path:
+        """Find a checkpoint by its name in this folder, or by a path, which is taken exactly as it stands."""
+        path = Path(name).expanduser()
+        return self.path / path if path.name == name.rstrip("/") and (self.path / path).is_dir() else path
+
     def weights_by_step(self) -> dict[int, Path]:
         """Tell which folder has each step's weights. The best weights win over the result, and that over a state."""
         places = dict(self.states())

@@ -66,9 +66,9 @@ def require_same_start(options: RunOptions, resumed: Checkpoint) -> None:
 
 
 def review_changes(progress: Progress, resumed: Checkpoint) -> bool:
-    """List what has changed, or stop. Tell whether the checkpoint is being carried to another base or data set."""
-    if resumed.manifest is None:
-        return False
+    """List what has changed, or stop. Tell whether the checkpoint may be of another base or data set."""
+    if resumed.manifest is None:  # another script wrote it, and recorded neither
+        return True
     options, before = progress.options, resumed.manifest.options
     now = {**options.public_values(), **progress.records}
     flags = [flag for flag in options.public_values() if before.get(flag, now[flag]) != now[flag]]
@@ -123,9 +123,13 @@ def _share_their_data(before: Mapping[str, Any], now: Mapping[str, Any], count: 
 
 
 def _renamed(flags: tuple[str, ...], before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """A folder that has kept its name, or is gone from its old place, may only have moved."""
+    """A folder that has kept its name, or is gone from its old place, may only have moved. Weights tell for certain."""
 
     def names_another(old: str, new: str) -> bool:
+        if old != new and all(
+            weights := [sorted(Path(name).expanduser().rglob("*.safetensors")) for name in (old, new)]
+        ):
+            return fingerprint_weights({"": weights[0]}) != fingerprint_weights({"": weights[1]})
         is_still_there = Path(old).expanduser().exists() or ("/" in old and is_hub_name(old))
         return is_still_there and Path(old).name != Path(new).name
 

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import faulthandler
+import itertools
 import re
 import reprlib
 import sys
@@ -79,6 +80,9 @@ def _read_flags(
     """Only flags are named in errors, as any other word may be a token."""
     parser, known = _build_parser(options_class, description, program), _fields_by_key(options_class)
     if _positionals(options_class):
+        for word, following in itertools.pairwise(arguments):
+            if word[:-1] in _secret_flags(options_class) and not following.startswith("-"):
+                raise InputError(f"Put no space after {word}.")  # or the secret would be taken for a path
         namespace, unknown = parser.parse_known_intermixed_args(arguments)
     else:
         if arguments and not arguments[0].startswith("-") and Path(arguments[0]).suffix.lower() in CONFIG_FORMATS:
@@ -98,12 +102,15 @@ def _read_flags(
     )
 
 
+def _secret_flags(options_class: type[BaseOptions]) -> list[str]:
+    return [f"--{name}" for name in option_types(options_class) if option_rules(options_class, name).secret]
+
+
 def _flag_in(word: str, options_class: type[BaseOptions]) -> str | None:
     """Return a word's flag without its value, which may follow a secret's flag without a sign between."""
     if not (match := FLAG_WORD.match(word)):
         return None
-    secrets = (name for name in option_types(options_class) if option_rules(options_class, name).secret)
-    glued = (flag for flag in map(options_class.flag, secrets) if re.match(f"{flag}[A-Za-z0-9]+_?[A-Z0-9]", match[0]))
+    glued = (flag for flag in _secret_flags(options_class) if re.match(f"{flag}[A-Za-z0-9]+_?[A-Z0-9]", match[0]))
     return next((f"{flag}***" for flag in glued), match[0])
 
 
@@ -221,7 +228,7 @@ def field_value(options_class: type[BaseOptions], name: str, raw: Any, source: s
 
 
 def _converted(raw: Any, kind: type) -> Any:
-    if raw is None or isinstance(raw, list | dict):
+    if raw is None or isinstance(raw, list | dict) or "\0" in str(raw):
         raise ValueError(raw)
     if kind is int and isinstance(raw, float) and raw.is_integer():
         return int(raw)

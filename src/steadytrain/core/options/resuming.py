@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from steadytrain.core.checkpoints.names import CHECKPOINT_NAME, LAST_STATE_NAME, MANIFEST_NAME, numbered_folders
+from steadytrain.core.checkpoints.names import MANIFEST_NAME
+from steadytrain.core.checkpoints.reading import RunFolder
 from steadytrain.core.errors import InputError
 from steadytrain.core.launcher import launcher_precision, launcher_uses
 from steadytrain.core.options.fields import is_path_name, option_rules, option_types, storable
@@ -21,14 +22,9 @@ LAUNCHER_RECORD = "launcher_precision"
 def find_stored_options(output_dir: str, wanted: str) -> tuple[Path, dict[str, Any]] | None:
     """Find the run that `--resume_from_checkpoint` means. Whether its files are whole is for `Run` to tell."""
     with contextlib.suppress(OSError, RuntimeError):
-        folder = Path(output_dir).expanduser()
-        if wanted == "latest":
-            states = [path for _, path in numbered_folders(folder, CHECKPOINT_NAME, LAST_STATE_NAME)]
-            places = [*reversed(states), folder]
-        else:
-            is_name = Path(wanted).name == wanted.rstrip("/") and (folder / wanted).is_dir()
-            places = [folder / wanted if is_name else Path(wanted).expanduser()]
-        for place in places:
+        run = RunFolder(Path(output_dir).expanduser())
+        places = [run.path, *(path for _, path in run.states())] if wanted == "latest" else [run.place_of(wanted)]
+        for place in reversed(places):
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 return place, dict(json.loads((place / MANIFEST_NAME).read_bytes())["options"])
             if (place / "random_states_0.pkl").is_file():
@@ -41,9 +37,12 @@ def inherited_values(
 ) -> dict[str, Any]:
     """Return, by field, the stored values that fill what `given` leaves open."""
     decided = {*given}
-    for name in (name for name, value in given.items() if value is not None):
-        decided |= {*option_rules(options_class, name).replaces}
-    if launcher_uses("DEEPSPEED") or launcher_precision() not in (None, stored.get(LAUNCHER_RECORD)):
+    for name, value in given.items():
+        is_repeated = value == stored.get(options_class.key(name)) != options_class.__dataclass_fields__[name].default
+        if value is not None and not is_repeated:
+            decided |= {*option_rules(options_class, name).replaces}
+    # `accelerate launch` says "no" also when it was told nothing.
+    if launcher_uses("DEEPSPEED") or launcher_precision() not in (None, stored.get(LAUNCHER_RECORD) or "no"):
         decided.add("mixed_precision")
 
     values, derived = {}, stored.get(DERIVED_RECORD, {})

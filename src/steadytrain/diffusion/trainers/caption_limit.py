@@ -3,6 +3,7 @@
 from steadytrain.diffusion.data.captions import CaptionLimit
 from steadytrain.diffusion.encoders.chunks import clip_token_limit
 from steadytrain.diffusion.families.family import Family
+from steadytrain.diffusion.options import DenoisingModelOptions
 
 
 def caption_limit(model: Family) -> CaptionLimit | None:
@@ -21,6 +22,6 @@ def caption_limit(model: Family) -> CaptionLimit | None:
         tokens = next(encoder.caption_tokens for encoder in model.text_encoders() if encoder.role == role)
         return CaptionLimit(tokens, "a higher --max_sequence_length reads more", count_tokens)
     positions = min(tokenizer.model_max_length, pipeline.config(role).get("max_position_embeddings", 77))
-    tokens, most = (clip_token_limit(positions, asked) for asked in (getattr(options, "max_token_length", None), 225))
-    can_read_more = hasattr(options, "max_token_length") and tokens < most
-    return CaptionLimit(tokens, f"--max_token_length 225 reads {most}" if can_read_more else "", count_tokens)
+    lengths = (options.max_token_length, 225) if isinstance(options, DenoisingModelOptions) else (None, None)
+    tokens, most = (clip_token_limit(positions, asked) for asked in lengths)
+    return CaptionLimit(tokens, f"--max_token_length 225 reads {most}" if tokens < most else "", count_tokens)

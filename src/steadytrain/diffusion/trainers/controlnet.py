@@ -48,6 +48,8 @@ class ControlNetSource:
         if start := options.controlnet_model_name_or_path:
             pipeline.take_from("controlnet", start, CONTROLNET_FLAG, diffusers.ControlNetModel)
             self._require_fit(pipeline.config("controlnet"), pipeline.config(model.denoiser_role))
+        # A checkpoint takes the place of the first weights, so a resume must notice that others are named.
+        model.runtime.weight_files["controlnet"] = lambda: pipeline.weight_files("controlnet") if start else []
 
     @property
     def card(self) -> CardText:
