@@ -18,7 +18,7 @@ from steadytrain.core.data.source_key import source_key
 
 @dataclass(kw_only=True)
 class Options(AdapterOptions, RunOptions):
-    own: int = 0
+    own: str = ""
 
 key = source_key(Options(**settings))
 """
@@ -54,6 +54,7 @@ def key_of(tmp_path, monkeypatch, isolated_run):
         ("elsewhere/mine/inner.py", "def late():\n    import mine.inner"),
         ("site-packages/mine/__init__.py", "import mine"),
         ("parts/patch.py", "def late():\n    runpy.run_path('parts/patch.py')"),
+        ("settings.yaml", "SETTINGS = 'settings.yaml'"),
     ],
 )
 def test_a_module_of_the_users_counts_however_it_is_reached(key_of, tmp_path, file, start):
@@ -69,8 +70,28 @@ def test_a_module_of_the_users_counts_however_it_is_reached(key_of, tmp_path, fi
 
 def test_options_count_if_the_script_declares_or_mentions_them(key_of):
     reader = "def read(options):\n    return options.seed, options.rank, options.learning_rate"
-    assert key_of() == key_of(seed=5) != key_of(own=1)
+    assert key_of() == key_of(seed=5) != key_of(own="1")
     assert key_of(reader) == key_of(reader, rank=9, learning_rate=0.5) != key_of(reader, seed=5)
+
+
+def test_weights_that_an_option_names_count_and_a_log_does_not(key_of, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "token.pt").write_text("one")
+    first = key_of("LOG = 'log.txt'", own="token.pt")
+    (tmp_path / "log.txt").write_text("a step")
+    assert key_of("LOG = 'log.txt'", own="token.pt") == first
+    (tmp_path / "token.pt").write_text("another")
+    assert key_of("LOG = 'log.txt'", own="token.pt") != first
+
+
+def test_words_that_the_script_takes_from_its_command_line_count(key_of, monkeypatch):
+    def key(launcher, taken, left):
+        monkeypatch.setattr(sys, "orig_argv", f"{launcher} script.py {taken} {left}".split())
+        monkeypatch.setattr(sys, "argv", f"script.py {left}".split())
+        return key_of()
+
+    first = key("python", "--layer 1", "--rank 1 --seed 2")
+    assert key("python3 -u", "--layer 1", "--rank 8") == first != key("python", "--layer 2", "--rank 1 --seed 2")
 
 
 def test_variables_count_if_they_are_mentioned_and_the_same_on_all_ranks(key_of, monkeypatch):

@@ -154,14 +154,16 @@ def test_nothing_that_a_script_writes_is_kept(options, forecast, tmp_path, monke
     assert found.step.trained == unedited.step.trained
 
 
-def test_a_single_file_is_not_unpacked_into_the_cache_from_the_fake_device(forecast, tmp_path):
+def test_a_single_file_is_not_unpacked_into_the_cache_from_the_fake_device(forecast, tmp_path, monkeypatch):
     release = Release(tmp_path, sd_pipeline())
+    release.cache.mkdir()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(release.cache))  # where downloads do stay
     name, largest = max(release.tensors.items(), key=lambda item: item[1].numel())
     release.write(**{name: largest.half()})  # casting it back gives blank pages there
     base = {"pretrained_model_name_or_path": release.file, "single_file_config": release.config}
 
     assert forecast(**base, cache_dir=release.cache).peak
-    assert not release.cache.exists()
+    assert not list(release.cache.iterdir())
 
 
 @pytest.mark.slow

@@ -48,7 +48,8 @@ def test_encoders_that_bitsandbytes_saved_are_read_with_their_scales(base, model
     for name in true:
         assert torch.cosine_similarity(ours[name].flatten(), true[name].flatten(), dim=0) > 0.999
 
-    run = train("flux", pretrained_model_name_or_path=base, train_text_encoder=True, max_train_steps=1)
+    settings = {"train_text_encoder": True, "mixed_precision": "bf16", "max_train_steps": 1}
+    run = train("flux", pretrained_model_name_or_path=base, **settings)
     with pytest.raises(SystemExit, match="2"):
         steadytrain_command(["export", str(run), str(tmp_path / "merged"), "--merge"])
     assert "text_encoder is quantized" in capsys.readouterr().err

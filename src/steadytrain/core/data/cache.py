@@ -12,7 +12,7 @@ import xxhash
 from huggingface_hub.constants import HF_ASSETS_CACHE
 
 from steadytrain.core.console import warn
-from steadytrain.core.files import make_private, stamp_of_files, write_atomically
+from steadytrain.core.files import make_private, private_files, stamp_of_files, write_atomically
 from steadytrain.core.options.shared import CacheOptions
 
 CHECKSUM_BYTES = 8
@@ -88,9 +88,9 @@ class TensorCache:
                 self._allowance = self._make_room(max(size, self.limit_bytes / 20))
             if size > self._allowance:
                 raise OSError(0, f"it has reached --cache_limit_gb {self.limit_bytes / 1e9:g}")
-            make_private(self.folder)
-            self._path(key).parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._path(key), xxhash.xxh3_64_digest(payload) + payload, durable=False)
+            with private_files():
+                self._path(key).parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(self._path(key), xxhash.xxh3_64_digest(payload) + payload, durable=False)
             self._allowance -= size
         except OSError as error:
             self.is_full = True

@@ -13,13 +13,15 @@ import sys
 import time
 import uuid
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from steadytrain.core.data.cache import cache_key
+from steadytrain.core.data.cache import cache_key, files_identity
+from steadytrain.core.files import real_path
 from steadytrain.core.options.fields import BaseOptions
 
 KNOWN_BY_VERSION = ("PIL", "diffusers", "torch", "transformers")
@@ -27,6 +29,8 @@ INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 GENERATED_MODULES = {"_remote_module_non_scriptable", "transformers_modules"}  # libraries write these as they run
 # Scripts mention these options, and no sound edit encodes by them.
 TRAINING_ONLY = ("output_dir", "dry_run", "resume_from_checkpoint", "rank", "learning_rate", "gradient_checkpointing")
+# Files from which an edit may read settings or weights. Text files are rather logs, which change in every run.
+INPUT_SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".pt", ".pth", ".bin", ".safetensors", ".npy", ".npz")
 
 
 class Mentions(NamedTuple):
@@ -36,7 +40,7 @@ class Mentions(NamedTuple):
 
 
 def source_key(options: BaseOptions, ignoring: Collection[str] = ()) -> str:
-    """Hash the source files, and the options and environment variables that the user's code mentions.
+    """Hash the source files, and the options, environment variables and input files that the user's code mentions.
 
     Where the files do not tell what is running, as in a notebook, each call gives a new key.
     """
@@ -48,13 +52,17 @@ def source_key(options: BaseOptions, ignoring: Collection[str] = ()) -> str:
         return uuid.uuid4().hex
     names = {item.name for item in dataclasses.fields(options) if item.init}
     names &= mentions.attributes | mentions.strings | (names - _our_fields(type(options)))
+    values = {name: getattr(options, name) for name in sorted(names.difference(TRAINING_ONLY, ignoring))}
+    inputs = [text for text in (*mentions.strings, *map(str, values.values())) if text.endswith(INPUT_SUFFIXES)]
     return cache_key(
         *(path.read_bytes() for path in scripts),
         sorted((path.name, cache_key(path.read_bytes())) for path in files.difference(scripts)),
         [getattr(sys.modules.get(name), "__version__", None) for name in KNOWN_BY_VERSION],
-        [(name, getattr(options, name)) for name in sorted(names.difference(TRAINING_ONLY, ignoring))],
+        values,
+        files_identity(_named_files(inputs, scripts[0])),
         [(name, os.environ[name]) for name in sorted(mentions.strings.intersection(os.environ)) if "RANK" not in name],
-        sys.orig_argv[sys.orig_argv.index("-c") :][:2] if "-c" in sys.orig_argv else None,
+        # What the parser has not seen: the code of `python -c`, and flags that a script takes for itself.
+        Counter(sys.orig_argv[1:]) - Counter([*sys.argv, "-u"]),
     )
 
 
@@ -65,6 +73,11 @@ def _scripts(options: BaseOptions) -> list[Path]:
         return []
     named = [word for word in sys.orig_argv if word.endswith(".py")]
     return [Path(name) for name in (main, home, *named) if os.path.isfile(name)]  # noqa: PTH113 - Path may raise
+
+
+def _named_files(names: Iterable[str], script: Path) -> set[Path]:
+    places = (os.path.join(home, os.path.expanduser(name)) for name in names for home in ("", script.parent))  # noqa: PTH111, PTH118
+    return set(map(real_path, map(Path, filter(os.path.isfile, places))))
 
 
 def _file_of(module: str) -> str:
@@ -86,8 +99,8 @@ def _source_files(scripts: list[Path]) -> tuple[set[Path], Mentions]:
                 all_mentions.update(own)
         read |= unread
         users = [name for name in found.modules - {"steadytrain", *KNOWN_BY_VERSION} if not _is_installed(name)]
-        by_path = (scripts[0].parent / text for text in found.strings if text.endswith(".py"))
-        unread = {*_files_of(users), *filter(os.path.isfile, by_path)} - read
+        by_path = _named_files((text for text in found.strings if text.endswith(".py")), scripts[0])
+        unread = by_path.union(_files_of(users)) - read
     # Other installed packages count by their text too: the user's own may be installed anew under the same version.
     hashed = (name for name in found.modules if not (name in KNOWN_BY_VERSION and _is_installed(name)))
     return read.union(_files_of(hashed)), found

@@ -21,6 +21,7 @@ from huggingface_hub import constants
 from tqdm import tqdm
 
 from steadytrain.core.errors import RunError, Stopped
+from steadytrain.core.files import real_path
 from steadytrain.core.launcher import process_count
 from steadytrain.diffusion.forecast.savers import Advice, SaverSearch
 from steadytrain.diffusion.forecast.simulation import Forecast, simulate
@@ -100,8 +101,9 @@ def simulations(main: Callable[[Any], None], options: ImageOptions) -> Iterator[
 
 def _download_folders(options: ImageOptions) -> list[str]:
     """Only the Hub's files are written in place. Any other cache could take in the fake device's numbers."""
-    own = Path(options.cache_dir or constants.HF_HUB_CACHE).expanduser()
-    folders = (Path(constants.HF_HUB_CACHE), own / ".locks", *own.glob("models--*"))
+    hub, own = Path(constants.HF_HUB_CACHE), Path(options.cache_dir or constants.HF_HUB_CACHE).expanduser()
+    holds_ours = options.cache_dir and real_path(own).is_relative_to(real_path(hub))
+    folders = [own / ".locks", *own.glob("models--*"), *([] if holds_ours else [hub])]
     return [str(folder) for folder in folders if folder.is_dir()]
 
 

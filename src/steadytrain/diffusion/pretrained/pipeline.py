@@ -22,7 +22,7 @@ from steadytrain.core.randomness import derive_seed, preserved_randomness, seed_
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.options import BaseModelOptions
 from steadytrain.diffusion.pretrained.components import ModelFiles
-from steadytrain.diffusion.pretrained.converting import Shrink, default_dtype, load_converting
+from steadytrain.diffusion.pretrained.converting import Shrink, default_dtype, load_converting, loaded_dtype
 from steadytrain.diffusion.pretrained.own_class import OWN_CLASS_KEY, build_own_class, take_base_weights
 from steadytrain.diffusion.pretrained.quantized import UNQUANTIZED_REMEDY, refuse_quantized_files, refuse_scales
 from steadytrain.diffusion.pretrained.single_file import SingleFile
@@ -188,6 +188,9 @@ class PretrainedPipeline:
             raise InputError(f"Cannot load the {role} from {folder}: {error}") from error
         if missing:
             raise InputError(f"The {role} in {folder} lacks weights: {first_few(missing, 3)}.")
+        for name, weight in model.named_parameters() if getattr(model, "is_quantized", False) else ():
+            if type(weight) is torch.nn.Parameter:  # transformers leaves these as they were stored
+                weight.data = weight.data.to(loaded_dtype(model, name, dtype))
         return model
 
     def assemble(
