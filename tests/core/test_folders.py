@@ -299,6 +299,7 @@ def test_a_link_that_leads_to_itself_is_a_file_that_cannot_be_read(tmp_path):
         (["a.wav", "b.wav"], {"a.txt": "x"}, {"without a text file": ["b.wav"]}),
         (["x/1.wav", "y/1.wav"], {"metadata.csv": table("x/1.wav,x")}, {"without a row": ["y/1.wav"]}),
         (["bus/a.wav", "train/a.wav"], {"bus/a.txt": "x", "train/a.txt": "x"}, {"outside the folder": ["bus/a.wav"]}),
+        (["bus/a.wav", "train/a.wav"], {"metadata.csv": table("bus/a.wav,x", "train/a.wav,x")}, {"out": ["bus/a.wav"]}),
         (["train/a.wav", "val/a.wav", "test2/a.wav"], {"train/a.txt": "x"}, {}),
         (["a.wav", "b.wav"], {"train.csv": table("a,x"), "test.csv": table("b,y")}, {}),
         (

@@ -1,6 +1,7 @@
 """A run learns from all that was meant for it, as it was meant, or stops. Other tools' folders are no exception."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -50,6 +51,19 @@ def test_images_are_left_out_only_by_leave(data, files, trainer, cause):
     assert len(data(files, trainer, skip_bad_samples=True)) == len(data(files, trainer, data_rules=1)) == 1
 
 
+def test_an_archive_whose_table_omits_an_image_stops_too(tmp_path):
+    files = dict.fromkeys(["a.png", "b.png", "hint.png", "cover.png"]) | {"metadata.csv": PAIR_TABLE}
+    shutil.make_archive(tmp_path / "set/all", "zip", write_folder(tmp_path / "files", files))
+    with pytest.raises(InputError, match=r"without a row .*\(1\): b\.png\n.*--skip_bad_samples"):
+        opened(None, dataset_name=tmp_path / "set", cache_dir=tmp_path / "cache")
+
+
+def test_the_hint_for_samples_may_lie_among_the_data(data, tmp_path):
+    files = dict.fromkeys(["a.png", "house.png", "hint.png"]) | {"metadata.csv": PAIR_TABLE}
+    hints = [tmp_path / "house.png", tmp_path / "a.png"]
+    assert len(data(files, "controlnet", validation_image=hints, validation_prompt="x")) == 1
+
+
 def test_splits_masks_illustrations_and_the_runs_own_folders_need_no_flag(data, tmp_path):
     others = ["test/b.png", "train/a-masklabel.png", "masks/a.png", "train/a_depth.png", "cover.jpg", "out/c.png"]
     files = {"train/a.png": "x", "held/d.png": "y", **dict.fromkeys(others), "logo.svg": ""}
@@ -65,6 +79,7 @@ def test_splits_masks_illustrations_and_the_runs_own_folders_need_no_flag(data, 
         {"Masks/a.png": None, "Masks/gone.png": None},
         {"dog_mask/a.jpg.png": None},
         {"a_mask.png": None},
+        {"mask_a.png": None},
         {"model/sample/1.png": None, "model/last.safetensors": ""},
         {"last.preview.png": None, "last.safetensors": ""},
         {"last_e000001_00_20240101123456_42.png": None},
@@ -128,6 +143,7 @@ def test_dreambooth_reads_tables_and_json_files_as_it_reads_text_files(data, tex
     [
         {"metadata.csv": "file_name,blip\na.png,a wet dog"},
         {"Captions.xlsx": ""},
+        {"meta_lat.json": '{"a": {"caption": "wet"}}'},
         {"texts/a.txt": "wet"},
     ],
 )
@@ -195,7 +211,7 @@ def test_mostly_empty_captions_stop(data):
 
 
 def test_a_captioners_special_tokens_are_removed(data):
-    files = {"a.png": "</s><s>\nA dog.</s><pad><pad>", "b.png": "a <s0><s1> cat </s> <3\n<|im_end|>"}
+    files = {"a.png": "</s><s>\nA dog.</s><pad><pad>", "b.png": "[CLS] a <s0><s1> cat </s> <3\n<|im_end|>"}
     assert list(captions(data(files)).values()) == ["A dog.", "a <s0><s1> cat <3"]
 
 
@@ -212,6 +228,13 @@ def test_a_flag_says_what_the_lines_of_caption_files_are(data, text, flags, expe
     with pytest.raises(InputError, match="--caption_lines tags"):
         data({"a.png": text})
     assert drawn_captions(data({"a.png": text}, **flags)) == expected
+
+
+def test_lines_in_a_table_need_that_flag_only_to_be_shuffled(data):
+    files = {"a.png": None, "metadata.csv": 'file_name,text\na.png,"a\nb"'}
+    assert captions(data(files)) == {"a.png": "a\nb"}
+    with pytest.raises(InputError, match="--caption_lines tags"):
+        data(files, shuffle_caption=True)
 
 
 @pytest.mark.parametrize("text", ["A dog runs.\n\nIt is wet.", "A wet dog runs along the\nbeach at dusk."])
@@ -238,6 +261,7 @@ def test_a_caption_that_is_not_unicode_stops_with_the_flag(data):
         (["5_sign", "1_lamp"], {"folder_repeats": False}, False),
         (["5_sign", "5_lamp"], {}, False),
         (["10_dog"], {"max_train_steps": None}, False),
+        (["600_dog"], {"max_train_steps": None, "train_batch_size": 1}, True),
         (["2023_holiday", "2024_trip", "01_cats", "02_dogs"], {}, False),
     ],
 )

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from dataclasses import dataclass
 
 import datasets
 import numpy
@@ -17,7 +18,7 @@ from steadytrain.diffusion.data import folders as image_sets
 from steadytrain.diffusion.data.buckets import assign_buckets
 from steadytrain.diffusion.data.decode import BadImageError, decode_image, image_size
 from steadytrain.diffusion.data.folders import open_image_folder
-from steadytrain.diffusion.data.hf_dataset import open_image_dataset, plain_image_folder
+from steadytrain.diffusion.data.opening import open_training_set
 from steadytrain.diffusion.options import ImageOptions
 
 
@@ -36,22 +37,26 @@ def fill(root, files):
 
 def check_images(images, skip_bad, resolution=1, by_area=False):
     flags = {"skip_bad_samples": skip_bad, "resolution": resolution, "aspect_buckets": by_area}
-    return image_report.check_images(images, ImageOptions(pretrained_model_name_or_path="none", **flags))
+    return image_report.check_images(images, Options(**flags))
 
 
-def from_folder(root, **options):
-    return open_image_folder(str(root), flag="--train_data_dir", **options)
+@dataclass(kw_only=True)
+class Options(ImageOptions):
+    pretrained_model_name_or_path: str = "none"
+    subject_prompt: str | None = None
+    reads_caption_files: bool = False
+
+
+def from_folder(root, **flags):
+    return open_image_folder(str(root), "--train_data_dir", Options(**flags))
 
 
 @pytest.fixture
 def from_dataset(tmp_path_factory):
-    defaults = {"config_name": None, "data_dir": None, "image_column": "image", "caption_column": "text", "token": None}
     cache = str(tmp_path_factory.mktemp("datasets"))
 
-    def open_it(name, **options):
-        if folder := plain_image_folder(str(name), options.pop("data_dir", None)):
-            return from_folder(folder, **options)
-        return open_image_dataset(str(name), **defaults | {"cache_dir": cache} | options)
+    def open_it(name, data_dir=None, **flags):
+        return open_training_set(Options(dataset_name=str(name), **{"cache_dir": cache} | flags), data_dir, "")
 
     return open_it
 
@@ -79,13 +84,13 @@ def test_a_folder_with_brackets_in_its_name_has_data(photos):
 
 
 def test_the_default_caption_stands_in_for_empty_and_absent_ones(photos):
-    images = from_folder(photos, default_caption="sks")
+    images = from_folder(photos, subject_prompt="sks")
     assert contents(images) == [("a.png", 1, "one"), ("b.PNG", 2, "sks"), ("c.png", 3, "sks")]
 
 
 def test_without_a_caption_column_other_files_do_not_matter(photos):
     fill(photos, {"metadata.csv": '"broken', "notes.pdf": "", ".DS_Store": "", "Thumbs.db": ""})
-    images = from_folder(photos, caption_column=None, default_caption="sks")
+    images = from_folder(photos, caption_column=None, subject_prompt="sks")
     assert contents(images) == [("a.png", 1, "sks"), ("b.PNG", 2, "sks"), ("c.png", 3, "sks")]
 
 
@@ -112,7 +117,7 @@ def test_a_folder_without_samples_says_what_it_holds(tmp_path, files, message):
 
 
 def test_selections_nest(photos):
-    images = from_folder(photos, default_caption="").select([2, 0, 1]).select([1, 0])
+    images = from_folder(photos, subject_prompt="").select([2, 0, 1]).select([1, 0])
     assert contents(images) == [("a.png", 1, "one"), ("c.png", 3, "")]
     assert images.read(1) == png(3)
 
@@ -214,12 +219,12 @@ def test_a_packed_data_set(packed, from_dataset, form, capsys):
 
 
 def test_dreambooth_finds_a_data_sets_captions(packed, from_dataset):
-    assert from_dataset(packed / "saved", caption_column=None, caption_files=True).captions(0) == ("007", "NA")
+    assert from_dataset(packed / "saved", caption_column=None, reads_caption_files=True).captions(0) == ("007", "NA")
 
 
 def test_class_labels_are_captions_by_name(packed, from_dataset):
     assert from_dataset(packed / "saved", caption_column="label").captions(0) == ("dog",)
-    assert from_dataset(packed / "saved", caption_column=None, default_caption="sks").captions(0) == ("sks",)
+    assert from_dataset(packed / "saved", caption_column=None, subject_prompt="sks").captions(0) == ("sks",)
 
 
 @pytest.mark.parametrize(
@@ -229,7 +234,7 @@ def test_class_labels_are_captions_by_name(packed, from_dataset):
         ("saved", {"caption_column": "image"}, "--caption_column.*not text"),
         ("saved", {"image_column": "text"}, "--image_column.*Columns with images: 'Image'"),
         ("held-out", {}, "no split 'train', only: test"),
-        ("parquet", {"config_name": "large"}, "cannot be loaded.*large"),
+        ("parquet", {"dataset_config_name": "large"}, "cannot be loaded.*large"),
         ("absent", {}, "--dataset_name: the folder .* does not exist"),
     ],
 )
@@ -308,16 +313,16 @@ def test_an_image_column_may_hold_paths(form, tmp_path, from_dataset):
 
 def test_captions_that_go_unread_are_named_with_the_flag(photos, packed, from_dataset, capsys):
     fill(photos, {"metadata.json": "[]"})
-    check_images(from_folder(photos, caption_column=None, default_caption="sks"), skip_bad=False)
+    check_images(from_folder(photos, caption_column=None, subject_prompt="sks"), skip_bad=False)
     assert re.search(r"not read.*\(3\): a\.txt, b\.txt, metadata\.json", capsys.readouterr().out)
-    check_images(from_dataset(packed / "saved", caption_column=None, default_caption="sks"), skip_bad=True)
+    check_images(from_dataset(packed / "saved", caption_column=None, subject_prompt="sks"), skip_bad=True)
     assert re.search(r"not read, columns.*--caption_column.*: text", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("most_checked", [0, 10])
 def test_images_that_get_the_default_caption_are_named(photos, most_checked, monkeypatch, capsys):
     monkeypatch.setattr(image_report, "MAX_IMAGES_CHECKED_AT_START", most_checked)
-    check_images(from_folder(fill(photos, {"b.txt": "two"}), default_caption="sks"), skip_bad=False)
+    check_images(from_folder(fill(photos, {"b.txt": "two"}), subject_prompt="sks"), skip_bad=False)
     assert "without a caption, trained on with 'sks' (1): c.png" in capsys.readouterr().out
 
 
@@ -329,7 +334,7 @@ def test_small_and_nearly_black_images_are_counted(tmp_path, by_area, small, cap
         Image.new("RGB", size, "navy").save(tmp_path / name)
     for name, bits in {"10.png": 10, "12.tif": 12, "16.png": 16, "16.tif": 16}.items():
         Image.fromarray(numpy.linspace(0, 2**bits - 1, 64 * 64).astype("uint16").reshape(64, 64)).save(tmp_path / name)
-    images = from_folder(tmp_path, caption_column=None, default_caption="x")
+    images = from_folder(tmp_path, caption_column=None, subject_prompt="x")
     assert len(check_images(images, skip_bad=False, resolution=64, by_area=by_area)) == 7
     report = capsys.readouterr().out
     assert f"smaller than --resolution 64 {small}" in report

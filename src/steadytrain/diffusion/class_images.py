@@ -106,14 +106,7 @@ class ClassImages:
         files = (name for _, names in listing for name in names if not name.lower().endswith(MASK_ENDING))
         if not any(file_suffix(name) in IMAGE_SUFFIXES for name in files):
             return None, {}, []
-        images = open_image_folder(
-            str(self._folder),
-            flag="--class_data_dir",
-            caption_column=None,
-            default_caption=self._prompt,
-            as_class_images=True,
-            data_rules=self._options.data_rules,
-        )
+        images = open_image_folder(str(self._folder), "--class_data_dir", self._options, class_prompt=self._prompt)
         numbers: dict[int, int | None] = {}
         others = []
         for row in itertools.takewhile(lambda _: len(numbers) < self._count, range(len(images))):

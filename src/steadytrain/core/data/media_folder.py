@@ -5,7 +5,7 @@ import os
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -42,14 +42,14 @@ class MediaFolder:
     other_splits: list[str]  # folders and tables left out, as they are not part of the split
     outside_split: int  # how many files those folders hold
     other_files: list[str]  # every visible file that is no sample, table or text
+    unread: dict[str, list[str]]  # tables and text files, by cause and remedy
+    encoding: str | None
+    prefixes: Sequence[str]  # of the split's folders that hold such files: '' or 'a/b/'
     _columns: Sequence[Column]
     _names: pyarrow.Array
     _text_files: pyarrow.Array
     _cells: tuple[pyarrow.Array, ...]
-    _rows: numpy.ndarray | None = None  # where each sample is in `_cells`, which are too large to be sorted
-    unread: dict[str, list[str]] = field(default_factory=dict)  # tables and text files, by cause and remedy
-    encoding: str | None = None
-    prefixes: Sequence[str] = ()  # of the split's folders that hold such files: '' or 'a/b/'
+    _rows: numpy.ndarray  # where each sample is in `_cells`, which are too large to be sorted
 
     def __len__(self) -> int:
         return len(self._names)
@@ -77,12 +77,11 @@ class MediaFolder:
             if path.suffix.lower() == ".json":
                 return read_json_text(path, self._columns[0], self.encoding) or ()
             return (text,) if (text := read_text_file(path, self.encoding)) else ()
-        return tuple(self._cells[column][index if self._rows is None else int(self._rows[index])].as_py())
+        return tuple(self._cells[column][int(self._rows[index])].as_py())
 
     def with_empty_cell(self, column: int = 0) -> numpy.ndarray:
         """Give the samples that are known to have no text, without opening a text file."""
-        empty = pyarrow.compute.list_value_length(self._cells[column]).to_numpy() == 0
-        empty = empty if self._rows is None else empty[self._rows]
+        empty = pyarrow.compute.list_value_length(self._cells[column]).to_numpy()[self._rows] == 0
         return numpy.flatnonzero(empty & (column > 0 or numpy.asarray(self._text_files.is_null())))
 
 
@@ -154,7 +153,7 @@ def open_media_folder(
         _cells=tuple(map(packed.column, range(len(text_columns)))),
         _rows=order,
         unread=unread,
-        encoding=pairing.encoding,
+        encoding=text_encoding,
         prefixes=prefixes,
     )
 

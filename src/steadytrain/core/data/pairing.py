@@ -7,6 +7,7 @@ from itertools import chain, compress, filterfalse, islice
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
+from steadytrain.core.data.finder import FileFinder
 from steadytrain.core.data.listing import FolderListing, FolderTable
 from steadytrain.core.data.tables import (
     ROWS_AT_ONCE,
@@ -16,7 +17,7 @@ from steadytrain.core.data.tables import (
     read_json_text,
     read_table_columns,
 )
-from steadytrain.core.data.walk import FileFinder, fold_name, folded_stem, folder_prefix, splits_named
+from steadytrain.core.data.walk import fold_name, folded_stem, folder_prefix, splits_named
 from steadytrain.core.errors import InputError
 from steadytrain.core.text import EncodingError
 
@@ -41,6 +42,7 @@ class Pairing:
         self.other_splits: list[str] = []
         self.outside_split = 0
         self._strays: list[str] = []
+        self._strays_with_rows: set[str] = set()
         self._other_json: set[str] = set()
         self._finder = FileFinder(listing.root, self.has_row, listing.media)
 
@@ -48,10 +50,12 @@ class Pairing:
         """`unwanted` are the beginnings of names that are no samples."""
         for table in self.listing.tables:
             path = self.listing.root / table.prefix / table.name
-            elsewhere = () if table.is_of_split else self.listing.media.keys() - self.listing.chosen
+            elsewhere = set() if table.is_of_split else self.listing.media.keys() - self.listing.chosen
+            strays = elsewhere & self.listing.strays
             for lines, cells in read_table_columns(path, self._columns_of(table), self.encoding):
                 names, exists, _, texts = self._find_files(table, lines, cells[0], cells[1:])
                 if unwanted or elsewhere or "" in names:
+                    self._strays_with_rows.update(name for name in names if folder_prefix(name) in strays)
                     kept = [
                         name and not name.startswith(unwanted) and folder_prefix(name) not in elsewhere
                         for name in names
@@ -78,10 +82,10 @@ class Pairing:
 
     def overlooked(self) -> dict[str, list[str]]:
         """Name the files that are left out though nothing says that they have another use, by cause and remedy."""
-        named = self._named_in_any_cell(self.without_text + self._strays)
+        named = self._named_in_any_cell(self.without_text + self._strays) - self._strays_with_rows
         overlooked: dict[str, list[str]] = {}
         for name in sorted(set(self.without_text + self._strays) - named):
-            if self.listing.is_under_table(prefix := folder_prefix(name)):
+            if self.listing.is_under_table(prefix := folder_prefix(name)) and name not in self._strays_with_rows:
                 cause = "without a row in the table (add them to it)"
             elif prefix in self.listing.strays:
                 cause = "outside the folder or table that is named as the train split (rename that, if it is no split)"

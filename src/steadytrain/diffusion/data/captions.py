@@ -15,7 +15,7 @@ from steadytrain.diffusion.options import ImageOptions
 
 _TRIGGER_PLACE = re.compile(r"\[trigger(?:[_ ]?word)?\]", re.IGNORECASE)
 # Captioners that decode their special tokens leave these, and T5 would read `</s>` as the end of the text.
-_SPECIAL_TOKENS = re.compile(r" *(?:(?:</?s>|<(?:pad|unk|bos|eos|end_of_turn)>|<\|\w+\|>) *)+")
+_SPECIAL_TOKENS = re.compile(r" *(?:(?:</?s>|<(?:pad|unk|bos|eos|end_of_\w+)>|\[(?:CLS|SEP|PAD)\]|<\|\w+\|>) *)+")
 _SENTENCE_ENDS = (".", "!", "?", '"', "\u201d", "\u3002")
 
 
@@ -68,7 +68,7 @@ def require_clear_captions(images: ImageSet, indices: Collection[int], options: 
             text = "\n".join(captions := _cleaned(images, index, options))
             with_place += [images.name(index)] if _TRIGGER_PLACE.search(text) else []
             empty += [] if text else [images.name(index)]
-            if images.caption_origin(index) == "file":
+            if images.caption_origin(index) == "file" or options.shuffle_caption:
                 files += 1
                 with_lines += [images.name(index)] if any(map(_is_list, captions)) else []
     if with_place and not _trigger_of(options):
@@ -84,7 +84,7 @@ def require_clear_captions(images: ImageSet, indices: Collection[int], options: 
         )
     if options.caption_lines is None and 2 * len(with_lines) > files:
         raise InputError(
-            f"Most caption files in {images.description} have several lines (those of {first_few(with_lines, 3)}). "
+            f"Most captions in {images.description} have several lines (those of {first_few(with_lines, 3)}). "
             "Say what the lines are: --caption_lines tags joins them with commas, --caption_lines captions draws one "
             "of them each time, and --caption_lines one keeps them as one text."
         )

@@ -57,13 +57,9 @@ def covering_size(original: Size, target: Size) -> Size:
 
 
 def choose_view(original: Size, target: Size, rng: random.Random | None, flipped: bool) -> View:
-    return View(original, target, *crop_corner(original, target, rng), flipped)
-
-
-def crop_corner(original: Size, target: Size, rng: random.Random | None) -> tuple[int, int]:
     """Place the crop at random, or without `rng` in the middle."""
     left, top = (rng.randint(0, slack) if rng else round(slack / 2) for slack in crop_slack(original, target))
-    return left, top
+    return View(original, target, left, top, flipped)
 
 
 def crop_slack(original: Size, target: Size) -> Size:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy
 
@@ -28,20 +28,31 @@ from steadytrain.diffusion.data.side_images import ANY_SIDE_IMAGE, CLASS_IMAGES,
 from steadytrain.diffusion.data.sources import CaptionOrigin, ImageSet, ImageSurvey
 from steadytrain.diffusion.kohya.folder_names import CountedFolder, FolderNames
 
+if TYPE_CHECKING:  # a spawned worker reads a set without importing torch
+    from steadytrain.diffusion.options import ImageOptions
+
 MOST_FILES_KNOWN_BY_CONTENT = 50_000  # opening more would hold up each start
 _UNREAD_IMAGE_SUFFIXES = {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".jxl", ".exr", ".svg"}
 _UNREAD_FORMAT = "in a format that is not read (convert them to PNG or JPEG)"
-USUAL_CAPTIONS = Column("text", "--caption_column, or pass --caption_files false", other_names=("caption", "prompt"))
+USUAL_CAPTIONS = Column(
+    "text", "--caption_column, or pass --caption_files false", other_names=("caption", "prompt", "txt")
+)
 _CONTROLNET_TITLES = {"file_name": "target", "text": "prompt", "conditioning_image": "source"}  # of its tutorial
 _PHRASE = re.compile(r"[^\W\d] [^\W\d]+ [^\W\d]")
 
 
 class _FolderImages(ImageSet):
     def __init__(
-        self, folder: MediaFolder, description: str, captioned: bool, survey: ImageSurvey, names: FolderNames
+        self,
+        folder: MediaFolder,
+        path: str,
+        captioned: bool,
+        survey: ImageSurvey,
+        names: FolderNames,
+        extra: ExtraColumns,
     ) -> None:
         """`survey` still lacks the empty captions."""
-        self.description = description
+        self.description, self.extra = path, extra
         self._folder, self._captioned, self._survey = folder, captioned, survey
         self._start = os.path.join(folder.root, "")  # noqa: PTH118 - for millions of files, strings are faster
         self._counts = {prefix: names.applied(prefix) for prefix in folder.prefixes}
@@ -136,35 +147,29 @@ class _FolderImages(ImageSet):
 
 def open_image_folder(
     path: str,
-    *,
     flag: str,
-    image_column: str = "image",
-    caption_column: str | None = "text",
-    caption_files: bool = False,
-    default_caption: str | None = None,
-    text_encoding: str | None = None,
+    options: "ImageOptions",
     extra: ExtraColumns = ImageSet.extra,
-    folder_repeats: bool = False,
-    as_class_images: bool = False,
     without: Sequence[Path] = (),
-    data_rules: int = 2,
+    class_prompt: str | None = None,
 ) -> ImageSet:
-    """List a folder's images, except those in the folders `without`, with their captions. No image is opened.
+    """List a folder's images with their captions, and open none. Class images all get their `class_prompt`.
 
-    With `caption_column=None` there are no captions, or with `caption_files` whichever the folder turns out to have.
-    `default_caption` stands in for empty and absent ones.
+    `without` has the folders and files for which the run has other uses.
     """
-    # `datasets` calls the column `file_name` "image", and the column `x_file_name` "x".
-    names = ("file_name", "image_file_name") if image_column == "image" else (image_column, f"{image_column}_file_name")
-    files = Column(names[0], "--image_column", other_names=(names[1], image_column))
-    captions = [Column(caption_column, "--caption_column")] if caption_column else []
-    tutorials = dict.fromkeys(["prompt.json", "prompt.jsonl"], _CONTROLNET_TITLES)
-    sources = TextSources(json_files=True, further_tables=tutorials) if data_rules > 1 else TextSources()
-    if caption_files:
-        captions = [USUAL_CAPTIONS]
-        sources = replace(sources, accepts_table=lambda table: _holds_captions(table, files, text_encoding))
+    is_class = class_prompt is not None
     root = existing_folder(path, flag)
-    folder_names = FolderNames(root, folder_repeats)
+    default_caption = class_prompt if is_class else options.subject_prompt
+    folder_names = FolderNames(root, bool(options.folder_repeats) and not is_class)
+    files, captions, sources = _file_column(options.image_column), [], TextSources()
+    if options.data_rules > 1:
+        tutorials = dict.fromkeys(["prompt.json", "prompt.jsonl"], _CONTROLNET_TITLES)
+        sources = TextSources(json_files=True, further_tables=tutorials)
+    if is_search := options.reads_caption_files and not is_class:
+        captions = [USUAL_CAPTIONS]
+        sources = replace(sources, accepts_table=lambda table: _holds_captions(table, files, options.data_encoding))
+    elif options.caption_column and not is_class:
+        captions = [Column(options.caption_column, "--caption_column")]
 
     def has_a_caption_anyway(prefix: str) -> bool:
         counted = folder_names.applied(prefix)
@@ -177,65 +182,74 @@ def open_image_folder(
         file_column=files,
         text_columns=captions + extra.table_columns(),
         keep_without_text=has_a_caption_anyway,
-        text_encoding=text_encoding,
+        text_encoding=options.data_encoding,
         companions=(MASK_ENDING,),
         sources=sources,
     )
     folder = list_folder()
-    left_out = {} if as_class_images else folder_names.left_out(folder.prefixes)
+    left_out = {} if is_class else folder_names.left_out(folder.prefixes)
     if unwanted := [root / prefix for prefixes in left_out.values() for prefix in prefixes]:
         folder = list_folder(without=unwanted)
-    for place, column in enumerate(extra.table_columns(), len(captions)):
-        if len(folder.with_empty_cell(place)) == len(folder) and (len(folder) or folder.without_text):
-            wanted = ", ".join(repr(title) for title in (names[0], *(item.name for item in captions), column.name))
-            raise InputError(
-                f"{flag}: no image in {path} has a '{column.name}'. Give each a row in a metadata.csv or "
-                f"metadata.jsonl with the columns {wanted}."
-            )
     left_out["folders and tables outside the train split"] = folder.other_splits
-    notices = [] if as_class_images else folder_names.notices(folder.prefixes)
-    if not len(folder) and folder.without_text:
-        remarks = Tally(folder.unread | left_out).lines("not read, ", 5) + "".join(f"\n  {line}" for line in notices)
-        raise InputError(
-            f"{flag}: no image in {path} has a caption ({first_few(folder.without_text, 3)}). Put a .txt file of the "
-            f"same name beside each, or give each a row in a metadata.csv or metadata.jsonl with the columns "
-            f"'{names[0]}' and '{captions[0].name}'.{remarks}"
-        )
-    if not len(folder):
-        found = f" It holds {first_few(folder.other_files)}." if folder.other_files else ""
-        raise InputError(
-            f"{flag}: there are no images in {path} or below it.{found} Unpack any archives; "
-            "parquet and Arrow data sets go in --dataset_name."
-        )
+    notices = [] if is_class else folder_names.notices(folder.prefixes)
+    remarks = Tally(folder.unread | left_out).lines("not read, ", 5) + "".join(f"\n  {line}" for line in notices)
+    _require_samples(folder, path, flag, [files, *captions], extra, remarks)
 
     foreign = prefixes_inside(root, without)
     dropped = [index for index in range(len(folder)) if folder.name(index).startswith(foreign)] if foreign else []
     if len(dropped) == len(folder):
         raise InputError(f"All images in {root} lie in {first_few(foreign)}, which the run uses for other purposes.")
     overlooked = folder.overlooked | {_UNREAD_FORMAT: _in_unread_formats(folder)}
-    overlooked = {why: [name for name in found if not name.startswith(foreign)] for why, found in overlooked.items()}
-    if data_rules > 1:
-        kinds = _side_images(folder, bool(captions), set(dropped), [*chain(*overlooked.values())], as_class_images)
-        dropped += [index for index in range(len(folder)) if folder.name(index) in kinds] if kinds else []
-        overlooked = {why: [name for name in found if name not in kinds] for why, found in overlooked.items()}
-        for name, kind in sorted(kinds.items()):
-            left_out.setdefault(kind, []).append(name)
+    unused = [name for name in chain(*overlooked.values()) if not f"{name}/".startswith(foreign)]
+    kinds = _side_images(folder, bool(captions), set(dropped), unused, is_class) if options.data_rules > 1 else {}
+    dropped += [index for index in range(len(folder)) if folder.name(index) in kinds] if kinds else []
+    for name, kind in sorted(kinds.items()):
+        left_out.setdefault(kind, []).append(name)
+    meant = set(unused) - kinds.keys()
     survey = ImageSurvey(
         missing=folder.missing.tolist(),
         left_out=left_out,
-        overlooked=overlooked,
+        overlooked={cause: [name for name in names if name in meant] for cause, names in overlooked.items()},
         unread=folder.unread,
         default_caption=default_caption or "",
         notices=notices,
         mask_files=mask_files(folder.other_files),
         folder_names=folder_names if folder_names.has_counts(folder.prefixes) else None,
     )
-    captioned = bool(captions) and not (caption_files and len(folder.with_empty_cell()) == len(folder))
-    if caption_files and not captioned:
+    if is_search and len(folder.with_empty_cell()) == len(folder):
         _refuse_unpaired_captions(folder, foreign)
-    images = _FolderImages(folder, path, captioned, survey, folder_names)
-    images.extra = extra
+        captions = []
+    images = _FolderImages(folder, path, bool(captions), survey, folder_names, extra)
     return images.select(numpy.delete(numpy.arange(len(folder)), dropped)) if dropped else images
+
+
+def _file_column(title: str) -> Column:
+    """`datasets` calls the column `file_name` "image", and the column `x_file_name` "x"."""
+    name = "file_name" if title == "image" else title
+    return Column(name, "--image_column", other_names=(f"{title}_file_name", title))
+
+
+def _require_samples(
+    folder: MediaFolder, path: str, flag: str, columns: Sequence[Column], extra: ExtraColumns, remarks: str
+) -> None:
+    def row_with(*further: Column) -> str:
+        titles = ", ".join(repr(column.name) for column in (*columns, *further))
+        return f"a row in a metadata.csv or metadata.jsonl with the columns {titles}"
+
+    if not len(folder) and not folder.without_text:
+        found = f" It holds {first_few(folder.other_files)}." if folder.other_files else ""
+        raise InputError(
+            f"{flag}: there are no images in {path} or below it.{found} Unpack any archives; "
+            "parquet and Arrow data sets go in --dataset_name."
+        )
+    for place, column in enumerate(extra.table_columns(), len(columns) - 1):
+        if len(folder.with_empty_cell(place)) == len(folder):
+            raise InputError(f"{flag}: no image in {path} has a '{column.name}'. Give each {row_with(column)}.")
+    if not len(folder):
+        raise InputError(
+            f"{flag}: no image in {path} has a caption ({first_few(folder.without_text, 3)}). Put a .txt file of the "
+            f"same name beside each, or give each {row_with()}.{remarks}"
+        )
 
 
 def _holds_captions(table: Path, files: Column, encoding: str | None) -> bool:
@@ -255,11 +269,13 @@ def _holds_captions(table: Path, files: Column, encoding: str | None) -> bool:
 def _refuse_unpaired_captions(folder: MediaFolder, foreign: tuple[str, ...]) -> None:
     unread = [name for name in chain(*folder.unread.values()) if not name.startswith(foreign)]
     stems = {folded_stem(folder.name(index)) for index in range(len(folder))} if unread else set()
-    if found := [
-        name
-        for name in unread
-        if "caption" in folded_stem(name) or (file_suffix(name) != ".json" and folded_stem(name) in stems)
-    ]:
+
+    def is_captions(name: str) -> bool:
+        if folded_stem(name) in stems:
+            return file_suffix(name) != ".json"
+        return bool(re.search("caption|^meta_(cap|clean|lat)", folded_stem(name)))  # the latter are kohya's tables
+
+    if found := list(filter(is_captions, unread)):
         raise InputError(
             f"No image in {folder.root} has a caption, but these look like captions: {first_few(found, 3)}. Put each "
             "beside its image, save a table as metadata.csv with the columns 'file_name' and 'text', or pass "
@@ -276,7 +292,7 @@ def _in_unread_formats(folder: MediaFolder) -> list[str]:
 
 
 def _side_images(
-    folder: MediaFolder, captioned: bool, dropped: Collection[int], left_out: Sequence[str], as_class_images: bool
+    folder: MediaFolder, captioned: bool, dropped: Collection[int], left_out: Sequence[str], is_class: bool
 ) -> dict[str, str]:
     """Give by name the kind of each side image, among the samples and among the files left out."""
     rows = [index for index in folder.matching(ANY_SIDE_IMAGE) if index not in dropped]
@@ -288,6 +304,6 @@ def _side_images(
         lambda: chain(map(folder.name, range(len(folder))), left_out),
         folder.other_files,
     )
-    kinds = {name: kind for name, kind in kinds.items() if not (as_class_images and kind == CLASS_IMAGES)}
+    kinds = {name: kind for name, kind in kinds.items() if not (is_class and kind == CLASS_IMAGES)}
     # If there are no others, these are what the user means.
     return kinds if sum(folder.name(index) in kinds for index in rows) + len(dropped) < len(folder) else {}

@@ -1,10 +1,12 @@
 """Captioned images in a `datasets` data set."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import pyarrow
 import pyarrow.compute
@@ -24,7 +26,11 @@ from steadytrain.core.files import existing_folder, stamp_of_files
 from steadytrain.diffusion.data.columns import ExtraColumns, PairedImage
 from steadytrain.diffusion.data.decode import IMAGE_SUFFIXES, BadImageError, image_size, image_size_in_file
 from steadytrain.diffusion.data.folders import USUAL_CAPTIONS
+from steadytrain.diffusion.data.side_images import ANY_SIDE_IMAGE
 from steadytrain.diffusion.data.sources import ImageSet, ImageSurvey
+
+if TYPE_CHECKING:  # a spawned worker reads a set without importing torch
+    from steadytrain.diffusion.options import ImageOptions
 
 _PACKED_DATA_SUFFIXES = {".parquet", ".arrow", ".tar"}
 
@@ -36,35 +42,25 @@ class _DatasetImages(ImageSet):
         self,
         dataset: Any,
         description: str,
-        image_column: str,
-        caption_column: str | None,
-        default_caption: str | None,
         home: Path | None,
+        image_column: str,
+        caption_column: str | None = None,
+        survey: ImageSurvey = ImageSurvey(),  # noqa: B008 - it is frozen
+        extra: ExtraColumns = ImageSet.extra,
     ) -> None:
-        self.description = description
-        self._table = dataset.data
+        """`survey` still lacks the empty captions."""
+        self.description, self.extra = description, extra
+        self._table, self._home, self._survey = dataset.data, home, survey
+        self._image_column, self._caption_column = image_column, caption_column
         files = [file["filename"] for file in dataset.cache_files]
         self._table_stamp = stamp_of_files(files, image_column if files else f"{image_column} {dataset._fingerprint}")
-        self._home = home
-        self._text_columns = _text_columns_of(dataset.data.schema, image_column)
-        self._image_column = image_column
-        self._caption_column = caption_column
         self._class_names = getattr(dataset.features.get(caption_column), "names", None)
-        self._default_caption = default_caption or ""
-        self._extra_fields: dict[str, str] = {}
-        self._paired: dict[str, _DatasetImages] = {}
-
-    def read_too(self, dataset: Any, extra: ExtraColumns) -> None:
-        self.extra = extra
-        for column in extra.table_columns():
-            found = _dataset_field(self._table.schema, column, self.description)
-            self._extra_fields[column.name] = found.name
-            if column.names_files and not _holds_images(dataset, found):
-                raise InputError(f"The column '{found.name}' of {self.description} holds {found.type}, not images.")
-            if column.names_files:
-                self._paired[column.name] = _DatasetImages(
-                    dataset, self.description, found.name, None, None, self._home
-                )
+        self._extra_fields = {
+            column.name: _column_title(dataset, column, description) for column in extra.table_columns()
+        }
+        self._paired = {
+            column: _DatasetImages(dataset, description, home, self._extra_fields[column]) for column in extra.images
+        }
 
     def _texts(self, index: int, column: str) -> tuple[str, ...]:
         try:
@@ -86,10 +82,10 @@ class _DatasetImages(ImageSet):
         return f"row {index} ({Path(path.partition('::')[0]).name})" if path else f"row {index}"
 
     def captions(self, index: int) -> tuple[str, ...]:
-        return self._own_captions(index) or (self._default_caption,)
+        return self._own_captions(index) or (self._survey.default_caption,)
 
     def lacks_caption(self, index: int) -> bool:
-        return not self._own_captions(index) if self._caption_column else not self._default_caption
+        return not self._own_captions(index) if self._caption_column else not self._survey.default_caption
 
     def stamp(self, index: int) -> str:
         cell = self._cell(index, self._image_column)
@@ -98,10 +94,8 @@ class _DatasetImages(ImageSet):
         return stamp_of_files([linked_file(path, self._home)] if path else [], f"{self._table_stamp} {index}")
 
     def survey(self) -> ImageSurvey:
-        if self._caption_column is None:
-            return ImageSurvey(unread={"columns of text (name one with --caption_column)": self._text_columns})
-        empty = _empty_cells(self._table.column(self._caption_column))
-        return ImageSurvey(empty_captions=empty, default_caption=self._default_caption)
+        empty = _empty_cells(self._table.column(self._caption_column)) if self._caption_column else []
+        return replace(self._survey, empty_captions=empty)
 
     def _own_captions(self, index: int) -> tuple[str, ...]:
         value = self._cell(index, self._caption_column).as_py() if self._caption_column else None
@@ -154,29 +148,32 @@ class _DatasetImages(ImageSet):
 
 
 def open_image_dataset(
-    name: str,
-    *,
-    config_name: str | None,
-    data_dir: str | None,
-    image_column: str,
-    caption_column: str | None,
-    caption_files: bool = False,
-    default_caption: str | None = None,
-    cache_dir: str | None,
-    token: str | None,
-    text_encoding: str | None = None,
-    extra: ExtraColumns = ImageSet.extra,
+    name: str, data_dir: str | None, options: "ImageOptions", extra: ExtraColumns = ImageSet.extra
 ) -> ImageSet:
-    """Open the train split of a data set on the hub or on disk. Captions are treated as in `open_image_folder`."""
-    dataset, image_column, caption_column = load_image_dataset(
-        name, config_name, data_dir, image_column, caption_column, cache_dir, token, text_encoding
+    """Open the train split of a data set on the hub or on disk."""
+    dataset = open_dataset_split(
+        name,
+        "--dataset_name",
+        config=options.dataset_config_name,
+        data_dir=data_dir,
+        cache_dir=options.cache_dir,
+        token=options.hub_token,
+        text_encoding=options.text_encoding,
     )
-    texts = _text_columns_of(dataset.data.schema, image_column)
-    if caption_files and (usual := USUAL_CAPTIONS.find(texts, name)) is not None:
-        caption_column = texts[usual]
-    images = _DatasetImages(dataset, name, image_column, caption_column, default_caption, dataset_home(name, data_dir))
-    images.read_too(dataset, extra)
-    return images
+    if not len(dataset):
+        raise InputError(f"--dataset_name: the train split of {name} has no rows.")
+    images = _column_title(dataset, Column(options.image_column, "--image_column", names_files=True), name)
+    texts, captions = _text_columns_of(dataset.data.schema, images), None
+    if options.caption_column:
+        captions = _column_title(dataset, Column(options.caption_column, "--caption_column"), name)
+    elif options.reads_caption_files and (usual := USUAL_CAPTIONS.find(texts, name)) is not None:
+        captions = texts[usual]
+    survey = ImageSurvey(
+        overlooked={"without a row in the table (add them to it)": _without_rows(dataset, images)},
+        unread={} if captions else {"columns of text (name one with --caption_column)": texts},
+        default_caption=options.subject_prompt or "",
+    )
+    return _DatasetImages(dataset, name, dataset_home(name, data_dir), images, captions, survey, extra)
 
 
 def plain_image_folder(name: str, data_dir: str | None) -> str | None:
@@ -196,52 +193,35 @@ def plain_image_folder(name: str, data_dir: str | None) -> str | None:
     return str(folder) if has_images or has_table_of_file_names(folder) else None
 
 
-def load_image_dataset(
-    name: str,
-    config_name: str | None,
-    data_dir: str | None,
-    image_column: str,
-    caption_column: str | None,
-    cache_dir: str | None,
-    token: str | None,
-    text_encoding: str | None = None,
-) -> tuple[Any, str, str | None]:
-    """Give the train split, and the two columns as it spells them."""
-    dataset = open_dataset_split(
-        name,
-        "--dataset_name",
-        config=config_name,
-        data_dir=data_dir,
-        cache_dir=cache_dir,
-        token=token,
-        text_encoding=text_encoding,
-    )
-    if not len(dataset):
-        raise InputError(f"--dataset_name: the train split of {name} has no rows.")
-
+def _column_title(dataset: Any, column: Column, name: str) -> str:
+    """Give the column as the data set spells it, if it holds what it should."""
     schema = dataset.data.schema
-    images = _dataset_field(schema, Column(image_column, "--image_column"), name)
-    if not _holds_images(dataset, images):
-        usable = ", ".join(repr(field.name) for field in schema if _holds_images(dataset, field)) or "none"
-        raise InputError(
-            f"--image_column: the column '{images.name}' of {name} holds {images.type}, not images or their paths. "
-            f"Columns with images: {usable}."
-        )
-    if caption_column is None:
-        return dataset, images.name, None
-    captions = _dataset_field(schema, Column(caption_column, "--caption_column"), name)
-    if pyarrow.types.is_struct(getattr(captions.type, "value_type", captions.type)):
-        raise InputError(
-            f"--caption_column: the column '{captions.name}' of {name} holds {captions.type}, not text. "
-            f"Its columns are: {', '.join(map(repr, schema.names))}."
-        )
-    return dataset, images.name, captions.name
-
-
-def _dataset_field(schema: pyarrow.Schema, column: Column, name: str) -> pyarrow.Field:
     if (position := column.find(schema.names, f"The data set {name}")) is None:
         raise column.absent(schema.names, f"The data set {name}")
-    return schema.field(position)
+    found = schema.field(position)
+    holds = f"{column.flag or '--dataset_name'}: the column '{found.name}' of {name} holds {found.type}"
+    if column.names_files and not _holds_images(dataset, found):
+        usable = ", ".join(repr(field.name) for field in schema if _holds_images(dataset, field)) or "none"
+        raise InputError(f"{holds}, not images or their paths. Columns with images: {usable}.")
+    if not column.names_files and pyarrow.types.is_struct(getattr(found.type, "value_type", found.type)):
+        raise InputError(f"{holds}, not text. Its columns are: {', '.join(map(repr, schema.names))}.")
+    return found.name
+
+
+def _without_rows(dataset: Any, image_column: str) -> list[str]:
+    """Of an image folder with a table, `datasets` passes over in silence the images that the table omits."""
+    from datasets.utils.file_utils import xbasename, xdirname, xisdir, xlistdir
+
+    rows, has_table = dataset.data.table.flatten(), set(dataset.column_names) - {"image", "label"}
+    if not (dataset.info.builder_name == "imagefolder" and has_table and f"{image_column}.path" in rows.column_names):
+        return []
+    folders = {xdirname(path) for path in rows[f"{image_column}.path"].to_pylist() if path}
+    on_disk = (folder for folder in folders if Path(folder.rpartition("::")[2]).is_absolute())  # or in an archive there
+    files = (name for folder in on_disk if xisdir(folder) for name in xlistdir(folder))
+    cells = (cell for column in rows.columns if is_text_type(column.type) for cell in column.to_pylist())
+    named = {xbasename(cell) for cell in cells if cell}
+    images = (name for name in files if file_suffix(name) in IMAGE_SUFFIXES and not name.startswith("."))
+    return sorted(name for name in images if name not in named and not re.search(ANY_SIDE_IMAGE, name))
 
 
 def _holds_images(dataset: Any, column: pyarrow.Field) -> bool:

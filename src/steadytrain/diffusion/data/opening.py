@@ -1,7 +1,6 @@
 """Open a run's images as its flags say."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -28,47 +27,18 @@ def open_training_set(
 ) -> ImageSet:
     """Open `--dataset_name`, inside which `folder` is then a directory, or else the folder."""
     # The run's own samples, and its class and held-out images, may lie inside the training set.
-    others = (options.output_dir, f"{options.output_dir}/samples", options.eval_data_dir, class_folder)
-    open_own = partial(open_folder, options, extra=extra, without=[Path(name).expanduser() for name in others if name])
+    others = [options.output_dir, f"{options.output_dir}/samples", options.eval_data_dir, class_folder]
+    others += getattr(options, "validation_image", None) or []
+    without = [Path(name).expanduser() for name in others if name]
     if (name := options.dataset_name) is None:
-        images = open_own(folder or "", flag)
+        images = open_image_folder(folder or "", flag, options, extra, without)
     elif options.dataset_config_name in (None, "default") and (plain := plain_image_folder(name, folder)):
-        images = open_own(plain, "--dataset_name")
+        images = open_image_folder(plain, "--dataset_name", options, extra, without)
     else:
-        images = open_image_dataset(
-            name,
-            config_name=options.dataset_config_name,
-            data_dir=folder,
-            image_column=options.image_column,
-            caption_column=options.caption_column,
-            caption_files=options.reads_caption_files,
-            default_caption=options.subject_prompt,
-            cache_dir=options.cache_dir,
-            token=options.hub_token,
-            extra=extra,
-            text_encoding=options.text_encoding,
-        )
+        images = open_image_dataset(name, folder, options, extra)
     if options.data_rules > 1:
         _require_what_was_meant(images, options)
     return images
-
-
-def open_folder(
-    options: ImageOptions, folder: str, flag: str, extra: ExtraColumns, without: Sequence[Path] = ()
-) -> ImageSet:
-    return open_image_folder(
-        folder,
-        extra=extra,
-        flag=flag,
-        image_column=options.image_column,
-        caption_column=options.caption_column,
-        caption_files=options.reads_caption_files,
-        default_caption=options.subject_prompt,
-        text_encoding=options.data_encoding,
-        folder_repeats=bool(options.folder_repeats),
-        without=without,
-        data_rules=options.data_rules,
-    )
 
 
 def open_captioned_images(
@@ -85,10 +55,11 @@ def open_captioned_images(
 def _require_what_was_meant(images: ImageSet, options: ImageOptions) -> None:
     survey = images.survey()
     if survey.folder_names and options.folder_repeats is None:
-        # DreamBooth's default length is in steps.
-        in_epochs = options.subject_prompt is None or "num_train_epochs" in options.given
-        prefixes = {folder_prefix(images.name(index)) for index in range(len(images))}
-        survey.folder_names.require_choice(prefixes, in_epochs and options.max_train_steps is None)
+        step = options.train_batch_size * options.gradient_accumulation_steps
+        survey.folder_names.require_choice(
+            Counter(folder_prefix(images.name(index)) for index in range(len(images))),
+            lambda samples: options.max_train_steps is None and not options.resolve_length(samples // step),
+        )
     if options.subject_prompt is not None and options.caption_column and len(survey.empty_captions) == len(images):
         raise InputError(
             f"--caption_column: no image in {images.description} has a '{options.caption_column}'. Give each a .txt "

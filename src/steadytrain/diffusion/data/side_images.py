@@ -9,6 +9,7 @@ from steadytrain.core.data.walk import file_suffix, folded_stem, folder_prefix
 
 CLASS_IMAGES = "generated class images"
 _MAP = r"(?:mask|matte|annotation|depth|canny|openpose|normalmap|seg|segmentation|control|conditioning|hint)s?"
+_ADDED_TO_A_PHOTOS_NAME = re.compile(rf"^mask[-_]|(?:\.(?:jpe?g|png|webp))?(?:[-_.](?:{_MAP}|alpha))?$")
 _DECORATION = r"(?:cover|preview|thumb|thumbnail|logo|banner|teaser|icon|folder|grid|overview|contact.sheet)s?"
 _MODEL_SUFFIXES = (".safetensors", ".ckpt", ".pt")
 
@@ -30,7 +31,7 @@ SIDE_IMAGES = (
     SideImages(CLASS_IMAGES, r"(?:^|/)class-\d{5,}\.png$|class[^/]*/\d+-[0-9a-f]{40}\.jpg$", "nothing more"),
     SideImages("another trainer's samples", r"(?:^|/)samples?/|[^/]*\.preview\.\w+$", "models beside them"),
     SideImages("masks and hints", rf"(?:^|/)(?:[^/ ]*[-_])?{_MAP}(?:[-_][^/ ]*)?/", "photos of their names"),
-    SideImages("masks and hints", rf"[-_.]{_MAP}\.\w+$", "photos of their names"),
+    SideImages("masks and hints", rf"[-_.](?:{_MAP}|alpha)\.\w+$|(?:^|/)mask[-_][^/]*$", "photos of their names"),
     SideImages(
         "illustrations", rf"(?:^|/)(?:{_DECORATION}[-_ ]?\d*\.\w+$|(?:assets|docs|figures)/)", "left out anyway"
     ),
@@ -73,6 +74,6 @@ def _mostly_with_namesakes(names: Iterable[str], photos: Collection[str]) -> Ite
     for name in names:
         by_folder[folder_prefix(name)].append(name)
     for group in by_folder.values():
-        stems = (re.sub(rf"(?:\.(?:jpe?g|png|webp))?(?:[-_.]{_MAP})?$", "", folded_stem(name)) for name in group)
+        stems = (_ADDED_TO_A_PHOTOS_NAME.sub("", folded_stem(name)) for name in group)
         if 2 * sum(stem in photos for stem in stems) >= len(group):
             yield from group

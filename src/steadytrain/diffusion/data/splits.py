@@ -14,7 +14,7 @@ from steadytrain.diffusion.data.check import check_images
 from steadytrain.diffusion.data.crops import Size
 from steadytrain.diffusion.data.dataset import EvaluationImages, TrainingImages
 from steadytrain.diffusion.data.decode import BadImageError
-from steadytrain.diffusion.data.opening import open_folder
+from steadytrain.diffusion.data.folders import open_image_folder
 from steadytrain.diffusion.data.sources import ImageSet, unless_bad
 from steadytrain.diffusion.options import ImageOptions
 
@@ -59,7 +59,7 @@ def split_image_data(
         say("--folder_repeats repeats nothing, as no folder's name has a count above 1, as 10_name does.")
     held_out = None
     if options.eval_data_dir:
-        held_out = open_folder(options, options.eval_data_dir, "--eval_data_dir", images.extra)
+        held_out = open_image_folder(options.eval_data_dir, "--eval_data_dir", options, images.extra)
         held_out = check_images(held_out, options)
     elif options.eval_fraction:
         held = np.sort(_held_out_rows(images, options.eval_fraction, options.eval_split == "position"))

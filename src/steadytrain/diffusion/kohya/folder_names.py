@@ -1,9 +1,10 @@
 """What the names of folders mean in kohya's layout: `10_name` counts ten times, and `reg` holds class images."""
 
+import operator
 import os
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,13 +48,17 @@ class FolderNames:
     def has_counts(self, prefixes: Collection[str]) -> bool:
         return any(map(self._counted, prefixes))
 
-    def require_choice(self, prefixes: Collection[str], length_is_in_epochs: bool) -> None:
-        """Stop if these folders' counts would change the run: by their differences, or by its length."""
-        counted = list(map(self._counted, prefixes))
+    def require_choice(self, images: Mapping[str, int], sets_the_length: Callable[[int], bool]) -> None:
+        """Stop if the counts of folders with this many images would change the run: by differing, or by its length.
+
+        `sets_the_length` tells whether an epoch of so many samples would.
+        """
+        counted = list(map(self._counted, images))
         labels = _labels(set(filter(None, counted)))
         counted = [None if found in labels else found for found in counted]
-        counts = {found.repeats if found else 1 for found in counted}
-        if len(counts) > 1 or (length_is_in_epochs and counts != {1}):
+        counts = [found.repeats if found else 1 for found in counted]
+        samples = sum(map(operator.mul, counts, images.values()))
+        if len(set(counts)) > 1 or (counts[0] != 1 and sets_the_length(samples)):
             paths = first_few(sorted({found.path for found in counted if found}))
             raise InputError(
                 f"The names of {paths} begin with numbers, which in kohya's layout say how often an epoch shows each "
