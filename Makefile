@@ -1,5 +1,6 @@
 PYTHON ?= python3
 NEWEST_PYTHON ?= python3.14
+CONDA ?= $(firstword $(shell command -v micromamba; command -v conda) micromamba)
 OUT ?= demo-output
 JOBS ?= 2
 BIN := .venv/bin
@@ -7,7 +8,7 @@ READY := .venv/.ready
 # DeepSpeed looks for the ninja that it installed.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup demo test test-slow test-oldest test-gpu test-upstream test-python lint
+.PHONY: setup demo test test-slow test-oldest test-old-check test-gpu test-upstream test-python lint
 
 setup: $(READY)
 
@@ -24,7 +25,7 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -n $(JOBS) -m "slow and not cuda"
-	$(MAKE) test-oldest
+	$(MAKE) test-oldest test-old-check
 
 OLDEST_TESTS := \
 	tests/core/test_adapters.py::test_stock_diffusers_reproduces_the_trained_model \
@@ -42,6 +43,15 @@ OLDEST_TESTS := \
 
 test-oldest: .venv/oldest/.ready
 	.venv/oldest/bin/python -m pytest -n $(JOBS) -m "not slow and not cuda" $(OLDEST_TESTS)
+
+# What research repositories pin, and scripts/check.py has to run on.
+.venv/python3.8/.ready: | $(READY)
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge \
+		python=3.8 'pytorch=2.0=cpu*' accelerate=0.21
+	touch $@
+
+test-old-check: .venv/python3.8/.ready
+	OLD_PYTHON=$(CURDIR)/$(<D)/bin/python $(BIN)/python -m pytest tests/check/test_old_environment.py
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -m cuda --require-gpu

@@ -23,7 +23,7 @@ def update(*optimizers):
 
 
 def run_forked(scratch):
-    child = multiprocessing.get_context("fork").Process(target=watch_script, args=(scratch,))
+    child = multiprocessing.get_context("fork").Process(target=watch_script, args=(str(scratch),))
     child.start()
     child.join()
     return child.exitcode

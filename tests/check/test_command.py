@@ -53,6 +53,14 @@ def test_the_script_gets_its_own_flags_and_finds_the_modules_beside_it(command, 
     assert (code, report["findings"], report["steps"], report["error"]) == (0, [], 2, None)
 
 
+def test_a_copy_of_the_package_beside_the_script_is_the_one_that_it_imports(command, write_script, tmp_path):
+    (tmp_path / "steadytrain").mkdir()
+    for name in ("__init__", "isolation"):
+        (tmp_path / "steadytrain" / f"{name}.py").write_text("IS_EDITED = True")
+    _, report = command(write_script("from steadytrain.isolation import IS_EDITED" + TRAINING))
+    assert (report["steps"], report["error"]) == (2, None)
+
+
 @pytest.mark.parametrize(
     ("script", "words"),
     [

@@ -85,7 +85,59 @@ for library in (requests, httpx): library.post(url, json={"loss": 1}).raise_for_
 urllib.request.urlopen(url, b"loss").read()
 """
     assert check_text(ONE_STEP + script).error is None
+    assert (results.parent / "hf/hub/models--someone--base").is_dir()
     assert (hub.uploads, hub.tokens) == ({}, set())  # it notes a token, if only an empty one, for every POST
+
+
+UPLOADS = {
+    "async httpx": "asyncio.run(httpx.AsyncClient().post(url, content=b'loss')).raise_for_status()",
+    "curl": "subprocess.run(['curl', '--data', 'loss', url])",
+    "curl in a shell": "os.system(f'TOKEN=secret curl --data loss {url}')",
+    "curl in the script's place": "os.execvp('curl', ['curl', '--data', 'loss', url])",
+}
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+@pytest.mark.parametrize("route", UPLOADS)
+def test_uploads_by_other_routes_are_held_back_too_and_that_is_said(check_text, hub, capfd, route):
+    script = f"""
+import asyncio, subprocess, httpx
+url = os.environ["HF_ENDPOINT"] + "/results"
+{UPLOADS[route]}
+assert subprocess.check_output(["echo", "it runs"]) == b"it runs\\n"
+"""
+    assert check_text(ONE_STEP + script).error is None or "execvp" in script
+    assert hub.tokens == set()
+    assert ("curl runs without a network" if "curl" in route else "POST requests are held") in capfd.readouterr().err
+
+
+def test_a_program_is_not_started_where_it_cannot_be_kept_offline(check_text, monkeypatch, capfd):
+    monkeypatch.setattr("steadytrain.isolation.programs.SOCKET_CALLS", {})
+    assert "PermissionError" in check_text("os.system('echo started')").error
+    assert "echo is not started" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [
+        ("HF_HUB_CACHE", ".."),
+        ("HF_HUB_CACHE", ""),
+        ("HF_HUB_CACHE", "out"),
+        ("HF_DATASETS_CACHE", "."),
+        ("HF_HOME", ""),
+    ],
+)
+def test_a_cache_variable_opens_none_of_the_users_folders(check, write_script, tmp_path, monkeypatch, variable, value):
+    script = write_script(ONE_STEP + "os.remove('out/log.txt'); os.remove('datasets/log.txt'); open('new', 'w')")
+    for folder in (tmp_path / "project/out", tmp_path / "project/datasets"):
+        folder.mkdir(parents=True)
+        (folder / "log.txt").write_text("kept")
+    monkeypatch.chdir(tmp_path / "project")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv(variable, value)
+    before = snapshot(tmp_path / "project")
+    assert check(script).error is None
+    assert snapshot(tmp_path / "project") == before
 
 
 @pytest.mark.slow

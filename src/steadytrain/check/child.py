@@ -1,4 +1,4 @@
-"""The process in which the script runs: `python -m steadytrain.check.child SCRATCH`."""
+"""The process in which the script runs."""
 
 import json
 import os
@@ -9,22 +9,30 @@ from pathlib import Path
 
 from steadytrain.check.command import REQUEST_FILE
 from steadytrain.check.report import Request, describe_error
-from steadytrain.isolation.process import download_caches, isolate
+from steadytrain.isolation.bare_package import give_up_name
+from steadytrain.isolation.caches import download_caches
+from steadytrain.isolation.process import isolate
 
 
-def watch_script(scratch: Path) -> None:
+def watch_script(folder: str) -> None:
+    scratch = Path(folder)
     request = Request(*json.loads((scratch / REQUEST_FILE).read_text()))
     script = Path(request.script).absolute()
     if request.mixed_precision:
         os.environ["ACCELERATE_MIXED_PRECISION"] = request.mixed_precision  # as `accelerate launch` passes it
-    imports = isolate(str(scratch), download_caches())
+    used = [request.script, *(word.rpartition("=")[2] for word in request.arguments)]
+    imports = isolate(folder, download_caches(used))
 
     # torch starts threads, and only those that start after the isolation are bound by it.
+    from steadytrain.check.cpu_fp16 import NO_FP16, can_run_fp16
     from steadytrain.check.session import Session
 
     session = Session(request, script, scratch, imports)
+    give_up_name()
     sys.argv = [request.script, *request.arguments]
     sys.path.insert(0, str(script.resolve().parent))
+    if request.mixed_precision == "fp16" and not can_run_fp16():
+        session.end(NO_FP16)
     try:
         runpy.run_path(str(script), run_name="__main__")
     except SystemExit as ending:
@@ -37,7 +45,3 @@ def watch_script(scratch: Path) -> None:
         traceback.print_exception(type(error), error, trace)
         session.end(f"The script failed with {describe_error(error)}")
     session.end(None)
-
-
-if __name__ == "__main__":
-    watch_script(Path(sys.argv[1]))

@@ -1,8 +1,11 @@
 """Start the watched script in a process of its own, and collect the report. This side does not import torch."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 from steadytrain.check.report import KINDS, Report, Request, Unchecked
+from steadytrain.isolation.bare_package import bare_program
 from steadytrain.isolation.landlock import landlock_version
 
 REQUEST_FILE, REPORT_FILE = "request.json", "report.json"
@@ -43,12 +47,18 @@ def check_script(request: Request) -> Report:
         return _not_run(
             request, f"There is no file {request.script}. Give the Python script itself, without a launcher."
         )
-    with tempfile.TemporaryDirectory(prefix="steadytrain-", ignore_cleanup_errors=True) as folder:
-        scratch = Path(folder).resolve()
-        (scratch / REQUEST_FILE).write_text(json.dumps(request))
-        code = run_child(scratch)
-        stored = scratch / REPORT_FILE
-        report = Report.from_json(stored.read_text()) if stored.exists() else _not_run(request, ABRUPT_END)
+    scratch = Path(tempfile.mkdtemp(prefix="steadytrain-")).resolve()
+    try:
+        return _watch(request, scratch)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _watch(request: Request, scratch: Path) -> Report:
+    (scratch / REQUEST_FILE).write_text(json.dumps(request))
+    code = run_child(scratch)
+    stored = scratch / REPORT_FILE
+    report = Report.from_json(stored.read_text()) if stored.exists() else _not_run(request, ABRUPT_END)
     if report.error == ABRUPT_END:
         report.error += f" It was killed by signal {-code}." if code < 0 else f" Its exit code was {code}."
     return report
@@ -56,7 +66,7 @@ def check_script(request: Request) -> Report:
 
 def run_child(scratch: Path) -> int:
     """The script's output goes to stderr, which leaves stdout to the report."""
-    command = [sys.executable, "-P", "-m", "steadytrain.check.child", str(scratch)]
+    command = [sys.executable, "-c", bare_program("steadytrain.check.child", f"watch_script({str(scratch)!r})")]
     handlers = {number: signal.signal(number, _exit_on) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     child = subprocess.Popen(command, stdout=2, start_new_session=True)
     try:

@@ -6,8 +6,18 @@ import torch
 
 from steadytrain.isolation.patching import ImportHooks, intercept
 
+GradScaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler  # it moved in torch 2.3
+CPU_HAS_FP16 = hasattr(torch, "set_autocast_dtype")
+NO_FP16 = f"fp16 on a CPU needs torch 2.4, and this is {torch.__version__}. Use a GPU, or --mixed_precision bf16."
+
+
+def can_run_fp16() -> bool:
+    return CPU_HAS_FP16 or torch.cuda.device_count() > 0 or torch.backends.mps.is_available()
+
 
 def take_gpu_path_on_cpu(imports: ImportHooks) -> None:
+    if not CPU_HAS_FP16:
+        return
     intercept(torch.amp.GradScaler, "__init__", _create_scaler)
     intercept(torch.autocast, "__init__", _create_autocast)
     imports.intercept("accelerate.accelerator:Accelerator.__init__", _create_accelerator)

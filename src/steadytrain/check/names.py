@@ -1,5 +1,7 @@
 """Put what was seen in the user's terms: their variables' names, and their lines. No verdict depends on these."""
 
+from __future__ import annotations
+
 import inspect
 import linecache
 import site

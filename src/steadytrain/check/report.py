@@ -1,10 +1,12 @@
 """What a check is asked to do and what it found, as JSON and as text."""
 
+from __future__ import annotations
+
 import dataclasses
 import json
 import textwrap
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 KINDS = (
     "half_precision_weights",
@@ -46,7 +48,7 @@ class Finding:
     line: int | None = None
     code: str | None = None
 
-    def at(self, place: Place) -> Self:
+    def at(self, place: Place) -> Finding:
         self.file, self.line, self.code = place
         return self
 
@@ -86,7 +88,7 @@ class Report:
         return json.dumps(dataclasses.asdict(self), indent=2) + "\n"
 
     @classmethod
-    def from_json(cls, text: str) -> Self:
+    def from_json(cls, text: str) -> Report:
         stored: dict[str, Any] = json.loads(text)
         stored["findings"] = [Finding(**finding) for finding in stored["findings"]]
         stored["not_checked"] = [Unchecked(**unchecked) for unchecked in stored["not_checked"]]

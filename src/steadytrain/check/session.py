@@ -1,5 +1,7 @@
 """Follow the script's forward passes, backward passes and steps, tell the watchers, and stop it in time."""
 
+from __future__ import annotations
+
 import os
 import sys
 import threading
@@ -17,7 +19,7 @@ from steadytrain.check.report import KINDS, MOST_STEPS, USUAL_STEPS, Finding, Re
 from steadytrain.check.training import Training
 from steadytrain.check.watchers.checkpoint import CheckpointWatcher
 from steadytrain.check.watchers.clipping import ClippingWatcher
-from steadytrain.check.watchers.graphs import GraphWatcher
+from steadytrain.check.watchers.graphs import GraphWatcher, stop_compiling
 from steadytrain.check.watchers.nonfinite import NonfiniteWatcher
 from steadytrain.check.watchers.precision import PrecisionWatcher
 from steadytrain.check.watchers.untrained import UntrainedWatcher
@@ -54,8 +56,10 @@ class Session:
         self._has_evaluated = False
 
         take_gpu_path_on_cpu(imports)
-        torch.compiler.set_stance("force_eager")  # compiled code would hide its modules, and take minutes to build
-        intercept(torch.nn.Module, "_call_impl", self._forward)
+        stop_compiling()
+        # torch 2.0's __call__ is the same function as _call_impl, where later ones call that by name.
+        is_alias = torch.nn.Module.__call__ is torch.nn.Module._call_impl
+        intercept(torch.nn.Module, "__call__" if is_alias else "_call_impl", self._forward)
         intercept(torch.autograd, "backward", self._backward)
         intercept(torch.optim.Optimizer, "add_param_group", self._add_group)
         for name in ("spawn", "start_processes"):
@@ -184,7 +188,7 @@ class Session:
             self._before_update(optimizer)
             return loss
 
-        return ((optimizer, watched, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": watched})
+        return ((optimizer, watched, *args[2:]), kwargs) if len(args) > 1 else (args, dict(kwargs, closure=watched))
 
     def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
         """A fused optimizer is called even for a step that it skips."""

@@ -1,5 +1,7 @@
 """The facts of a run that all watchers share: which tensors the optimizers hold, and what has happened to each."""
 
+from __future__ import annotations
+
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator

@@ -1,5 +1,7 @@
 """Have Linux refuse the writes that pass the overlay by: those of other programs and of unknown compiled code."""
 
+from __future__ import annotations
+
 import ctypes
 import os
 import struct

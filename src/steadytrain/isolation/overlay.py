@@ -4,6 +4,8 @@ The kernel's overlay mounts would need privileges that containers lack. All stat
 share it. Calls go to `posix`, because the functions in `os` lead back here.
 """
 
+from __future__ import annotations
+
 import errno
 import hashlib
 import io
@@ -30,11 +32,13 @@ class Overlay:
         """Changes in the `direct` folders are made in place."""
         self.direct = {os.path.realpath(folder) for folder in (scratch, *direct, *SYSTEM_FOLDERS)}
         self._changed, self._removed = f"{scratch}/changed", f"{scratch}/removed"
-        posix.mkdir(self._changed)
-        posix.mkdir(self._removed)
+        for folder in (self._changed, self._removed):
+            if not _mode(folder):
+                posix.mkdir(folder)
 
     def working_folder(self) -> str:
-        return posix.getcwd().removeprefix(self._changed)
+        folder = posix.getcwd()
+        return folder[len(self._changed) :] if folder.startswith(self._changed) else folder
 
     def resolve(self, path: str, follow: bool = True) -> Resolved:
         """Walk the path name by name, as a link on either side may lead to the other."""

@@ -1,5 +1,7 @@
 """Step into other libraries' calls, without importing those libraries before the script does."""
 
+from __future__ import annotations
+
 import functools
 import inspect
 import sys

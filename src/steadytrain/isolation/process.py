@@ -1,21 +1,30 @@
 """Cut the script's process off from the user's files and accounts."""
 
-import contextlib
+from __future__ import annotations
+
 import os
 import sys
 import tempfile
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
+from steadytrain.isolation.bare_package import bare_program, give_up_name
 from steadytrain.isolation.landlock import allow_writing_only_in
 from steadytrain.isolation.overlay import Overlay
 from steadytrain.isolation.patching import ImportHooks
+from steadytrain.isolation.programs import keep_programs_offline
 from steadytrain.isolation.redirect import redirect_files
 from steadytrain.isolation.uploads import stop_uploads
 
-# Compiled code and other programs write to these.
-SCRATCH_VARIABLES = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "HF_XET_CACHE")
+# Compiled code, other programs and Python's importer use these, and none of them sees the overlay.
+SCRATCH_VARIABLES = (
+    "TMPDIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TORCH_EXTENSIONS_DIR",
+    "TRITON_CACHE_DIR",
+    "HF_XET_CACHE",
+    "HF_MODULES_CACHE",
+)
 
 
 def isolate(scratch: str, direct: Iterable[str]) -> ImportHooks:
@@ -28,38 +37,29 @@ def isolate(scratch: str, direct: Iterable[str]) -> ImportHooks:
     os.environ.update(PYTHONDONTWRITEBYTECODE="1", HF_HUB_DISABLE_XET="1")
     overlay = Overlay(scratch, direct)
     allow_writing_only_in(overlay.direct)
-    return Isolation(overlay, scratch).enter()
+    return _enter(overlay, scratch)
 
 
-def download_caches() -> list[str]:
-    """These are written as usual, so that a base model is not downloaded anew for each check."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
-    hugging_face = Path(os.environ.get("HF_HOME", cache / "huggingface"))
-    folders = [
-        Path(os.environ.get("HF_HUB_CACHE", hugging_face / "hub")),
-        Path(os.environ.get("HF_DATASETS_CACHE", hugging_face / "datasets")),
-        Path(os.environ.get("HF_MODULES_CACHE", hugging_face / "modules")),
-        Path(os.environ.get("TORCH_HOME", cache / "torch"), "hub"),
-    ]
-    for folder in folders:
-        with contextlib.suppress(OSError):
-            folder.expanduser().mkdir(parents=True, exist_ok=True)
-    return [str(folder.expanduser()) for folder in folders]
+def isolate_worker(scratch: str, direct: list[str]) -> None:
+    _enter(Overlay(scratch, direct), scratch)
+    give_up_name()
 
 
-class Isolation:
-    """Forked workers inherit it. Spawned ones enter it as they unpickle it, before they import the script."""
+def _enter(overlay: Overlay, scratch: str) -> ImportHooks:
+    imports = ImportHooks()
+    redirect_files(overlay, imports)
+    stop_uploads(imports, scratch)
+    keep_programs_offline()
+    entry = WorkerEntry(f"isolate_worker({scratch!r}, {sorted(overlay.direct)!r})")
+    imports.intercept("multiprocessing.spawn:get_preparation_data", lambda get, name: {**get(name), "check": entry})
+    return imports
 
-    def __init__(self, overlay: Overlay, scratch: str) -> None:
-        self._overlay, self._scratch = overlay, scratch
 
-    def enter(self) -> ImportHooks:
-        imports = ImportHooks()
-        redirect_files(self._overlay, imports)
-        stop_uploads(imports, self._scratch)
-        imports.intercept("multiprocessing.spawn:get_preparation_data", lambda get, name: get(name) | {"check": self})
-        return imports
+class WorkerEntry:
+    """A forked worker inherits the isolation. A spawned one enters it by unpickling this, before the script."""
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.enter()
+    def __init__(self, call: str) -> None:
+        self._program = bare_program("steadytrain.isolation.process", call)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return exec, (self._program, {})

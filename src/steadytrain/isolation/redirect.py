@@ -1,16 +1,18 @@
 """Send this process's file operations through an `Overlay`."""
 
+from __future__ import annotations
+
 import builtins
 import contextlib
 import functools
+import glob
 import io
 import os
-import pkgutil
+import pathlib
 import posix
 import stat
-import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 from steadytrain.isolation.overlay import Overlay
 from steadytrain.isolation.patching import ImportHooks
@@ -54,21 +56,23 @@ def redirect_files(overlay: Overlay, imports: ImportHooks) -> None:
     replacements: dict[str, Callable[..., Any]] = {
         name: functools.partial(calls.on_path, name) for name in READING_CALLS + WRITING_CALLS if hasattr(os, name)
     }
-    replacements |= {name: getattr(calls, name) for name in ("open", "listdir", "scandir", "link", "symlink")}
-    replacements |= {"rename": calls.rename, "replace": calls.rename, "getcwd": overlay.working_folder}
-    replacements |= {"remove": calls.unlink, "unlink": calls.unlink, "rmdir": calls.rmdir}
+    for name in ("open", "listdir", "scandir", "link", "symlink", "rename", "unlink", "rmdir"):
+        replacements[name] = getattr(calls, name)
+    replacements.update(replace=calls.rename, remove=calls.unlink, getcwd=overlay.working_folder)
     for name, function in replacements.items():
-        replacement = BuiltIn(f"os:{name}", function)
+        replacement = BuiltIn("os", name, function)
         for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
             able.update([replacement] if getattr(os, name) in able else [])
         setattr(os, name, replacement)
     for module in (builtins, io):
-        vars(module)["open"] = BuiltIn("io:open", functools.partial(_open_through_os, module.open))
+        vars(module)["open"] = BuiltIn(module.__name__, "open", functools.partial(_open_through_os, module.open))
     for name, alias in (("bz2", "_builtin_open"), ("tarfile", "bltn_open")):  # they keep the one that they first saw
         imports.after(name, lambda module, alias=alias: setattr(module, alias, open))  # type: ignore[misc]
-    if sys.version_info[:2] == (3, 13):  # as does its Path.glob
-        for name in ("lstat", "scandir"):
-            setattr(pkgutil.resolve_name("glob:_StringGlobber"), name, getattr(os, name))
+    # So do Path up to Python 3.10, and its glob in 3.13.
+    for keeper in filter(None, (vars(pathlib).get("_NormalAccessor"), vars(glob).get("_StringGlobber"))):
+        for name in list(vars(keeper)):
+            if isinstance(kept := getattr(keeper, name), type(len)) and kept.__name__ in replacements:
+                setattr(keeper, name, getattr(os if kept.__module__ == "posix" else io, kept.__name__))
     for target, where in NATIVE_CALLS.items():
         imports.intercept(target, functools.partial(calls.native, *where))
     imports.intercept("h5py:File.__init__", calls.hdf5_file)
@@ -77,15 +81,15 @@ def redirect_files(overlay: Overlay, imports: ImportHooks) -> None:
 class BuiltIn:
     """Like what it replaces, and unlike a Python function, it does not become a method and is pickled by name."""
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self._name, self._function = name, function
-        self.__name__ = self.__qualname__ = name.partition(":")[2]
+    def __init__(self, module: str, name: str, function: Callable[..., Any]) -> None:
+        self.__module__, self._function = module, function
+        self.__name__ = self.__qualname__ = name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (self._name,)
+    def __reduce__(self) -> str:
+        return self.__name__
 
 
 def _open_through_os(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -118,7 +122,7 @@ class FileCalls:
         names = self._overlay.names(self._whole("." if path is None else path))
         return list(map(os.fsencode, names)) if isinstance(path, bytes) else names
 
-    def scandir(self, path: Any = None) -> "Listing":
+    def scandir(self, path: Any = None) -> Listing:
         path = "." if path is None else path
         shown, whole = "" if isinstance(path, int) else os.fspath(path), self._whole(path)
         return Listing(Entry(shown, whole, name) for name in self.listdir(path))
@@ -141,7 +145,7 @@ class FileCalls:
 
     def native(self, position: int, keyword: str, writes: bool, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         def moved(path: Any) -> Any:
-            is_path = isinstance(path, str | os.PathLike) and path not in ("", ":memory:") and "://" not in str(path)
+            is_path = isinstance(path, (str, os.PathLike)) and path not in ("", ":memory:") and "://" not in str(path)
             return self._real(self._whole(path), writes) if is_path else path
 
         if position < len(args):
@@ -194,11 +198,11 @@ class Entry:
         return False
 
 
-class Listing(contextlib.AbstractContextManager["Listing"]):
+class Listing(contextlib.AbstractContextManager):
     def __init__(self, entries: Iterator[Entry]) -> None:
         self._entries = entries
 
-    def __iter__(self) -> Self:
+    def __iter__(self) -> Listing:
         return self
 
     def __next__(self) -> Entry:

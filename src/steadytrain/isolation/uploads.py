@@ -1,11 +1,14 @@
 """Switch trackers off, and let uploads seem to succeed without sending anything. Downloads still work."""
 
+from __future__ import annotations
+
 import functools
 import io
 import os
 from types import ModuleType
 from typing import Any
 
+from steadytrain.isolation.notes import note
 from steadytrain.isolation.patching import ImportHooks, intercept
 
 TRACKERS_OFF = {
@@ -26,11 +29,12 @@ HUB_QUERY = "/paths-info/"  # it only reads, but by POST
 
 def stop_uploads(imports: ImportHooks, scratch: str) -> None:
     os.environ.update(TRACKERS_OFF, MLFLOW_TRACKING_URI=f"sqlite:///{scratch}/mlflow.db")
-    imports.intercept("wandb:init", lambda init, *args, **kwargs: init(*args, **kwargs | {"mode": "disabled"}))
+    imports.intercept("wandb:init", lambda init, *args, **kwargs: init(*args, **dict(kwargs, mode="disabled")))
     imports.intercept("wandb:login", lambda *args, **kwargs: True)
     imports.intercept("accelerate.accelerator:filter_trackers", _harmless_trackers)
     imports.after("huggingface_hub.hf_api", _stop_hub_uploads)
     imports.intercept("http.client:HTTPConnection.putrequest", _start_request)
+    imports.intercept("aiohttp.client:ClientSession._request", _refuse_upload)
     for library in ("httpx", "httpx2"):
         imports.after(library, _stop_httpx_uploads)
 
@@ -44,28 +48,43 @@ def _stop_hub_uploads(hub: Any) -> None:
         return hub.RepoUrl(f"{api.endpoint}/{repo_id if '/' in repo_id else f'user/{repo_id}'}", endpoint=api.endpoint)
 
     def commit(api: Any, *args: Any, **kwargs: Any) -> Any:
-        url = f"{api.endpoint}/user/model/commit/0"
-        return hub.CommitInfo(url, commit_message="", commit_description="", oid="0", _endpoint=api.endpoint)
+        note("An upload to the Hub is held back.")
+        url = f"{hub.api.endpoint}/user/model/commit/0"
+        return hub.CommitInfo(url, commit_message="", commit_description="", oid="0")
 
-    for name, method in ({"create_repo": create_repo} | dict.fromkeys(HUB_UPLOADS, commit)).items():
+    for name, method in {"create_repo": create_repo, **dict.fromkeys(HUB_UPLOADS, commit)}.items():
         setattr(hub.HfApi, name, method)
         setattr(hub, name, functools.partial(method, hub.api))
 
 
-def _only_reads(method: str, url: object) -> bool:
-    return method.upper() in READING_METHODS or HUB_QUERY in str(url)
+def _holds_back(method: str, url: object) -> bool:
+    if is_upload := method.upper() not in READING_METHODS and HUB_QUERY not in str(url):
+        note(f"The script's {method.upper()} requests are held back.")
+    return is_upload
 
 
 def _stop_httpx_uploads(httpx: ModuleType) -> None:
     def handle(send: Any, transport: Any, request: Any) -> Any:
-        return send(transport, request) if _only_reads(request.method, request.url) else httpx.Response(200, json={})
+        return httpx.Response(200, json={}) if _holds_back(request.method, request.url) else send(transport, request)
+
+    async def handle_async(send: Any, transport: Any, request: Any) -> Any:
+        is_upload = _holds_back(request.method, request.url)
+        return httpx.Response(200, json={}) if is_upload else await send(transport, request)
 
     intercept(httpx.HTTPTransport, "handle_request", handle)
+    intercept(httpx.AsyncHTTPTransport, "handle_async_request", handle_async)
+
+
+def _refuse_upload(request: Any, session: Any, method: str, str_or_url: Any, *args: Any, **kwargs: Any) -> Any:
+    """aiohttp's responses cannot be made without a connection."""
+    if _holds_back(method, str_or_url):
+        raise ConnectionRefusedError("A check sends no uploads.")
+    return request(session, method, str_or_url, *args, **kwargs)
 
 
 def _start_request(start: Any, connection: Any, method: str, url: str, *args: Any, **kwargs: Any) -> None:
     """urllib, requests and boto3 all come through here."""
-    if not _only_reads(method, url):
+    if _holds_back(method, url):
         if connection.sock:
             connection.sock.close()
         connection.sock = DeadEnd()

@@ -1,5 +1,7 @@
 """Save through the script's own hooks, disturb the trained tensors, load, and compare."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import shutil
@@ -49,6 +51,9 @@ class CheckpointWatcher(Watcher):
         tensors = list(self.training.trained())
         if self._accelerator.distributed_type in ("DEEPSPEED", "FSDP") or self.training.reached.isdisjoint(tensors):
             self._result = Unchecked(self.kind, "The optimizer updates copies or shards of the model's tensors.")
+            return
+        if self._accelerator.num_processes > 1 or not hasattr(self._accelerator, "project_configuration"):
+            self._result = Unchecked(self.kind, "This needs a single process, and accelerate 0.16 or later.")
             return
         with self.training.unwatched(), self._undone(tensors):
             self._result = self._round_trip(tensors)

@@ -1,5 +1,7 @@
 """Gradient clipping that is called on none, or only some, of the trained tensors."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple

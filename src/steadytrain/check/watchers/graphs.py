@@ -1,16 +1,28 @@
 """A trained model whose forward pass torch.compile cannot trace as one graph."""
 
+from __future__ import annotations
+
+import os
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._dynamo.exc import TorchDynamoException
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 
 from steadytrain.check.report import Finding, Unchecked, describe_error
 from steadytrain.check.training import Training
 from steadytrain.check.watchers.watcher import Watcher
+
+HAS_STANCES = hasattr(getattr(torch, "compiler", None), "set_stance")
+
+
+def stop_compiling() -> None:
+    """Compiled code would hide its modules, and take minutes to build."""
+    if HAS_STANCES:
+        torch.compiler.set_stance("force_eager")
+    else:
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 
 class GraphWatcher(Watcher):
@@ -18,7 +30,7 @@ class GraphWatcher(Watcher):
 
     def __init__(self, training: Training, is_wanted: bool) -> None:
         super().__init__(training)
-        self._is_wanted = is_wanted
+        self._is_wanted = is_wanted and HAS_STANCES
         self._covered: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self._results: list[Finding | Unchecked] = []
         self._was_tried = False
@@ -27,8 +39,8 @@ class GraphWatcher(Watcher):
         """A trained model is an outermost module that has trained tensors, and is given tensors to work on."""
         if not self._is_wanted or id(module) in self._covered or not torch.is_grad_enabled():
             return
-        is_wrapper = isinstance(module, torch._dynamo.OptimizedModule | torch.nn.parallel.DistributedDataParallel)
-        if is_wrapper or all(map(callable, tree_leaves((args, kwargs)))):
+        is_wrapper = isinstance(module, (torch._dynamo.OptimizedModule, torch.nn.parallel.DistributedDataParallel))
+        if is_wrapper or all(map(callable, tree_flatten((args, kwargs))[0])):
             return
         if any(tensor in self.training.held for tensor in module.parameters()):
             self._covered.update({id(part): part for part in module.modules()})
@@ -38,7 +50,9 @@ class GraphWatcher(Watcher):
 
     def verdict(self) -> Iterator[Finding | Unchecked]:
         yield from self._results
-        if not self._is_wanted:
+        if not HAS_STANCES:
+            yield Unchecked(self.kind, "This needs torch 2.6 or later.")
+        elif not self._is_wanted:
             yield Unchecked(self.kind, "Put --compile before the script's name to check this.")
         elif not self._was_tried:
             yield Unchecked(self.kind, "No module with trained tensors was called.")
@@ -48,7 +62,7 @@ class GraphWatcher(Watcher):
         name = self.names.of(model)
         try:
             torch.compile(lambda: model(*args, **kwargs), backend="eager", fullgraph=True)()
-        except TorchDynamoException as error:
+        except torch._dynamo.exc.TorchDynamoException as error:
             lines = [(frame.filename, frame.lineno) for frame in reversed(getattr(error, "real_stack", None) or [])]
             where = f", at {lines[0][0]}:{lines[0][1]}" if lines else ""
             reason = str(error).strip().partition("\n")[0]

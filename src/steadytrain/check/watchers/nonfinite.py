@@ -1,5 +1,7 @@
 """A loss or a gradient that is not finite, and the first module at fault."""
 
+from __future__ import annotations
+
 import bisect
 import contextlib
 import functools
@@ -9,6 +11,7 @@ from typing import Any
 
 import torch
 
+from steadytrain.check.cpu_fp16 import GradScaler
 from steadytrain.check.report import Finding, Place, Unchecked
 from steadytrain.check.training import Training, gradient_values, with_gradient
 from steadytrain.check.watchers.watcher import Watcher
@@ -36,15 +39,17 @@ class NonfiniteWatcher(Watcher):
         super().__init__(training)
         self.finding: Finding | None = None
         self._origin: Origin | None = None
-        self._timeline: list[tuple[int, torch.nn.Module | None]] = []  # who made the graph's nodes from each number on
+        self._first_nodes: list[int] = []  # from each of these numbers on, the graph's nodes are made by
+        self._makers: list[torch.nn.Module | None] = []  # this module
         self._backward_origin: tuple[str, torch.nn.Module | None] | None = None
-        self._scaled: tuple[Any, torch.amp.GradScaler] | None = None  # the loss and the scaler of this pass
+        self._scaled: tuple[Any, GradScaler] | None = None  # the loss and the scaler of this pass
         self._bad_forwards = self._bad_backwards = 0
-        intercept(torch.amp.GradScaler, "scale", self._scale)
+        intercept(GradScaler, "scale", self._scale)
 
     def now_inside(self, module: torch.nn.Module | None) -> None:
-        if torch.is_grad_enabled():
-            self._timeline.append((torch.autograd._get_sequence_nr(), module))
+        if torch.is_grad_enabled() and hasattr(torch.autograd, "_get_sequence_nr"):  # torch 2.0 does not number them
+            self._first_nodes.append(torch.autograd._get_sequence_nr())
+            self._makers.append(module)
 
     def after_forward(self, module: torch.nn.Module, inputs: Any, output: Any, depth: int) -> None:
         """A bad value is forgotten if a module around it copes, or if it goes away in a wider precision."""
@@ -72,14 +77,14 @@ class NonfiniteWatcher(Watcher):
         self._origin, self._backward_origin, self._bad_forwards = None, None, 0
 
     def watch_node(self, node: Any) -> Any:
-        place = bisect.bisect_right(self._timeline, node._sequence_nr(), key=lambda entry: entry[0])
-        module = self._timeline[place - 1][1] if place else None
+        place = bisect.bisect_right(self._first_nodes, node._sequence_nr()) if hasattr(node, "_sequence_nr") else 0
+        module = self._makers[place - 1] if place else None
         return node.register_hook(functools.partial(self._after_node, node.name(), module))
 
     def after_backward(self, leaves: list[torch.Tensor]) -> None:
         """An fp16 gradient may overflow while the loss scale adapts, as long as the step is skipped."""
         scaler, self._scaled = self._scaled[1] if self._scaled else None, None
-        self._timeline.clear()
+        self._first_nodes, self._makers = [], []
         # Gradients that no optimizer clears pile up and may overflow, without harm.
         bad = _with_bad_gradient(self.training.held_among(leaves) or leaves)
         self._bad_backwards = self._bad_backwards + 1 if bad else 0
@@ -113,7 +118,7 @@ class NonfiniteWatcher(Watcher):
             summary += " All modules' outputs are finite, so the formula or its target is at fault."
             return Finding(self.kind, summary, NONFINITE_COST, fix).at(self.names.here())
         name = self.names.of(origin.module)
-        side, dtype = "input" if origin.is_input else "output", str(origin.dtype).removeprefix("torch.")
+        side, dtype = "input" if origin.is_input else "output", str(origin.dtype).replace("torch.", "")
         summary += f" The first bad value is in the {side} of {name} ({type(origin.module).__name__}), in {dtype}."
         fix = "Check that module's weights and formula, and lower the learning rate if the first steps were finite."
         if origin.is_input:
@@ -129,7 +134,7 @@ class NonfiniteWatcher(Watcher):
         name = None if module is None else self.names.of(module)
         summary = f"At step {self.training.steps + 1} the loss is finite, but its gradient is not."
         if operation:
-            summary += f" The first bad value comes from {operation}, in {name or 'code outside any module'}."
+            summary += f" The first bad value comes from {operation}{f', in {name}' if name else ''}."
         fix = "Look for a root, norm, log or division at zero, also in the unused branch of a where(). Add an epsilon."
         return Finding(self.kind, summary, NONFINITE_COST, fix, self.names.listed(bad), name).at(self.names.here())
 
@@ -137,7 +142,7 @@ class NonfiniteWatcher(Watcher):
         if not self._backward_origin and not all(map(_is_finite, results)):
             self._backward_origin = (operation, module)
 
-    def _scale(self, scale: Any, scaler: torch.amp.GradScaler, outputs: Any) -> Any:
+    def _scale(self, scale: Any, scaler: GradScaler, outputs: Any) -> Any:
         if scaler.is_enabled():
             scaler.set_backoff_factor(BACKOFF)
             self._scaled = (_activations(outputs), scaler)
@@ -159,6 +164,6 @@ def _activations(value: Any) -> torch.Tensor | None:
     """Pick the first floating tensor. Masks, which may well be infinite, come later."""
     if isinstance(value, Mapping):
         value = list(value.values())
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return next((found for found in map(_activations, value) if found is not None), None)
     return value if isinstance(value, torch.Tensor) and value.is_floating_point() else None

@@ -1,10 +1,13 @@
 """Trained tensors in fp16 or bf16."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from steadytrain.check.cpu_fp16 import GradScaler
 from steadytrain.check.report import Finding, Place, Unchecked, counted
 from steadytrain.check.training import Training, with_gradient
 from steadytrain.check.watchers.watcher import Watcher
@@ -28,7 +31,7 @@ class PrecisionWatcher(Watcher):
         self._was_full: set[torch.Tensor] = set()
         self.saw_validation = False
         intercept(torch.nn.Module, "_apply", self._convert)
-        intercept(torch.amp.GradScaler, "unscale_", self._unscale)
+        intercept(GradScaler, "unscale_", self._unscale)
         imports.intercept("accelerate.accelerator:Accelerator.__init__", self._create_accelerator)
 
     def after_backward(self, leaves: list[torch.Tensor]) -> None:
@@ -50,7 +53,7 @@ class PrecisionWatcher(Watcher):
 
     def found(self, half: list[torch.Tensor], when: str, fix: str, place: Place) -> None:
         dtype = half[0].dtype
-        summary = f"The optimizer updates {counted(len(half), 'tensor')} in {str(dtype).removeprefix('torch.')}. {when}"
+        summary = f"The optimizer updates {counted(len(half), 'tensor')} in {str(dtype).replace('torch.', '')}. {when}"
         finding = Finding(self.kind, summary, HALF_COSTS[dtype], f"{fix}\n{UPCAST}", self.names.listed(half))
         self._finding = self._finding or finding.at(place)
 
@@ -69,7 +72,7 @@ class PrecisionWatcher(Watcher):
         create(accelerator, *args, **kwargs)
         self._accelerator_has = accelerator.mixed_precision
 
-    def _unscale(self, unscale: Any, scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> None:
+    def _unscale(self, unscale: Any, scaler: GradScaler, optimizer: torch.optim.Optimizer) -> None:
         """The scaler would end the run here. With the fix applied, it goes on and shows its other faults."""
         if scaler.is_enabled():
             self.before_step(tensors := self.training.hold(optimizer))

@@ -1,5 +1,7 @@
 """Tensors in an optimizer that get no gradient, and tensors with a gradient that are in no optimizer."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 import torch

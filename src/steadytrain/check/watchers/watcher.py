@@ -1,5 +1,7 @@
 """What a `Session` tells the watcher of each kind of fault, and what it asks of it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import ClassVar
 
