@@ -26,10 +26,11 @@ from tests.support.watching import count_calls
 
 
 @pytest.fixture
-def train(tmp_path):
+def train(tmp_path, tmp_path_factory):
     """Train into tmp_path/`name`, by default the "v1" model without dropout, on eight clips."""
     model, clips = tiny_parler(tmp_path / "model"), write_clips(tmp_path / "clips")
     usual = {"model_name_or_path": model, "train_dataset_name": clips, "save_to_disk": tmp_path / "prepared"}
+    usual["temporary_save_to_disk"] = tmp_path_factory.getbasetemp()  # the clips are encoded once for all tests
     return lambda name="out", *arguments, **flags: train_parler(*arguments, **usual | flags, output_dir=tmp_path / name)
 
 

@@ -210,7 +210,7 @@ def test_a_reused_cache_never_pairs_new_text_with_old_sound(keep_table, prepare,
     assert list(samples.clips.paths[0].parent.iterdir()) == samples.clips.paths
 
 
-def test_a_stored_table_is_replaced_only_where_nothing_is_lost(prepare, tmp_path, monkeypatch):
+def test_a_stored_table_is_replaced_only_where_nothing_is_lost(prepare, tmp_path, encoded, monkeypatch):
     folder, tables, encode = write_clips(tmp_path / "clips", count=2), tmp_path / "tables", AudioCodec.encode
 
     def table_of(program):
@@ -283,13 +283,14 @@ def test_interrupted_encoding_continues_where_it_stopped(prepare, tmp_path, enco
 
 def test_memory_does_not_grow_with_the_amount_of_sound(prepare, tmp_path):
     peaks = []
-    for count in (8, 8, 32):  # the first round pays for imports
+    for count in (1, 8, 32):  # the first round pays for imports and the codec
         folder = tmp_path / f"clips{len(peaks)}"
         folder.mkdir()
         for index in range(count):
             (folder / f"{index}.wav").write_bytes(wav_bytes(0, 2.0))
             (folder / f"{index}.txt").write_text("words")
-        tracemalloc.start()
+        if peaks:
+            tracemalloc.start()
         samples = prepare(folder, audio_encoder_per_device_batch_size=1, save_codec_steps=4)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
@@ -358,7 +359,7 @@ def test_prepared_data_of_a_later_format_is_refused(prepare, tmp_path, monkeypat
         prepare(None, save_to_disk=tmp_path / "table")
 
 
-def test_the_codes_of_a_non_finite_codec_are_not_kept(prepare, tmp_path):
+def test_the_codes_of_a_non_finite_codec_are_not_kept(prepare, tmp_path, encoded):
     model = spoil_tensor(tiny_parler(tmp_path / "model", "rope_gqa"), "audio_encoder.encoder.conv1.bias")
     with pytest.raises(NumericalError, match=r"clip00\.wav.*audio_encoder\.encoder\.conv1 "):
         prepare(write_clips(tmp_path / "clips", count=1), model_name_or_path=model)

@@ -79,6 +79,12 @@ def test_subtitles_without_times_are_refused(content, tmp_path):
         "1.250000\t2.000000\tHello there, at 10:30.",
         "0.5 2.0 Hello there,\n2.0 3.5 at 10:30.",
         "0 46797 Hello there, at 10:30.",
+        "{00:12} Hello there, \u301000:14\u3011at 10:30.",
+        "[SPEAKER_00 0:01] Hello there, [inaudible 00:12:03] at 10:30.",
+        "[1m23s] Hello there, (84.5s) at 10:30.",
+        "[0, 2.5] Hello there, (1:02:03) at 10:30.",
+        "Hello there, #00:00:05-3# at 10:30. #00:00:09-1#",
+        "1.20-3.40: Hello there, at 10:30.",
     ],
 )
 def test_time_stamps_are_taken_out(stamped):
@@ -95,6 +101,7 @@ def test_time_stamps_are_taken_out(stamped):
         "It left at 00:30 hours.",
         "0.5, 0.7 and 0.9",
         "0 1 2 3",
+        "In her youth (1980s) she got up early (6:30), in her teens (20s) not.",
         "From 9:00-10:30, or at 08:30:00.",
     ],
 )
@@ -128,6 +135,7 @@ def clips_in(folder):
         {"wavs/a.lab": WORDS, "wavs/b.LAB": "Two"},
         {"wavs/a.srt": SRT, "wavs/b.txt": "Two", "wavs/b.en.vtt": SRT, "wavs/b.de.vtt": SRT},
         {"wavs/a.en-US.vtt": SUBTITLES["rolling.vtt"], "wavs/a.en.srt": SRT, "wavs/b.txt": "Two"},
+        {"wavs/a.English.srt": SRT, "wavs/a.eng.srt": SRT, "wavs/a.en.vtt": SRT, "wavs/b.txt": "Two"},
         {"metadata.txt": f"a|{WORDS}\nb|Two\n"},
         {"filelist.txt": f"wavs/a.wav|{WORDS}\nwavs/b.wav|Two\n"},
         {"asr_opt/voice.list": f"D:\\tool\\output\\a.wav|Robin|EN|{WORDS}\noutput/slicer_opt/b.wav|Robin|ZH|Two\n"},
@@ -178,6 +186,7 @@ def test_rows_with_times_give_the_codes_of_clips_that_were_cut(prepare, tmp_path
     ("header", "times"),
     [
         ("start_time;end_time", "1:01,5;00:01:03"),
+        ("segment_start;segment_end", "61.5;63"),
         ("start_ms;end_ms", "61500;63000"),
         ("offset;duration", "6.15E+01;1.5"),
     ],

@@ -33,6 +33,15 @@ class Recording(NamedTuple):
     def at_rate(self, rate: int) -> numpy.ndarray:
         return self.samples if rate == self.rate else soxr.resample(self.samples, self.rate, rate)
 
+    def padded_at_rate(self, rate: int) -> numpy.ndarray:
+        """An untrained model may say nothing at all, and the models that listen need some input."""
+        samples = self.at_rate(rate)
+        return numpy.pad(samples, (0, max(0, rate // 2 - len(samples))))
+
+    def as_wav(self) -> bytes:
+        soundfile.write(content := io.BytesIO(), self.samples, self.rate, format="WAV")
+        return content.getvalue()
+
     def digest(self) -> str:
         """Names the sound itself, whatever its file is called and wherever it lies."""
         return f"{xxhash.xxh3_128_hexdigest(self.samples.tobytes())}@{self.rate}"

@@ -8,6 +8,8 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
 from steadytrain.core.console import first_few, say
 from steadytrain.core.data.listing import TEXT_FILE_SUFFIXES, USUAL_TEXTS, TextSources
 from steadytrain.core.data.media_folder import MediaFolder, open_media_folder
@@ -24,7 +26,10 @@ PROMPT_COLUMNS = ("text", "transcript", "transcription", "sentence", "normalized
 DESCRIPTION_COLUMNS = ("description", "text_description")
 FILE_COLUMNS = ("audio", "audio_file", "audio_path", "audio_filepath", "file_path", "wav", "wav_path", "wav_filename")
 UNSUPPORTED_FORMAT = "in a format that cannot be read (convert to WAV or FLAC, as with `ffmpeg -i a.m4a a.flac`)"
-_LANGUAGE_TAG = re.compile(r"\.([a-z]{2,3})(?:[-_][\w-]+)?(?:\.(?:sdh|cc))?(?=\.(?:srt|vtt|ass|ssa)$)", re.IGNORECASE)
+_LANGUAGE_CODES = TO_LANGUAGE_CODE | {"eng": "en"}
+_LANGUAGE_TAG = re.compile(
+    rf"(?i)\.([a-z]{{2,3}}|{'|'.join(_LANGUAGE_CODES)})(?:[-_][\w-]+)?(?:\.(?:sdh|cc))?(?=\.(?:srt|vtt|ass|ssa)$)"
+)
 _LIST_NAME = re.compile(
     r"(?i).+\.list|(.*[-_./])?(metadata|(file)?list|transcripts?|train|val|dev|eval|test)([-_.][^/]*)?\.txt"
 )
@@ -173,4 +178,6 @@ def _without_language(path: Path) -> str:
 
 def _language_of(subtitles: Path, sound: Path) -> str | None:
     tag = _LANGUAGE_TAG.search(subtitles.name)
-    return tag[1].lower() if tag and fold_name(subtitles.stem) not in map(fold_name, (sound.name, sound.stem)) else None
+    if not tag or fold_name(subtitles.stem) in map(fold_name, (sound.name, sound.stem)):
+        return None
+    return _LANGUAGE_CODES.get(tag[1].lower(), tag[1].lower())

@@ -15,8 +15,8 @@ def _time_column(*names: str) -> Column:
 
 _UNITS = ("", "_time", "_s", "_sec", "_secs", "_seconds")
 STRETCH_COLUMNS = (
-    _time_column(*(word + unit for word in ("start", "begin", "offset") for unit in _UNITS)),
-    _time_column(*(word + unit for word in ("end", "stop") for unit in _UNITS)),
+    _time_column(*(word + unit for word in ("start", "begin", "offset", "segment_start") for unit in _UNITS)),
+    _time_column(*(word + unit for word in ("end", "stop", "segment_end") for unit in _UNITS)),
     _time_column("start_ms", "start_time_ms"),
     _time_column("end_ms", "end_time_ms"),
     _time_column("duration"),

@@ -3,12 +3,14 @@
 import re
 
 _CLOCK = r"(?<![\d:])(?:\d{1,3}:){1,3}\d\d(?:[.,]\d{1,3})?(?![\d:]\d|\d)"
-_TIME = rf"(?:{_CLOCK}|(?<![\d.])\d+\.\d+s?|(?<![\d.])\d+s)"
+_TIME = rf"(?:{_CLOCK}|(?<![\d.])\d+\.\d+s?|(?<![\d.])(?:\d+[hm] ?)*\d+s)"
 _RANGE = rf"{_TIME} *(?:-*>|-|\u2013|\u2192|,) *{_TIME}"
 # No one says these: [00:12], <|1.20|>, (0:01:05), [0.0s -> 2.5s], 00:01:05, and SRT's number with its times.
 _CERTAIN = re.compile(
     rf"(?:^\d+\n)?{_TIME} *(?:-+>|\u2192) *{_TIME}(?: +\w+:\S+)*"
-    rf"|\[ *(?:{_RANGE}|{_TIME}) *\]|<\|?{_TIME}\|?>|\((?=0+:|0\.0|[^)]*\ds)(?:{_RANGE}|{_CLOCK})\)"
+    rf"|\[ *(?:{_RANGE}|(?:\d+, *)?{_TIME}) *\]|<\|?{_TIME}\|?>|#{_CLOCK}(?:-\d)?#|^\d+\.\d+ *- *\d+\.\d+:"
+    rf"|[\[{{\u3010][\w :-]{{0,20}}?(?:{_RANGE}|{_CLOCK})[\w :-]{{0,20}}[]}}\u3011]"  # also [inaudible 12:03]
+    rf"|\((?=0+:|0\.0|\d+:\d\d:|[^)]*\ds)(?:{_RANGE}|{_CLOCK}|\d+\.\d+s)\)"
     rf"|(?<![\d:])(?=00?:\d\d[:.]\d){_CLOCK}(?: *[-\u2013,] *{_CLOCK})?",
     re.MULTILINE,
 )

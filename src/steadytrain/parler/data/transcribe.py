@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy
 import torch
 import transformers
 
@@ -44,8 +43,7 @@ class Transcriber:
 
     def _features(self, recording: Recording, truncation: bool) -> Any:
         rate = self.extractor.sampling_rate
-        samples = recording.at_rate(rate)
-        samples = numpy.pad(samples, (0, max(0, rate // 2 - len(samples))))  # an untrained model may say nothing at all
+        samples = recording.padded_at_rate(rate)
         return self.extractor(
             samples, sampling_rate=rate, truncation=truncation, return_attention_mask=True, return_tensors="pt"
         ).to(self.device)

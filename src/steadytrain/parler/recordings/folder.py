@@ -1,14 +1,11 @@
 """The folder that `prepare-speech` fills: the clips, their table, and a journal from which a killed run continues."""
 
 import contextlib
-import io
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-import soundfile
 
 from steadytrain.core.data.cache import cache_key
 from steadytrain.core.errors import InputError
@@ -49,8 +46,7 @@ class ClipFolder:
 
     def write_clip(self, name: str, clip: Recording) -> None:
         (self.path / name).parent.mkdir(exist_ok=True)
-        soundfile.write(content := io.BytesIO(), clip.samples, clip.rate, format="WAV")
-        write_atomically(self.path / name, content.getvalue())
+        write_atomically(self.path / name, clip.as_wav())
 
     def rows_by_clip(self) -> dict[str, list[dict[str, Any]]]:
         rows: dict[str, list[dict[str, Any]]] = {}

@@ -1,16 +1,14 @@
 """What `--dry_run` leaves to listen to."""
 
-import io
 import itertools
 import json
 from pathlib import Path
-
-import soundfile
 
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import remove_tree, write_atomically
 from steadytrain.core.loop.run import Run
+from steadytrain.parler.data.audio import Recording
 from steadytrain.parler.data.dataset import SpeechSamples
 from steadytrain.parler.modeling.assets import ParlerAssets
 from steadytrain.parler.modeling.delay_pattern import undelay_codes
@@ -39,8 +37,7 @@ def write_dry_run_clips(run: Run, assets: ParlerAssets) -> None:
             "clip": samples.name(index),
         }
         audio = assets.codec.decode(codes.to(run.device)).cpu().numpy()
-        soundfile.write(content := io.BytesIO(), audio, assets.codec.sampling_rate, format="WAV")
-        files[row["file_name"]] = content.getvalue()
+        files[row["file_name"]] = Recording(audio, assets.codec.sampling_rate).as_wav()
         lines.append(json.dumps(row, ensure_ascii=False) + "\n")
     try:
         remove_tree(folder)

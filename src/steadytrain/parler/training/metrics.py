@@ -17,7 +17,6 @@ from steadytrain.parler.data.audio import Recording
 from steadytrain.parler.data.transcribe import Transcriber
 from steadytrain.parler.modeling.tensors import PretrainedFiles
 
-METRIC_MODEL_SETTINGS: dict[str, Any] = {"dtype": torch.float32, "use_kernels": False}
 SQUIM_SECONDS = 15  # its memory grows quickly with the length
 
 
@@ -26,15 +25,6 @@ class SpokenSample(NamedTuple):
     description: str
     recording: Recording
 
-    def heard_at(self, rate: int) -> numpy.ndarray:
-        """An untrained model may say nothing at all, and the metrics' models need some input."""
-        samples = self.recording.at_rate(rate)
-        return numpy.pad(samples, (0, max(0, rate // 2 - len(samples))))
-
-
-def metric_model_source(files: PretrainedFiles) -> dict[str, Any]:
-    return {"pretrained_model_name_or_path": files.whole_folder()}
-
 
 def transcribe_speech(samples: Sequence[SpokenSample], files: PretrainedFiles, device: torch.device) -> list[str]:
     whisper = Transcriber(files, device)
@@ -42,14 +32,15 @@ def transcribe_speech(samples: Sequence[SpokenSample], files: PretrainedFiles, d
 
 
 def clap_similarities(samples: Sequence[SpokenSample], files: PretrainedFiles, device: torch.device) -> list[float]:
-    source = metric_model_source(files)
-    processor = transformers.ClapProcessor.from_pretrained(**source)
-    clap = transformers.ClapModel.from_pretrained(**source, **METRIC_MODEL_SETTINGS).to(device)
+    folder = files.whole_folder()
+    processor = transformers.ClapProcessor.from_pretrained(folder)
+    clap = transformers.ClapModel.from_pretrained(folder, dtype=torch.float32, use_kernels=False).to(device)
     rate = processor.feature_extractor.sampling_rate
     similarities = []
     for sample in samples:
         text = processor.tokenizer(sample.description, truncation=True, return_tensors="pt").to(device)
-        audio = processor.feature_extractor(sample.heard_at(rate), sampling_rate=rate, return_tensors="pt").to(device)
+        heard = sample.recording.padded_at_rate(rate)
+        audio = processor.feature_extractor(heard, sampling_rate=rate, return_tensors="pt").to(device)
         output = clap(input_ids=text["input_ids"], attention_mask=text["attention_mask"], **audio)
         similarities.append(torch.cosine_similarity(output.text_embeds, output.audio_embeds).item())
     return similarities
@@ -62,8 +53,8 @@ def estimated_si_sdr(samples: Sequence[SpokenSample], device: torch.device) -> l
     except ImportError as error:
         raise ImportError("it needs torchaudio: pip install torchaudio") from error
     squim, rate = bundle.get_model().to(device), int(bundle.sample_rate)
-    clips = (torch.from_numpy(sample.heard_at(rate)[: SQUIM_SECONDS * rate]).to(device) for sample in samples)
-    return [squim(clip[None])[2].nan_to_num(nan=-100).item() for clip in clips]  # silence gives NaN
+    clips = (torch.from_numpy(each.recording.padded_at_rate(rate)[: SQUIM_SECONDS * rate]) for each in samples)
+    return [squim(clip[None].to(device))[2].nan_to_num(nan=-100).item() for clip in clips]  # silence gives NaN
 
 
 @dataclass
