@@ -210,7 +210,7 @@ def test_a_finished_run_can_be_extended(train, tmp_path):
 def test_an_adapter_resumes_only_on_the_model_that_it_was_trained_on(use_dora, train, tmp_path, monkeypatch):
     flags = {"use_lora": True, "use_dora": use_dora, "learning_rate": 5e-5, "save_steps": 1}
     train(max_steps=1, **flags)
-    checkpoint = tmp_path / "out/checkpoint-1"
+    checkpoint = shutil.copytree(tmp_path / "out/checkpoint-1", tmp_path / "elsewhere/checkpoint-1")
     with pytest.raises(InputError, match="already merged"):
         train(max_steps=2, model_name_or_path=checkpoint, resume_from_checkpoint=checkpoint, **flags)
 
