@@ -40,7 +40,7 @@ class Stopped(BaseException):
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
-        self.signal_name = signal.Signals(signal_number).name
+        self.number, self.signal_name = signal_number, signal.Signals(signal_number).name
         self.exit_code = 128 + signal_number
 
 

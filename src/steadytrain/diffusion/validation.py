@@ -52,9 +52,12 @@ class Validator:
 
     def check(self) -> None:
         """Do what is due at this step. The last step's turn comes in `finish`, once the result is safe."""
+        if not (self._run.finished or self._run.out_of_time):
+            with self._run.skippable():
+                self._do_what_is_due()
+
+    def _do_what_is_due(self) -> None:
         run, options = self._run, self._options
-        if run.finished or run.out_of_time:
-            return
         by_epoch = options.watches_eval_loss and not options.eval_steps and run.ended_epoch is not None
         if run.step == 0 or run.due(options.eval_steps) or by_epoch:
             self._measure_loss()

@@ -22,9 +22,10 @@ class ModelWeights(Weights):
         self.models, self._role, self._model = {role: model}, role, model
         self._ema: MovingAverage | None = None
 
-    def start_ema(self, foreach: bool = False, offload: bool = False) -> None:
+    def start_ema(self, foreach: bool = False, offload: bool = False, *, decay: float | None = None) -> None:
         """Keep an exponential moving average, of all that is added too."""
-        self._ema = MovingAverage(dict(self._model.named_parameters()), None, foreach, offload)
+        super().start_ema(decay=decay)
+        self._ema = MovingAverage(dict(self._model.named_parameters()), foreach, offload, decay)
 
     def saved_parameters(self) -> set[torch.nn.Parameter]:
         return set(self._model.parameters())
@@ -85,10 +86,14 @@ class PipelineWeights(ModelWeights):
         base.fetch_all()
         self._base, self._scheduling = base, scheduling
 
-    def start_ema(self, foreach: bool = False, offload: bool = False, from_base: bool = False) -> None:
+    def start_ema(
+        self, foreach: bool = False, offload: bool = False, from_base: bool = False, *, decay: float | None = None
+    ) -> None:
         """`from_base` starts the EMA at the base model's denoiser, not the trained one."""
-        initial = self._base.load(self._role, torch.float32).parameters() if from_base else None
-        self._ema = MovingAverage(dict(self._model.named_parameters()), initial, foreach, offload)
+        super().start_ema(foreach, offload, decay=decay)
+        if self._ema and from_base:
+            initial = self._base.load(self._role, torch.float32).parameters()
+            self._ema.follow(self._model.parameters(), [item.detach().clone() for item in initial])
 
     def export(self, folder: Path) -> None:
         self._base.copy_to(folder, leaving_out=(self._role, "scheduler"))

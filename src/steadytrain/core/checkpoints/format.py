@@ -21,6 +21,8 @@ OPTIMIZER_FILE = "optimizer.bin"
 SCHEDULER_FILE = "scheduler.bin"
 SCALER_FILE = "scaler.pt"
 SEEN_FILE = "seen_samples.u64"
+KEPT_FOLDER = "kept"
+EXTRA_OPTIMIZERS_FILE = "extra_optimizers.bin"
 # accelerate writes this last, so it marks a checkpoint that an upstream script finished. It is never opened.
 UPSTREAM_LAST_FILE = "random_states_0.pkl"
 

@@ -1,7 +1,7 @@
 """Choose between DDP, DeepSpeed and FSDP2. The code of the last two is imported only by a run that uses it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +10,8 @@ from accelerate import Accelerator
 from steadytrain.core.engine.accelerator import uses_deepspeed
 from steadytrain.core.engine.ddp import Engine, TrainedModels
 from steadytrain.core.engine.runtime import Runtime
+from steadytrain.core.engine.several import ExtraOptimizer, SeveralOptimizersEngine
+from steadytrain.core.errors import InputError
 from steadytrain.core.models.weights import Weights
 from steadytrain.core.options.shared import RunOptions
 
@@ -29,6 +31,14 @@ def resolve_engine_config(accelerator: Accelerator, runtime: Runtime, options: R
     return {}
 
 
+def require_room_for_optimizers(accelerator: Accelerator, runtime: Runtime) -> None:
+    if uses_deepspeed(accelerator) or runtime.fsdp:
+        raise InputError(
+            f"This script has several optimizers, and {'FSDP2' if runtime.fsdp else 'DeepSpeed'} takes only one. "
+            "Launch it on one device, or with plain data parallelism."
+        )
+
+
 def create_engine(
     accelerator: Accelerator,
     models: TrainedModels,
@@ -36,7 +46,10 @@ def create_engine(
     max_grad_norm: float,
     weights: Weights,
     runtime: Runtime,
+    extra: Mapping[str, ExtraOptimizer],
 ) -> Engine:
+    if extra:
+        return SeveralOptimizersEngine(accelerator, models, optimizer, max_grad_norm, extra, runtime.ranks)
     if uses_deepspeed(accelerator):
         from steadytrain.core.engine.deepspeed import DeepSpeedEngine
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ class Engine:
     is_sharded = False  # whether a call of a model takes all ranks
     has_whole_parameters = True  # whether every rank holds all of what is trained
     keeps_gradients = True  # whether they lie in each parameter's `grad` until the step
+    figures: Mapping[str, float] = MappingProxyType({})  # further ones of the last step, for its row of metrics
 
     def __init__(
         self, accelerator: Accelerator, models: TrainedModels, optimizer: torch.optim.Optimizer, max_grad_norm: float

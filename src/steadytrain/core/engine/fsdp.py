@@ -21,6 +21,7 @@ from torch.nn.utils import get_total_norm
 
 from steadytrain.core.console import say
 from steadytrain.core.engine.ddp import Engine, Losses, TrainedModels
+from steadytrain.core.engine.exchange import average_gradients, broadcast_from_first_rank
 from steadytrain.core.engine.fsdp_config import FsdpConfig
 from steadytrain.core.engine.optimizer import optimized_parameters
 from steadytrain.core.engine.runtime import Runtime
@@ -102,8 +103,7 @@ class FsdpEngine(Engine):
         # The loss scaler takes an optimizer, and fails on one that has parameters of both kinds.
         self._by_kind = [torch.optim.SGD(kind) for kind in (self._split, self._whole) if kind]
 
-        if self._whole:
-            _exchange_as_one([item.data for item in self._whole], lambda flat: torch.distributed.broadcast(flat, src=0))
+        broadcast_from_first_rank(self._whole)
         for item in self._split:
             item.register_hook(_refuse_direct_use)
         self._averaged = {ema: [self.optimized(item) for item in ema.parameters.values()] for ema in averages}
@@ -120,7 +120,7 @@ class FsdpEngine(Engine):
         # Both exchanges take the mean over ranks, and the shares ask for the sum.
         self._scaler.scale(losses["loss"].float() * (share * self._ranks.count)).backward()
         if is_last:
-            self._average_whole_gradients()
+            average_gradients(self._whole, self._ranks)
         return losses
 
     def step(self, rates: list[float]) -> float:
@@ -209,23 +209,6 @@ class FsdpEngine(Engine):
             norm = get_total_norm([item.grad for item in optimized_parameters(kind) if item.grad is not None])
             norms.append((norm.full_tensor() if isinstance(norm, DTensor) else norm).item())
         return torch.tensor(math.hypot(*norms))
-
-    def _average_whole_gradients(self) -> None:
-        """A module that sat out on every rank keeps no gradient, so that the optimizer leaves it alone."""
-        own = [place for place, item in enumerate(self._whole) if item.grad is not None]
-        reached = self._ranks.union(own, len(self._whole)) if self._whole else ()
-        if not (used := [self._whole[place] for place in sorted(reached)]):
-            return
-        gradients = [torch.zeros_like(item) if item.grad is None else item.grad for item in used]
-        _exchange_as_one(gradients, lambda flat: torch.distributed.all_reduce(flat.div_(self._ranks.count)))
-        for item, gradient in zip(used, gradients, strict=True):
-            item.grad = gradient
-
-
-def _exchange_as_one(tensors: list[Tensor], exchange: Callable[[Tensor], object]) -> None:
-    exchange(flat := torch.cat([tensor.flatten() for tensor in tensors]))
-    parts = zip(flat.split([tensor.numel() for tensor in tensors]), tensors, strict=True)
-    torch._foreach_copy_(tensors, [part.view(tensor.shape) for part, tensor in parts])
 
 
 def _refuse_direct_use(_: Tensor) -> NoReturn:

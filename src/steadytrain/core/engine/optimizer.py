@@ -1,6 +1,6 @@
 """Optimizers from the options, their state from one run to the next, and their learning rate at each step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -70,6 +70,14 @@ def learned_step_size(optimizer: torch.optim.Optimizer) -> float:
 
 def optimized_parameters(optimizer: torch.optim.Optimizer) -> list[torch.nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def leave_out(optimizer: torch.optim.Optimizer, others: Iterable[torch.optim.Optimizer]) -> None:
+    """Take the others' parameters from an optimizer that has not stepped yet."""
+    theirs = {parameter for other in others for parameter in optimized_parameters(other)}
+    for group in optimizer.param_groups:
+        group["params"] = [parameter for parameter in group["params"] if parameter not in theirs]
+    optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
 
 
 def adopt_optimizer_state(

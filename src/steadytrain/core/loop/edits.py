@@ -1,7 +1,8 @@
 """Find what an edited script trains, or means to, without the run knowing: it would be neither saved nor resumed."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from torch.nn import Parameter
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from steadytrain.core.console import first_few, warn
-from steadytrain.core.engine.ddp import Engine
+from steadytrain.core.engine.ddp import Engine, Losses
 from steadytrain.core.engine.optimizer import optimized_parameters
+from steadytrain.core.engine.several import ExtraOptimizer, loss_key
 from steadytrain.core.errors import CallOrderError
 from steadytrain.core.models.weights import Weights
 
@@ -21,8 +23,9 @@ HOW_TO_SUM = "`run.backward` makes the one backward pass of each batch: have the
 class EditWatch:
     """Stops a script that trains beside the run, or leaves something out of it."""
 
-    def __init__(self, weights: Weights, optimizer: torch.optim.Optimizer) -> None:
-        self._weights, self._optimizer = weights, optimizer
+    def __init__(self, weights: Weights, optimizer: torch.optim.Optimizer, extra: Mapping[str, ExtraOptimizer]) -> None:
+        self._weights, self._optimizers = weights, [optimizer, *(part.optimizer for part in extra.values())]
+        self.loss_keys = ["loss", *map(loss_key, extra)]  # of the losses that are trained on
         self._steps = 0
         self._hooks: list[Any] = []
         self._reached: set[Parameter] = set()
@@ -33,11 +36,13 @@ class EditWatch:
         """Refuse every optimizer step but the run's own, until the handle is removed."""
         return register_optimizer_step_pre_hook(self._on_optimizer_step)
 
-    def begin_step(self) -> None:
-        """Walking the graph costs time, so only steps 1, 2, 4, 8 and so on are watched."""
+    def begin_step(self, is_watched: bool) -> None:
+        """Walking the graph costs time, so only some steps are watched."""
         self._steps += 1
-        if self._steps.bit_count() == 1:
-            trained = (parameter for parameter in optimized_parameters(self._optimizer) if parameter.requires_grad)
+        while self._hooks:  # of a step that `break` has left
+            self._hooks.pop().remove()
+        if is_watched:
+            trained = (item for other in self._optimizers for item in optimized_parameters(other) if item.requires_grad)
             self._hooks = [parameter.register_post_accumulate_grad_hook(self._on_gradient) for parameter in trained]
 
     @contextlib.contextmanager
@@ -54,11 +59,11 @@ class EditWatch:
         finally:
             self._is_our_pass = False
 
-    def before_backward(self, loss: torch.Tensor) -> None:
-        if not loss.requires_grad:
+    def before_backward(self, losses: Losses) -> None:
+        if not (trained := [losses[key] for key in self.loss_keys if key in losses and losses[key].requires_grad]):
             raise CallOrderError("The loss depends on nothing that is trained. Is it detached, or under no_grad?")
         if self._hooks:
-            self._reached |= _parameters_behind(loss)
+            self._reached |= _parameters_behind(trained)
         self._is_our_pass = True
 
     def end_step(self, engine: Engine) -> None:
@@ -72,9 +77,10 @@ class EditWatch:
                 f"The loss depends on {_by_shape(strangers)}, asking for gradients and not in the optimizer. To train "
                 f"such a module, {HOW_TO_ADD}. Otherwise freeze it with `requires_grad_(False)`."
             )
-        if engine.keeps_gradients and self._reached and all(parameter.grad is None for parameter in self._reached):
+        is_alone = len(self._optimizers) == 1  # one of several may sit out
+        if is_alone and engine.keeps_gradients and self._reached and all(item.grad is None for item in self._reached):
             raise CallOrderError("The script clears the gradients before `run.update()`. Leave that to the run.")
-        if self._steps == 1 and (unused := self._unused_roles(optimized)):
+        if is_alone and self._steps == 1 and (unused := self._unused_roles(optimized)):
             warn(f"The loss of the first step does not depend on {first_few(unused)}, so that was not trained in it.")
         self._reached.clear()
 
@@ -88,7 +94,13 @@ class EditWatch:
 
     def _compare_with_optimizer(self) -> None:
         named = self._weights.parameters()
-        rates = {parameter: group["lr"] for group in self._optimizer.param_groups for parameter in group["params"]}
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        rates = {parameter: group["lr"] for group in groups for parameter in group["params"]}
+        owners = Counter(item for optimizer in self._optimizers for item in set(optimized_parameters(optimizer)))
+        if shared := [name for name, parameter in named.items() if owners[parameter] > 1]:
+            raise CallOrderError(f"Two optimizers have {first_few(shared, 3)}. Give each its own weights.")
+        if not self._optimizers[0].param_groups:
+            raise CallOrderError("`run.add_optimizer` has taken all the weights. Give one optimizer to `run.prepare`.")
         if unknown := rates.keys() - set(named.values()):
             raise CallOrderError(
                 f"The optimizer has {_by_shape(unknown)}, frozen or not among the run's weights, so never to be "
@@ -112,7 +124,7 @@ class EditWatch:
     def _on_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if self._is_our_step:
             return
-        if optimizer is self._optimizer:
+        if optimizer in self._optimizers:
             raise CallOrderError(
                 "The script calls `optimizer.step()`. Leave that to `run.update()`, or each step is made twice."
             )
@@ -120,8 +132,8 @@ class EditWatch:
         if theirs := [item for item in optimized_parameters(optimizer) if isinstance(item, Parameter)]:
             raise CallOrderError(
                 f"The script steps a second optimizer, {type(optimizer).__name__} over {_by_shape(theirs)}, which the "
-                "run neither saves, resumes nor keeps alike on several devices. To train a module with a learning "
-                f"rate of its own, {HOW_TO_ADD}."
+                "run neither saves, resumes nor keeps alike on several devices. Before `run.prepare`, call "
+                "`weights.add(name, module)` and `run.add_optimizer(name, optimizer)`, and leave the step to the run."
             )
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
@@ -131,8 +143,8 @@ class EditWatch:
             )
 
 
-def _parameters_behind(loss: torch.Tensor) -> set[Parameter]:
-    seen, waiting = set(), [loss.grad_fn]
+def _parameters_behind(losses: list[torch.Tensor]) -> set[Parameter]:
+    seen, waiting = set(), [loss.grad_fn for loss in losses]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)

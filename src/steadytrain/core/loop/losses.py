@@ -23,12 +23,14 @@ class LossSums(NamedTuple):
     shares: dict[str, float]
 
 
-def named_losses(result: torch.Tensor | Mapping[str, Any]) -> Losses:
+def named_losses(result: torch.Tensor | Mapping[str, Any], required: Iterable[str] = ()) -> Losses:
     """Make each value a tensor of no dimension. None stands for a value that this batch lacks."""
     given = result if isinstance(result, Mapping) else {"loss": result}
     if not isinstance(loss := given.get("loss"), torch.Tensor):
         found = f"the keys {list(given)}" if given is result and loss is None else f"a {type(loss).__name__}"
         raise InputError(f'The loss function returned {found}. It must return a tensor, alone or under the key "loss".')
+    if absent := [key for key in required if key not in given]:
+        raise InputError(f"The loss function returned no {absent[0]!r}. Give it None where that optimizer sits out.")
     if "step" in given:
         raise InputError('The loss function returned the key "step", which metrics.jsonl needs. Use another name.')
     return {str(name): _one_number(name, value) for name, value in given.items() if value is not None}

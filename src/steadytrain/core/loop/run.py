@@ -14,11 +14,12 @@ from torch.utils.data import Dataset
 from steadytrain.core.checkpoints.evaluations import Evaluations
 from steadytrain.core.checkpoints.folder import OutputFolder
 from steadytrain.core.checkpoints.format import Checkpoint
+from steadytrain.core.checkpoints.kept import KeptState
 from steadytrain.core.checkpoints.manager import Checkpointer
 from steadytrain.core.checkpoints.progress import Progress
 from steadytrain.core.checkpoints.state import TrainingState
-from steadytrain.core.console import first_few, say, warn
-from steadytrain.core.data.sampler import Samples, StepPlan, as_samples, deal_to_rank, read_batch, split_step
+from steadytrain.core.console import first_few, say
+from steadytrain.core.data.sampler import Samples, StepPlan, as_samples, deal_to_rank, split_step
 from steadytrain.core.engine.accelerator import (
     create_accelerator,
     describe_devices,
@@ -26,36 +27,40 @@ from steadytrain.core.engine.accelerator import (
     take_over_compiling,
     take_over_fsdp,
 )
-from steadytrain.core.engine.backends import without_engine
+from steadytrain.core.engine.backends import require_room_for_optimizers, without_engine
 from steadytrain.core.engine.ddp import Losses
-from steadytrain.core.engine.optimizer import create_optimizer, learned_step_size
+from steadytrain.core.engine.optimizer import create_optimizer, leave_out
 from steadytrain.core.engine.ranks import Ranks
 from steadytrain.core.engine.runtime import Runtime
+from steadytrain.core.engine.several import ExtraOptimizer
 from steadytrain.core.errors import CallOrderError, InputError, NumericalError, OutOfTime, Stopped, import_extra, set_by
 from steadytrain.core.loop.best import BestStep
 from steadytrain.core.loop.edits import EditWatch
+from steadytrain.core.loop.evaluation import evaluation_mode, held_out_batches, held_out_sums
 from steadytrain.core.loop.loader import load_steps
-from steadytrain.core.loop.losses import LossFunction, loss_sums, mean_losses, named_losses
+from steadytrain.core.loop.losses import LossFunction, mean_losses, named_losses
 from steadytrain.core.loop.resolve import resolve_length, resolve_options
 from steadytrain.core.loop.same_run import describe_inputs, require_same_start, review_changes
-from steadytrain.core.loop.step import DivergenceWatch, RankReport, Step
-from steadytrain.core.loop.stopping import Paced, StopSignals, TimeLimit
+from steadytrain.core.loop.saving import Saver
+from steadytrain.core.loop.step import Step
+from steadytrain.core.loop.stopping import Paced, Stops
+from steadytrain.core.loop.update import Updater
 from steadytrain.core.models.compile import compile_models
 from steadytrain.core.models.cpu_kernels import use_cpu_kernels
-from steadytrain.core.models.precision import COMPUTE_DTYPES, autocast_to
+from steadytrain.core.models.precision import COMPUTE_DTYPES
 from steadytrain.core.models.pretrained import hide_loading_bars
 from steadytrain.core.models.weights import Weights
 from steadytrain.core.options.shared import RunOptions
-from steadytrain.core.randomness import Draw, derive_seed, preserved_randomness, seed_globally
+from steadytrain.core.randomness import Draw, derive_seed, seed_globally
 from steadytrain.core.stages import stage
 from steadytrain.core.tracking.reporter import Reporter, describe_steps, print_table
 from steadytrain.core.tracking.trackers import Trackers
-from steadytrain.core.tracking.usage import peak_memory_gb
 from steadytrain.core.uploads import Upload
 
 OptimizerFactory = Callable[[Any, Any], torch.optim.Optimizer]
 ENTERING_THE_RUN = "with Run(options) as run"
 Loaded = TypeVar("Loaded")
+Kept = TypeVar("Kept")
 
 
 class Run:
@@ -80,15 +85,16 @@ class Run:
     progress: Progress = set_by("run.plan(samples)")
     state: TrainingState = set_by("run.prepare(weights, optimizer)")
     _best: BestStep = set_by("run.prepare(weights, optimizer)")
+    _saver: Saver = set_by("run.prepare(weights, optimizer)")
+    _kept: KeptState = set_by(ENTERING_THE_RUN)
     _reporter: Reporter = set_by(ENTERING_THE_RUN)
     _step: Step[Any] = set_by("for step in run.steps()")
 
     def __init__(self, options: RunOptions) -> None:
         self.options = options
-        self.time_limit = TimeLimit(options.max_train_minutes)
-        self.out_of_time = False
-        self._signals = StopSignals()
-        self._is_whole = False  # whether the state in memory is that of a completed step
+        self._stops = Stops(options.max_train_minutes)
+        self._signals, self.time_limit = self._stops.signals, self._stops.time_limit
+        self._extra_optimizers: dict[str, ExtraOptimizer] = {}
 
     def __enter__(self) -> Self:
         options = self.options
@@ -113,6 +119,7 @@ class Run:
             self.ranks.on_main(lambda: cleanup.enter_context(self._folder.locked()))
             self.checkpoints = Checkpointer(options, self.ranks, self._folder)
             self.resumed = self.checkpoints.resumed
+            self._kept = KeptState(self.runtime, self.resumed)
             if self.resumed:
                 require_same_start(options, self.resumed)
             earlier = self.checkpoints.earlier
@@ -128,19 +135,11 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         with self._cleanup:
+            self._reporter.close_bar()
             if isinstance(error, OutOfTime):
                 self._stop_in_time()
-            elif error and self._has_unsaved_steps and (self.ranks.count == 1 or getattr(error, "on_all_ranks", False)):
-                try:
-                    self._save_for_later()  # which takes all ranks
-                except Exception as failure:  # the first error is the one to report
-                    warn(f"The steps after {self.checkpoints.saved_step} could not be saved. {failure}")
-            elif not error and self._has_unsaved_steps and self.step % self.options.checkpointing_steps == 0:
-                self.checkpoints.save(self.state)  # the last step's, in a script that saves no result
-            if error is None or isinstance(error, OutOfTime):
-                self.use_best_step()
-            if self.checkpoints.result and not isinstance(error, NumericalError):
-                self.checkpoints.prune()
+            if "_saver" in vars(self):
+                self._saver.close(None if isinstance(error, OutOfTime) else error)
         if "_best" in vars(self):
             self._best.announce()
         if is_clean := error is None or isinstance(error, OutOfTime):
@@ -167,6 +166,10 @@ class Run:
     @property
     def finished(self) -> bool:
         return self.progress.steps_left == 0
+
+    @property
+    def out_of_time(self) -> bool:
+        return self._stops.out_of_time
 
     def plan(self, samples: Samples[Any] | Dataset[Any]) -> None:
         """Lay out the steps over the training data, and print the run's summary."""
@@ -200,6 +203,21 @@ class Run:
         """Foresee every draw that the run has left, on all ranks."""
         return (draw for draws, _ in self.progress.remaining_steps() for draw in draws)
 
+    def keep(self, name: str, thing: Kept) -> Kept:
+        """Save a frozen module, a tensor or anything with a `state_dict` in checkpoints. A resume restores it here."""
+        if "_step" in vars(self):
+            raise CallOrderError("`run.keep` must come before the loop.")
+        self._kept.add(name, thing)
+        return thing
+
+    def add_optimizer(self, name: str, optimizer: torch.optim.Optimizer, max_grad_norm: float | None = None) -> None:
+        """Train some of the weights on the loss function's `<name>_loss`, and on nothing else."""
+        require_room_for_optimizers(self.accelerator, self.runtime)
+        if "state" in vars(self) or name in self._extra_optimizers:
+            raise CallOrderError("`run.add_optimizer` must come before `run.prepare`, and once for each name.")
+        limit = self.options.max_grad_norm if max_grad_norm is None else max_grad_norm
+        self._extra_optimizers[name] = ExtraOptimizer(optimizer, limit)
+
     def prepare(self, weights: Weights, optimizer: torch.optim.Optimizer | OptimizerFactory = create_optimizer) -> None:
         """Restore the checkpoint, if any, and get the models ready to train.
 
@@ -208,13 +226,13 @@ class Run:
         if not weights.parameters():
             raise CallOrderError("`run.prepare` has nothing to train. `model.attach(adapters)` must come first.")
         if "state" in vars(self) or isinstance(optimizer, list | tuple | dict):
-            raise CallOrderError(
-                "A run has one optimizer. `weights.add(name, module, lr=...)` sets a module's own rate."
-            )
+            raise CallOrderError("`run.prepare` takes one optimizer, once. `run.add_optimizer` takes further ones.")
+        extra = self._extra_optimizers
         weights.move_to(self.device, leaving=self.runtime.to_shard)
         if callable(optimizer):
             optimizer = optimizer(weights, self.options)
-        self._edits = EditWatch(weights, optimizer)
+            leave_out(optimizer, (part.optimizer for part in extra.values()))
+        self._edits = EditWatch(weights, optimizer, extra)
         for model in weights.models.values():
             model.train()
             if self.runtime.cpu_kernels and (self.device.type == "cpu" or model not in self.runtime.to_shard):
@@ -222,9 +240,11 @@ class Run:
         if settings := take_over_compiling(self.accelerator, self.options):
             compile_models(weights.models.values(), settings)
         self.ranks.gather(None)  # a rank that is still downloading must not keep the others waiting inside NCCL
-        state = TrainingState(self.accelerator, weights, optimizer, self.progress, self.resumed, self.runtime)
+        state = TrainingState(
+            self.accelerator, weights, optimizer, self.progress, self.resumed, self.runtime, self._kept, extra
+        )
         self._signals.immediate = False
-        self.state, self._divergence = state, DivergenceWatch(state, self.ranks, self.checkpoints)
+        self.state, self._updater = state, Updater(state, self.runtime, self.checkpoints, self._edits)
 
         print_table({"Trainable": f"{state.size:,} parameters in {first_few(list(weights.models))}"})
         if not self.resumed:  # not in `plan`, as a dry run needs no weights
@@ -233,7 +253,8 @@ class Run:
             say(f"The run has already reached step {self.step}; there is nothing left to train.")
         self.ranks.on_main(self._claim_folder)
         self._best = BestStep(state, self.checkpoints, self._folder, self.ranks)
-        self._is_whole = True
+        self._saver = Saver(state, self.checkpoints, self._folder, self.runtime)
+        self._stops.body = self._saver.body
 
     @property
     def ended_epoch(self) -> int | None:
@@ -246,8 +267,11 @@ class Run:
         return bool(every and (self.step % every == 0 or self.finished))
 
     def steps(self) -> Iterator[Step[Any]]:
-        """Yield the steps that are left, until the run is finished or out of time."""
-        options, ranks, plan = self.options, self.ranks, self.state.progress.plan
+        """Yield the steps that are left, until the run is finished or out of time. A step ends with its body."""
+        options, ranks, plan, body = self.options, self.ranks, self.state.progress.plan, self._saver.body
+        self._kept.require_all_restored()
+        if body.awaits_end:  # an earlier loop was left by `break`
+            self._end_body()
         mine = (
             (deal_to_rank(split_step(plan.samples, draws, options.train_batch_size), ranks.index, ranks.count), end)
             for draws, end in self.progress.remaining_steps()
@@ -265,14 +289,17 @@ class Run:
                 if loaded.problem:
                     raise InputError(loaded.problem)
             self._step = Step(self.step + 1, loaded, derive_seed(self.seed, self.step, ranks.index), started, waited)
-            self._edits.begin_step()
+            body.begin()
+            self._edits.begin_step(body.is_watched)
             seed_globally(derive_seed(self.seed, self.step, ranks.index, "step"))
             yield self._step
             if self.step < self._step.number:
                 raise CallOrderError(f"Step {self._step.number} was left without `run.update()`.")
+            self._end_body()
         loader.close()
         watch.remove()
         self._reporter.close_bar()
+        self._saver.leave_loop()
 
     @stage("the forward and backward pass")
     def backward(self, loss_of: LossFunction, batch: Any) -> None:
@@ -281,13 +308,14 @@ class Run:
 
         def compute() -> Losses:
             seed_globally(seed)  # dropout draws from the global generators
-            losses = named_losses(loss_of(batch))
+            with self._saver.unkept.noting_calls(self._saver.body.is_watched):
+                losses = named_losses(loss_of(batch), self._edits.loss_keys[1:])
             if torch.is_grad_enabled():  # which it is not in the replay that looks for a NaN
-                self._edits.before_backward(losses["loss"])
+                self._edits.before_backward(losses)
             return losses
 
         # Until the update, the state is still that of the last step, so a lone process can drop this one and save.
-        with self._signals.interruptible(self.ranks.count == 1), self._edits.one_batch():
+        with self._stops.interruptible(self.ranks.count == 1), self._edits.one_batch():
             losses = engine.backward(compute, share, is_last)
         self._step.passes.append((compute, {name: value.detach() for name, value in losses.items()}))
 
@@ -297,87 +325,33 @@ class Run:
 
     @stage("the optimizer step")
     def update(self) -> None:
-        """End the step: check, clip, update the weights, log, and write a checkpoint if one is due."""
-        progress, state, step = self.progress, self.state, self._step
-        step.end()
-        self._edits.end_step(state.engine)
-        self._is_whole = False
-        out_of_time = not self.time_limit.allows_steps_of(step.seconds)
-        usage = step.waited, peak_memory_gb(self.device)
-        reports = self.ranks.gather(
-            RankReport(step.loss_sums(), step.details, self._signals.received, out_of_time, *usage)
-        )
-        losses = mean_losses([report.losses for report in reports])
-        self._divergence.check_loss(step, losses["loss"], self.runtime.loaded)
+        """Check, clip, update the weights and log. A checkpoint, or a stop, waits for the end of the loop's body."""
+        self._step.end()
+        self._edits.end_step(self.state.engine)
+        with self._saver.body.updating():
+            self._updater.update(self._step, self._stops, self._reporter)
 
-        rates = state.schedule.rates(self.step)
-        rate = rates[0] * learned_step_size(state.engine.optimizer)
-        with self._edits.our_step():
-            norm = state.engine.step(rates)
-        if self._divergence.check_gradient(step, norm):
-            state.weights.after_update()
-            self.checkpoints.prune()
-        state.engine.clear_gradients()
-        progress.step, progress.position = step.number, step.loaded.end
+    def skippable(self) -> contextlib.AbstractContextManager[None]:
+        """Let a signal or the time limit end an evaluation in this block, and the run only after the loop's body."""
+        return self._stops.skippable()
 
-        row = losses | {"lr": rate, "grad_norm": norm, "seconds": step.seconds}
-        row["data_wait_seconds"] = max(report.data_wait_seconds for report in reports)
-        row["peak_memory_gb"] = max(report.peak_memory_gb for report in reports)
-        row["epoch"] = progress.position.epoch + progress.position.offset / len(progress.plan.samples)
-        if self.dtype == torch.float16:
-            row["skipped_steps"] = progress.skipped_steps
-        self._reporter.step_done(
-            self.step, row, {name: value for report in reports for name, value in report.details.items()}
-        )
-        if self.step % self.options.checkpointing_steps == 0 and not self.finished:  # then the result comes first
-            self.checkpoints.save(state)
-        self._is_whole = True
-        if not self.finished and (signal_number := next(filter(None, (report.signal for report in reports)), None)):
-            raise Stopped(signal_number)
-        if not self.finished and any(report.out_of_time for report in reports):
-            self._stop_in_time()
-
-    @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> contextlib.AbstractContextManager[None]:
         """Look at the models without changing the run: no dropout, no gradients, no compiling. All ranks must enter."""
-        modes = [(module, module.training) for module in self.state.models.modules()]
-        self.state.models.eval()
-        try:
-            with (
-                self.ranks.together(),
-                self.state.engine.in_lockstep(self._signals.check),
-                torch.no_grad(),
-                preserved_randomness(),
-                torch.compiler.set_stance("force_eager"),
-                autocast_to(self.dtype, self.device),
-                self._signals.interruptible(not self.state.engine.is_sharded),
-            ):
-                seed_globally(derive_seed("evaluation"))
-                yield
-        finally:
-            for module, training in modes:
-                module.training = training
+        return evaluation_mode(self.state, self.runtime, self._stops)
 
     def paced(self, work: Iterable[Paced]) -> Iterable[Paced]:
         """Let `--max_train_minutes` end the run between pieces of an evaluation, once it has taken a step."""
-        return self.time_limit.pace(work) if self.step else work
+        return self.time_limit.pace(work) if self.step and self._stops.may_be_now else work
 
     @stage("evaluation")
     def evaluate(
         self, loss_of: LossFunction, samples: Samples[Any] | Dataset[Any], batch_size: int
     ) -> dict[str, float]:
         """Return the mean losses over `samples`, as `eval_loss` and so on. Every call draws the same numbers."""
-        samples, parts = as_samples(samples), []
-        self._best.measures_on(samples)
-        draws = [Draw(index, derive_seed("evaluation", index)) for index in range(len(samples))]
-        batches = split_step(samples, draws, batch_size)
-        with self.evaluating():
-            for part in self.paced(deal_to_rank(batches, self.ranks.index, self.ranks.count) if batches else ()):
-                batch = read_batch(samples, part.draws)
-                seed_globally(part.draws[0].seed)
-                parts.append((named_losses(loss_of(batch)), part.share))
-        parts = [(losses, share) for losses, share in parts if share]  # the others only kept the ranks in step
-        return {f"eval_{name}": value for name, value in mean_losses(self.ranks.gather(loss_sums(parts))).items()}
+        self._best.measures_on(samples := as_samples(samples))
+        with self._kept.preserved(), self.evaluating():
+            sums = held_out_sums(loss_of, samples, self.paced(held_out_batches(samples, batch_size, self.ranks)))
+        return {f"eval_{name}": value for name, value in mean_losses(self.ranks.gather(sums)).items()}
 
     def log(self, values: Mapping[str, float]) -> None:
         """Add a row for the present step to metrics.jsonl and the trackers.
@@ -406,22 +380,15 @@ class Run:
 
     def save_result(self, with_checkpoint: bool = False) -> None:
         """Write the trained weights to the output folder. Do this before anything else that could fail."""
-        if self.out_of_time and self.checkpoints.result:
-            return
-        self.checkpoints.save_result(self.state)
-        skipped = self.progress.skipped_steps
-        overflows = f" {skipped} steps were skipped while the fp16 loss scale adapted." if skipped else ""
-        say(f"Saved the result of step {self.step} in {self._folder.path}.{overflows}")
-        self.checkpoints.save_last_state(self.state, with_checkpoint)
+        if not (self.out_of_time and self.checkpoints.result):
+            self._saver.save_result(with_checkpoint)
 
     def use_best_step(self) -> int | None:
         """With `--load_best_model_at_end`, make the best weights a finished run's result. All ranks must call.
 
         This comes after the last evaluation. Returns the step whose weights the result holds, if it is not the last.
         """
-        if self.options.load_best_model_at_end and self.checkpoints.result and self.finished:
-            self.checkpoints.make_best_the_result()
-        return self.checkpoints.step_of_result
+        return self._saver.use_best_step()
 
     def load_best_weights(self) -> bool:
         """Put the weights of `use_best_step` into the models, for the last samples. Sharded ones cannot take them."""
@@ -449,30 +416,18 @@ class Run:
             self._upload.forget_earlier_run()
         self._reporter.start(self.progress, keep_history=ours)
 
-    @property
-    def _has_unsaved_steps(self) -> bool:
-        return self._is_whole and self.checkpoints.result is None
+    def _end_body(self) -> None:
+        self._saver.end_body()
+        if self.finished:  # which it may be by now, if it stops early
+            self._stops.out_of_time = False
+        elif self._stops.agreed_signal:
+            raise Stopped(self._stops.agreed_signal)
+        elif self.out_of_time:
+            self._stop_in_time()
 
     def _stop_in_time(self) -> None:
-        self.out_of_time = True
-        say(f"The time of {self.options.flag('max_train_minutes')} is nearly up.")
-        if self._has_unsaved_steps:
-            try:
-                self._save_for_later()
-            except InputError:  # a disk without room for the checkpoint may have it for the result
-                self.checkpoints.save_result(self.state)
-                raise
-            self.save_result()
-        elif self.checkpoints.result:
-            left = "The last validation and the upload are" if self.options.push_to_hub else "The last validation is"
-            say(f"{left} not done. The same command with --resume_from_checkpoint latest does only that.")
-
-    def _save_for_later(self) -> None:
-        self._is_whole = False  # once is enough, also if it fails
+        self._stops.out_of_time = True
         self._reporter.close_bar()
-        self.checkpoints.save(self.state)
-        self.checkpoints.prune()
-        if self.step:
-            is_here = (self._folder.path / f"checkpoint-{self.step}").is_dir()
-            where = "latest" if is_here or not self.resumed else self.resumed.path
-            say(f"Step {self.step} is saved. To continue, use --resume_from_checkpoint {where}")
+        say(f"The time of {self.options.flag('max_train_minutes')} is nearly up.")
+        if "_saver" in vars(self):
+            self._saver.save_unfinished()

@@ -72,13 +72,13 @@ class Step(Generic[BatchType]):
         return [samples.name(draw.sample) for part in self.loaded.plan if part.share for draw in part.draws]
 
     def explain_nonfinite_loss(
-        self, samples: Samples[Any], trained: TrainedModels, frozen: Mapping[str, torch.nn.Module]
+        self, samples: Samples[Any], trained: TrainedModels, frozen: Mapping[str, torch.nn.Module], key: str
     ) -> str | None:
         """Replay this rank's first bad micro-batch, which draws the same numbers again, and say where it goes wrong.
 
         A rank without one replays another, as a sharded model takes all ranks.
         """
-        losses = [losses["loss"].item() for _, losses in self.passes]
+        losses = [losses[key].item() if key in losses else 0 for _, losses in self.passes]
         place = next((place for place, loss in enumerate(losses) if not math.isfinite(loss)), 0)
         # Calling `forward` of the class skips accelerate's wrappers and DDP's hooks.
         replay = functools.partial(TrainedModels.forward, trained, self.passes[place][0])
@@ -87,7 +87,7 @@ class Step(Generic[BatchType]):
             return None
         names = first_few([samples.name(draw.sample) for draw in self.loaded.plan[place].draws], 16)
         return (
-            f"The loss is {losses[place]} at step {self.number}, on {names}.\n"
+            f"The {key} is {losses[place]} at step {self.number}, on {names}.\n"
             f"The first non-finite value is in {origin or 'the loss formula: all model outputs are finite'}."
         )
 
@@ -111,12 +111,12 @@ class DivergenceWatch:
         self._is_fp16 = state.progress.options.mixed_precision == "fp16"
         self._overflows_in_a_row = 0
 
-    def check_loss(self, step: Step[Any], loss: float, frozen: Mapping[str, torch.nn.Module]) -> None:
+    def check_loss(self, step: Step[Any], key: str, loss: float, frozen: Mapping[str, torch.nn.Module]) -> None:
         """No loss scale can cure a fault of the forward pass, so the first one ends the run."""
         if not math.isfinite(loss):
             with self._state.engine.in_lockstep():
-                cause = step.explain_nonfinite_loss(self._state.progress.plan.samples, self._state.models, frozen)
-            self._fail(next(filter(None, self._ranks.gather(cause)), f"The loss overflows at step {step.number}."))
+                cause = step.explain_nonfinite_loss(self._state.progress.plan.samples, self._state.models, frozen, key)
+            self._fail(next(filter(None, self._ranks.gather(cause)), f"The {key} overflows at step {step.number}."))
 
     def check_gradient(self, step: Step[Any], norm: float) -> bool:
         """Tell whether the step was applied. An fp16 overflow is only counted, while a smaller scale could cure it."""

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from steadytrain.core.errors import OutOfTime, Stopped
+from steadytrain.core.loop.body import BodyWatch
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 Paced = TypeVar("Paced")
@@ -81,3 +82,44 @@ class TimeLimit:
 
     def _has(self, seconds: float) -> bool:
         return time.monotonic() + seconds <= self._deadline
+
+
+class Stops:
+    """Decides when a signal or the time limit takes effect: at once if no state is lost, or else after the body."""
+
+    def __init__(self, minutes: float | None) -> None:
+        self.signals, self.time_limit = StopSignals(), TimeLimit(minutes)
+        self.body: BodyWatch | None = None  # once there is a state
+        self.agreed_signal: int | None = None
+        self.out_of_time = self._is_skippable = False
+
+    @property
+    def may_be_now(self) -> bool:
+        return self._is_skippable or self.body is None or self.body.may_be_cut_short
+
+    def agree(self, signal_number: int | None) -> None:
+        """Take note of a signal that any rank has received. All of them must call."""
+        if signal_number:
+            self.agreed_signal = self.signals.received = signal_number
+
+    def check(self) -> None:
+        if self.may_be_now:
+            self.signals.check()
+
+    def interruptible(self, allowed: bool) -> contextlib.AbstractContextManager[None]:
+        return self.signals.interruptible(allowed and self.may_be_now)
+
+    @contextlib.contextmanager
+    def skippable(self) -> Iterator[None]:
+        self._is_skippable = True
+        try:
+            yield
+        except (Stopped, OutOfTime) as stop:
+            if not (self.body and self.body.is_under_way):
+                raise
+            if isinstance(stop, Stopped):
+                self.agree(stop.number)
+            else:
+                self.out_of_time = True
+        finally:
+            self._is_skippable = False

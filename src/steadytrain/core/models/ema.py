@@ -9,23 +9,30 @@ from diffusers.training_utils import EMAModel
 from torch import Tensor
 from torch.nn import Parameter
 
+from steadytrain.core.errors import InputError
 from steadytrain.core.models.transfer import swapped_values, to_device
 
 Swap = Callable[[Iterable[Tensor], Iterable[Tensor]], AbstractContextManager[None]]
 
 
 class MovingAverage:
-    """diffusers' EMA and its schedule. It starts at `initial`, or else at the parameters."""
+    """diffusers' EMA, with its warm-up or a constant `decay`. It starts at the parameters."""
 
     def __init__(
         self,
         parameters: Mapping[str, Parameter],
-        initial: Iterable[Tensor] | None = None,
         foreach: bool = False,
         offload: bool = False,
+        decay: float | None = None,
     ) -> None:
+        if decay is not None and not 0 <= decay <= 1:
+            raise InputError(f"An EMA's decay must lie between 0 and 1, not {decay}.")
         self.parameters, self._offload = dict(parameters), offload
-        self._ema: Any = EMAModel([value.float() for value in initial or parameters.values()], foreach=foreach)
+        constant: dict[str, Any] = {}
+        if decay is not None:
+            constant = {"decay": float(decay), "min_decay": float(decay), "update_after_step": -1}
+        values = [value.float() for value in parameters.values()]
+        self._ema: Any = EMAModel(values, foreach=foreach, **constant)
         self.follow(parameters.values(), self._ema.shadow_params)
 
     def follow(self, parameters: Iterable[Parameter], values: Iterable[Tensor], swap: Swap = swapped_values) -> None:
@@ -54,7 +61,8 @@ class MovingAverage:
         return {key: value for key, value in self._ema.state_dict().items() if key != "shadow_params"}
 
     def load_settings(self, settings: Mapping[str, Any]) -> None:
-        self._ema.load_state_dict(settings)
+        """Take only the number of steps. The decay stays as the script asks, as a learning rate does."""
+        self._ema.optimization_step = settings.get("optimization_step", 0)
 
     def _at_rest(self, value: Tensor, parameter: Parameter) -> Tensor:
         if not self._offload:

@@ -27,7 +27,7 @@ class Addition(NamedTuple):
     """None leaves a setting as it is for the main model."""
 
     lr: float | None = None
-    ema: bool | None = None
+    ema: bool | float | None = None  # a number is its decay
 
 
 class Weights:
@@ -37,8 +37,9 @@ class Weights:
     """
 
     models: dict[str, torch.nn.Module]
-    _extra_ema: MovingAverage | None = None
-    _shows_ema = False
+    _ema_of_all: bool | float = False
+    _emas: Sequence[MovingAverage] = ()  # one for each decay
+    _shows_ema = _has_started = False
 
     def __init__(self, **models: torch.nn.Module) -> None:
         self.models = models
@@ -47,7 +48,9 @@ class Weights:
     def added(self) -> dict[str, Addition]:
         return {}
 
-    def add(self, role: str, module: AddedModule, lr: float | None = None, ema: bool | None = None) -> AddedModule:
+    def add(
+        self, role: str, module: AddedModule, lr: float | None = None, ema: bool | float | None = None
+    ) -> AddedModule:
         """Train, save and resume a module or a parameter too. One that is wholly frozen is unfrozen."""
         if role in self.models or not role.isidentifier() or hasattr(torch.nn.ModuleDict, role):
             raise InputError(f"`weights.add`: {role!r} is taken, or is no plain word. Give it another name.")
@@ -58,6 +61,12 @@ class Weights:
             model.requires_grad_(True)
         self.models[role], self.added[role] = model, Addition(lr, ema)
         return module
+
+    def start_ema(self, *, decay: float | None = None) -> None:
+        """Keep an exponential moving average of all that is trained. Without a decay, that grows towards 0.9999."""
+        if self._has_started:
+            raise CallOrderError("`start_ema` must come before `run.prepare`.")
+        self._ema_of_all = True if decay is None else float(decay)
 
     def parameters(self) -> dict[str, torch.nn.Parameter]:
         """Return the trainable parameters under the names by which checkpoints know them."""
@@ -104,17 +113,22 @@ class Weights:
         """Write a checkpoint's weights."""
         if tensors := self.extra_tensors():
             save_file(_detached(tensors), folder / EXTRA_FILE)
-        if not self._shows_ema and (ema := self._started_extra_ema()):
-            save_file(_detached(ema.tensors()), folder / EXTRA_EMA_FILE, {"ema": json.dumps(ema.settings())})
+        if self._emas and not self._shows_ema:
+            save_file(
+                _detached(self._ema_tensors()), folder / EXTRA_EMA_FILE, {"ema": json.dumps(self._emas[0].settings())}
+            )
 
     def load(self, folder: Path) -> None:
         """Read what `save` or `export` wrote, strictly and in place. Raise InputError with the reason if it misfits."""
         copy_strictly(self.extra_tensors(), read_extra_weights(folder))
-        if ema := self._started_extra_ema():
+        self.start_averages()
+        for ema in self._emas:
             copy_strictly(ema.tensors(), ema.parameters)
-            with contextlib.suppress(FileNotFoundError), safe_open(folder / EXTRA_EMA_FILE, "pt") as file:
-                copy_strictly(ema.tensors(), load_file(folder / EXTRA_EMA_FILE))
-                ema.load_settings(json.loads(file.metadata()["ema"]))
+        if self._emas and (path := folder / EXTRA_EMA_FILE).exists():
+            copy_strictly(self._ema_tensors(), load_file(path))
+            with safe_open(path, "pt") as file:
+                for ema in self._emas:
+                    ema.load_settings(json.loads(file.metadata()["ema"]))
 
     def start_afresh(self) -> None:
         """Take the place of `load` in a run that does not resume."""
@@ -126,13 +140,13 @@ class Weights:
 
     def after_update(self) -> None:
         """Follow an optimizer step, before any checkpoint of it is written."""
-        if ema := self._started_extra_ema():
+        for ema in self._emas:
             ema.step()
 
     @contextlib.contextmanager
     def ema_weights(self) -> Iterator[None]:
-        """Open a block in which whatever has an EMA holds it."""
-        with contextlib.ExitStack() as swaps:
+        """Open a block in which whatever has an EMA holds it. A backward pass would meet other weights, so none may."""
+        with torch.no_grad(), contextlib.ExitStack() as swaps:
             for ema in self.averages():
                 swaps.enter_context(ema.applied())
             swaps.callback(setattr, self, "_shows_ema", self._shows_ema)
@@ -141,29 +155,29 @@ class Weights:
 
     def start_averages(self) -> None:
         """The run calls this once nothing more will be added."""
-        self._started_extra_ema()
+        if self._has_started:
+            return
+        self._has_started = True
+        wishes = {role: added.ema for role, added in self.added.items() if added.ema is not None}
+        if self._ema_of_all is False and not wishes:
+            return
+        extra = {item: name for name, item in self.extra_tensors().items()}
+        elsewhere = {item for ema in self.averages() for item in ema.parameters.values()}
+        by_decay: dict[float | None, dict[str, torch.nn.Parameter]] = {}
+        for name, item in self.parameters().items():
+            if item not in elsewhere and (wish := wishes.get(name.partition(".")[0], self._ema_of_all)) is not False:
+                by_decay.setdefault(None if wish is True else wish, {})[extra.get(item, name)] = item
+        self._emas = [MovingAverage(parameters, decay=decay) for decay, parameters in by_decay.items()]
 
     def averages(self) -> list[MovingAverage]:
-        return [self._extra_ema] if self._extra_ema else []
+        return list(self._emas)
 
     def upstream_order(self, group_sizes: Sequence[int]) -> Sequence[str | None]:
         """Name the tensors of an optimizer that an upstream script saved without names. None marks a lost one."""
         return list(self.parameters())
 
-    def _started_extra_ema(self) -> MovingAverage | None:
-        """Start it late, as a script may add modules after it has asked for an EMA. Its first step only copies."""
-        by_default = any(ema is not self._extra_ema for ema in self.averages())
-        if self._extra_ema is None and (by_default or any(addition.ema for addition in self.added.values())):
-            wanted = {role: by_default if added.ema is None else added.ema for role, added in self.added.items()}
-            averaged = {
-                name: item
-                for name, item in self.extra_tensors().items()
-                if isinstance(item, torch.nn.Parameter)
-                and item.requires_grad
-                and wanted.get(name.partition(".")[0], by_default)
-            }
-            self._extra_ema = MovingAverage(averaged) if averaged else None
-        return self._extra_ema
+    def _ema_tensors(self) -> dict[str, torch.Tensor]:
+        return {name: item for ema in self._emas for name, item in ema.tensors().items()}
 
 
 def stored_tensors(role: str, model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -51,8 +51,9 @@ class SpeechEvaluator:
             speech_is_due &= run.step > self._first_step
         speech_is_due &= options.predict_with_generate
         if loss_is_due or speech_is_due:
-            losses = run.evaluate(loss_of, self.samples, options.per_device_eval_batch_size)
-            run.log(losses | (self.speech_metrics() if speech_is_due else {}))
+            with run.skippable():
+                losses = run.evaluate(loss_of, self.samples, options.per_device_eval_batch_size)
+                run.log(losses | (self.speech_metrics() if speech_is_due else {}))
         best = run.use_best_step()
         if best is not None and speech_is_due and not run.ranks.on_main(self._folder_of(best).exists):
             run.load_best_weights()
