@@ -90,6 +90,8 @@ def test_an_earlier_result_is_neither_taken_after_a_failed_run_nor_left_beside_a
         with pytest.raises(InputError, match="earlier run"):
             train(name="other", init_lora=weights)
 
+    assert "earlier run" in refusal("speak", output, "Hello.", "--output", tmp_path / "x.wav")
+
     train(seed=3, max_train_steps=1)
     assert [path.name for path in (*output.glob("*.safetensors"), *output.glob("kohya/*"))] == [ADAPTER]
     kept = {(path.name, path.read_bytes()) for path in output.glob("earlier-runs/**/*.safetensors")}

@@ -13,6 +13,7 @@ from steadytrain.core.checkpoints.evaluations import Evaluations
 from steadytrain.core.checkpoints.format import open_checkpoint
 from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
+from steadytrain.core.lora.format import read_adapter
 from tests.support.training import assert_identical, checkpoint_names, metrics
 
 # Step 3 sets no record, step 4 does, and steps 5 to 7 do not. A patience of 3 thus never sees step 9.
@@ -21,11 +22,20 @@ STEPS = {"max_train_steps": 10, "eval_steps": 1, "checkpointing_steps": 1}
 WATCHED = STEPS | {"early_stopping_patience": 3}
 
 
+def report_the_curve(assign=setattr):
+    evaluate = Run.evaluate
+
+    def known(run, _, samples, batch_size):
+        evaluate(run, lambda _: torch.zeros(()), samples, len(samples))  # which notes what data is held out
+        return {"eval_loss": CURVE[run.step]}
+
+    assign(Run, "evaluate", known)
+
+
 @pytest.fixture
 def curved(train, pictures, monkeypatch):
     """Train for real, but report a known curve."""
-    evaluate = Run.evaluate
-    monkeypatch.setattr(Run, "evaluate", lambda run, *rest: evaluate(run, *rest) | {"eval_loss": CURVE[run.step]})
+    report_the_curve(monkeypatch.setattr)
     return lambda name="out", **changes: train("lora", name, **{"eval_data_dir": pictures} | changes)
 
 
@@ -83,11 +93,7 @@ def test_the_exports_and_the_last_samples_are_of_the_best_step(curved):
     assert sample.read_bytes() != (last / "samples/step-000003-prompt-0-0.png").read_bytes()
     exports = (load_file(best / f"kohya/out{ending}.safetensors") for ending in ("", "-step-000002"))
     torch.testing.assert_close(*exports, rtol=0, atol=0)
-
-
-def report_the_curve():
-    evaluate = Run.evaluate
-    Run.evaluate = lambda run, *rest: evaluate(run, *rest) | {"eval_loss": CURVE[run.step]}
+    assert read_adapter(best / "kohya/out.safetensors").header["ss_steps"] == "2"
 
 
 @pytest.mark.slow

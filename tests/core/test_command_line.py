@@ -14,7 +14,8 @@ from steadytrain.commands.adding import add_command
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.options.fields import BaseOptions, Ignored, option
-from steadytrain.core.options.parser import parse_options, run_script
+from steadytrain.core.options.parser import parse_options
+from steadytrain.core.options.script import run_script
 from steadytrain.core.options.shared import AdapterOptions, RunOptions
 from steadytrain.core.options.suggestions import suggest_flag
 

@@ -148,6 +148,8 @@ def test_an_older_checkpoint_is_judged_by_its_flags(train, begun, tmp_path):
 def test_the_speech_trainer_resumes_unasked_only_the_same_run(tmp_path, capsys):
     clips, model = write_clips(tmp_path / "clips"), tiny_parler(tmp_path / "model")
     run = {"model_name_or_path": model, "train_dataset_name": clips, "output_dir": tmp_path / "out"}
+    with pytest.raises(InputError, match="--init_lora needs --use_lora"):
+        train_in_process("parler", parler_arguments(**run, max_steps=1, init_lora=tmp_path / "voice"))
     train_in_process("parler", parler_arguments(**run, max_steps=1))
     replace_weights(other := shutil.copytree(model, tmp_path / "other"))
     with pytest.raises(InputError, match="another base model"):
@@ -164,6 +166,7 @@ def test_the_speech_trainer_resumes_unasked_only_the_same_run(tmp_path, capsys):
 
 def test_a_finished_runs_files_stay_as_they_are(train, pictures, tmp_path):
     run = {"eval_data_dir": with_caption_files(tmp_path / "held-out", 2), "keep_best": True, "checkpointing_steps": 2}
+    run |= {"train_batch_size": 32}  # so that an evaluation is one pass
     before = files_of(output := train(**run))
 
     train(**run | LATEST | {"mixed_precision": "bf16"})

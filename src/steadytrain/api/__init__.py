@@ -12,7 +12,8 @@ from steadytrain.core.models.nonfinite import find_first_nonfinite
 from steadytrain.core.models.precision import keep_trainable_in_float32
 from steadytrain.core.models.weights import Weights, load_extra_weights
 from steadytrain.core.options.fields import Ignored, option
-from steadytrain.core.options.parser import parse_options, run_script
+from steadytrain.core.options.parser import parse_options
+from steadytrain.core.options.script import run_script
 from steadytrain.core.options.shared import AdapterOptions, RunOptions
 from steadytrain.core.randomness import Draw
 

@@ -1,5 +1,6 @@
 """The work of `steadytrain export`."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -69,7 +70,7 @@ def _refuse(names: list[str], when: str) -> None:
 def _usual_destination(named: Path, saved: SavedWeights) -> Path:
     home = saved.path.parent
     if named.is_dir() and home != named:  # the newest checkpoint of a run that goes on
-        return named / kohya_file_name(named, saved.step or "")
+        return named / kohya_file_name(named, int(re.findall("[0-9]+", home.name)[0]))
     if home.resolve().name == BEST_FOLDER and ((run := home.resolve().parent) / OPTIONS_FILE).exists():
         return run / kohya_file_name(run, BEST_FOLDER)
     return home / kohya_file_name(home)

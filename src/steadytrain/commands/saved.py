@@ -42,7 +42,6 @@ class SavedWeights:
     kind: str  # adapter, denoiser, controlnet or pipeline
     path: Path  # of the adapter's file, or the model's folder
     options: dict[str, Any]  # of the run, as far as they are known
-    step: int | None
     label: str
     adapter: AdapterFile | None = None
 
@@ -81,14 +80,13 @@ def open_weights(path: Path) -> SavedWeights:
     if not path.is_dir() or any((path / name).exists() for name in (ADAPTER_FILE, PEFT_ADAPTER_FILE)):
         return _open_adapter(path)
 
-    manifest = read_manifest(path) if (path / MANIFEST_NAME).exists() else None
-    options, step = (manifest.options, manifest.step) if manifest else ({}, None)
+    options = read_manifest(path).options if (path / MANIFEST_NAME).exists() else {}
     if (path / "model_index.json").exists():
-        return SavedWeights("pipeline", path, options, step, str(path))
+        return SavedWeights("pipeline", path, options, str(path))
     for folder in (path / place for place in MODEL_PLACES):
         if any(folder.glob("diffusion_pytorch_model*.safetensors")):
             is_controlnet = _json_object(folder / "config.json").get("_class_name") == "ControlNetModel"
-            return SavedWeights("controlnet" if is_controlnet else "denoiser", folder, options, step, str(path))
+            return SavedWeights("controlnet" if is_controlnet else "denoiser", folder, options, str(path))
     raise InputError(f"{path} holds no adapter and no image model. Give an output folder, a checkpoint or a file.")
 
 
@@ -102,7 +100,7 @@ def open_every_step(folder: Path) -> list[SavedWeights]:
     for step, place in sorted(places.items()):
         with unless_pruned(place):
             label = f"step {step}" + " (best)" * (place == folder / BEST_FOLDER)
-            found.append(replace(open_weights(place), step=step, label=label))
+            found.append(replace(open_weights(place), label=label))
     if not found:
         raise InputError(f"--checkpoints: {folder} holds no checkpoint.")
     return found
@@ -165,14 +163,14 @@ def _open_adapter(path: Path) -> SavedWeights:
     adapter = read_adapter(path)
     home = adapter.path.parent
     if options := options_behind(adapter.path):
-        return SavedWeights("adapter", adapter.path, options, read_manifest(home).step, str(path), adapter)
+        return SavedWeights("adapter", adapter.path, options, str(path), adapter)
     with contextlib.suppress(ValueError):
         options = shareable_options(read_record(adapter.header.get(HEADER_OPTIONS_KEY, "{}")))
     if not adapter.path.exists():
         raise InputError(f"{adapter.path} was removed while it was being read. Run the command again.")
     if home.resolve().name in ("kohya", BEST_FOLDER):  # a header leaves out paths, and best/ gets its manifest last
         options = RunFolder(home.resolve().parent).options() | options
-    return SavedWeights("adapter", adapter.path, options, None, str(path), adapter)
+    return SavedWeights("adapter", adapter.path, options, str(path), adapter)
 
 
 def _json_object(path: Path) -> dict[str, Any]:

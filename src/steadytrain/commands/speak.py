@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.commands.adding import add_command
+from steadytrain.core.checkpoints.names import EARLIER_RUNS
+from steadytrain.core.checkpoints.reading import RunFolder
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import write_atomically
@@ -49,6 +51,11 @@ def speak(options: SpeakOptions) -> None:
     output = options.output
     if os.path.exists(output) and not options.overwrite and not _is_our_speech(output):  # noqa: PTH110 - Path may raise
         raise InputError(f"--output: {output} is a file that speak did not write. Name another, or add --overwrite.")
+    if RunFolder(Path(os.path.expanduser(options.model))).is_unfinished:  # noqa: PTH111
+        raise InputError(
+            f"The last run in {options.model} has not finished, so any model there is from an earlier run. Name one of "
+            f"its checkpoints, or a folder in {EARLIER_RUNS}/."
+        )
 
     import soundfile
     import torch

@@ -103,7 +103,9 @@ class ImageOptions(RunOptions, BaseModelOptions):
         "no_memory_check": Ignored("only --dry_run forecasts memory")
     }
 
-    dataset_name: str | None = option(None, "A data set on the Hub or on disk.", replaces=("instance_data_dir",))
+    dataset_name: str | None = option(
+        None, "A data set on the Hub or on disk.", replaces=("instance_data_dir", "train_data_dir")
+    )
     dataset_config_name: str | None = option(None, "Which of that data set's configurations to use.")
     image_column: str = option("image", "The column with the images.")
     caption_column: str | None = option("text", "The column with a caption, or a list to draw one from.")
@@ -285,7 +287,9 @@ class ImageAdapterOptions(AdapterOptions):
 class TextToImageOptions(ImageOptions, DenoisingModelOptions):
     """Text-to-image training."""
 
-    train_data_dir: str | None = option(None, "A folder of images, with a metadata table or .txt captions.")
+    train_data_dir: str | None = option(
+        None, "A folder of images, with a metadata table or .txt captions.", replaces=("dataset_name",)
+    )
     max_train_samples: int | None = option(None, "Train on only this many images, picked by the seed.", at_least=1)
     snr_gamma: float | None = option(None, "Min-SNR weighting: cap the ratio at this value, commonly 5.", above=0)
     noise_offset: float = option(0.0, "Strength of noise that shifts a whole channel, for very dark or bright images.")

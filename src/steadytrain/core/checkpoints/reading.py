@@ -1,6 +1,7 @@
 """What a run's folder holds, read without torch and without its lock. A live run may be writing to it."""
 
 import contextlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ class RunFolder:
     @property
     def is_unfinished(self) -> bool:
         """Tell whether the last run here has no result yet. What looks like one is then an earlier run's."""
-        return (self.path / OPTIONS_FILE).is_file() and not (self.path / MANIFEST_NAME).exists()
+        return os.path.isfile(self.path / OPTIONS_FILE) and not (self.path / MANIFEST_NAME).exists()  # noqa: PTH113
 
     def options(self) -> dict[str, Any]:
         """Return the options of the newest run, or nothing if they cannot be read."""

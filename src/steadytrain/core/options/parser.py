@@ -1,28 +1,24 @@
-"""A script's entry point: fill its options from the command line and a config file, and turn failures into exits."""
+"""Fill an options class from the command line, a config file and the checkpoint that a run resumes from."""
 
 import argparse
 import dataclasses
-import faulthandler
 import itertools
 import re
 import reprlib
 import sys
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from steadytrain.core.console import escape_unprintable, say
-from steadytrain.core.errors import InputError, RunError, Stopped, masked_tokens
-from steadytrain.core.launcher import launcher_uses, process_count, process_rank
+from steadytrain.core.console import say
+from steadytrain.core.errors import InputError, masked_tokens
 from steadytrain.core.options.config_file import CONFIG_FORMATS, read_config_file
 from steadytrain.core.options.fields import BaseOptions, Ignored, is_path_name, option_rules, option_types
-from steadytrain.core.options.memory import Cost, spelled
 from steadytrain.core.options.resuming import find_stored_options, inherited_values
 from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.options.suggestions import unknown_flags_message
-from steadytrain.core.stages import is_out_of_memory, stage_of
 
 ParsedOptions = TypeVar("ParsedOptions", bound=BaseOptions)
 
@@ -30,7 +26,6 @@ TRUTH_WORDS = dict.fromkeys(["true", "t", "yes", "y", "on", "1"], True)
 TRUTH_WORDS |= dict.fromkeys(["false", "f", "no", "n", "off", "0"], False)
 KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 FLAG_WORD = re.compile(r"--[A-Za-z][\w-]*|-[a-z][a-z_]*(?==|$)")
-ScriptOptions = TypeVar("ScriptOptions", bound=RunOptions)
 
 
 def parse_options(
@@ -261,49 +256,3 @@ def _hide_from_argv(secret: str) -> None:
         for place, argument in enumerate(arguments):
             if argument == secret or argument.endswith(f"={secret}"):
                 arguments[place] = argument.removesuffix(secret) + "***"
-
-
-def run_script(
-    main: Callable[[ScriptOptions], None], options_class: type[ScriptOptions], description: str | None = None
-) -> None:
-    """Call `main` with the command line's options, and turn expected failures into a message and an exit code."""
-    escape_unprintable()
-    faulthandler.enable()  # a crash in native code would otherwise leave no trace of where it happened
-    options = None
-    try:
-        options = parse_options(options_class, description=description)
-        if isinstance(options, RunOptions) and (seed := options.seed) is not None:
-            from accelerate.utils import set_seed  # slow, and only needed here
-
-            set_seed(~seed % 2**32)  # for what a script creates before its run, which seeds with other numbers
-        main(options)
-    except Stopped as stop:
-        _exit_with(stop.exit_code, f"Stopped by {stop.signal_name}.")
-    except RunError as error:
-        _exit_with(error.exit_code, f"error: {error}")
-    except Exception as error:
-        if options is None or not is_out_of_memory(error):
-            raise
-        _exit_with(InputError.exit_code, f"error: out of memory{stage_of(error)}. {_memory_advice(options)}\n{error}")
-
-
-def _memory_advice(options: RunOptions) -> str:
-    is_sharded = launcher_uses("DEEPSPEED") or launcher_uses("FSDP")
-    refused = {"use_8bit_adam": is_sharded, "quantize_base": launcher_uses("FSDP")}
-    lines = [
-        spelled(options.flag(name), value)
-        + (f", with a higher {options.flag('gradient_accumulation_steps')}" if name == "train_batch_size" else "")
-        + (", which changes what is learned" if cost == Cost.RESULT else "")
-        for name, value, cost, _ in options.memory_savers()
-        if not refused.get(name)
-    ]
-    return "\n  ".join(
-        [*["These would help, the least costly first:"] * bool(lines), *lines, options.AFTER_RUNNING_OUT]
-    ).strip()
-
-
-def _exit_with(code: int, message: str) -> NoReturn:
-    # Every rank speaks, since the launcher ends the others as soon as the first has left.
-    rank = f"[rank {process_rank()}] " if process_count() > 1 else ""
-    sys.stderr.write(f"{rank}{message}\n")
-    sys.exit(code)

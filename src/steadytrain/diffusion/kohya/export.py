@@ -181,7 +181,7 @@ def _training_header(source: AdapterFile, trigger: str | None) -> dict[str, Any]
     if options:
         shared = shareable_options(options)
         header = {key: shared[name] for name, key in HEADER_NAMES_OF_OPTIONS.items() if name in shared}
-        header |= {"ss_steps": read_manifest(source.path.parent).step, HEADER_OPTIONS_KEY: json.dumps(shared)}
+        header |= {"ss_steps": read_manifest(source.path.parent).weights_step, HEADER_OPTIONS_KEY: json.dumps(shared)}
         base = str(options.get(BASE_MODEL_OPTION, "")).rstrip("/\\")
         header["ss_sd_model_name"] = shared.get(BASE_MODEL_OPTION) or re.split(r"[/\\]", base)[-1]
         if side := shared.get("resolution"):

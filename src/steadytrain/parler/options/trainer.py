@@ -182,6 +182,8 @@ class ParlerOptions(AdapterOptions, RunOptions, SpeechDataOptions):
 
     def resolve(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
         decided = super().resolve(earlier)
+        if self.init_lora and not self.use_lora and not earlier:
+            raise InputError("--init_lora needs --use_lora. Without it, the run would not start from that adapter.")
         if self.optim in EIGHT_BIT_OPTIM_NAMES and self.optimizer.lower() == "adamw" and not self.use_8bit_adam:
             # Early runs ignored the flag, and their optimizer's state is of no use to the other kind.
             if earlier and not earlier.get("use_8bit_adam") and earlier.get("optim", self.optim) == self.optim:
