@@ -33,7 +33,7 @@ ORDER = {
         "models",
         "data",
         "options",
-        "checkpoints.names",
+        *("checkpoints.reading", "checkpoints.manifest", "checkpoints.evaluations", "checkpoints.names"),  # no torch
     ],
     "diffusion": [
         "trainers",
