@@ -1,6 +1,6 @@
 """A small trainer with each fault that reading finds. The tests edit it, mend it and run it."""
 
-# ruff: noqa: PTH
+# ruff: noqa: PTH103, PTH118, PTH208
 import argparse
 import os
 import shutil
