@@ -249,6 +249,13 @@ def test_a_caption_that_is_not_unicode_stops_with_the_flag(data):
     assert captions(data(files, text_encoding="gbk"))["b.png"] == "1girl, 沙发上的猫"
 
 
+def test_so_does_a_table_that_dreambooth_finds(data):
+    files = {"a.png": None, "metadata.json": '[{"file_name": "a.png", "prompt": "кот"}]'.encode("cp1251")}
+    with pytest.raises(InputError, match="--text_encoding"):
+        data(files, "sd3")
+    assert captions(data(files, "sd3", text_encoding="cp1251")) == {"a.png": "sks dog, кот"}
+
+
 @pytest.mark.parametrize(
     ("folders", "flags", "stops"),
     [

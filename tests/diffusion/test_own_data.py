@@ -117,17 +117,6 @@ def test_in_a_large_set_a_bad_image_is_named_when_met_and_the_steps_before_it_ar
     assert f"Skipping {third}" in capsys.readouterr().err
 
 
-def test_dreambooth_reads_a_json_list_in_the_named_encoding(train, tmp_path, monkeypatch, capsys):
-    Image.new("RGB", (12, 12), "red").save(tmp_path / "a.png")
-    (tmp_path / "metadata.json").write_bytes('[{"file_name": "a.png", "prompt": "a cat, кот"}]'.encode("cp1251"))
-    passes = watch_passes(monkeypatch)
-
-    train("sd3", instance_data_dir=tmp_path, caption_column="prompt", text_encoding="cp1251", max_train_steps=1)
-
-    assert set(passes[0].batch.captions) == {"a cat, кот"}
-    assert "a.png (12x12)" in capsys.readouterr().out
-
-
 @pytest.mark.parametrize(
     ("trainer", "flag"),
     [
