@@ -50,6 +50,7 @@ CASES = {
     "layers added after the cast": (HALF, None, UPCAST, "    inject(left)\n    right.adapter = Tower()\n"),
     "parts cast back": (HALF, None, UPCAST, "    left.adapter.float()\n    right.adapter.to(torch.float32)\n"),
     "peft upcasts": (HALF, None, CASTS, f"{CASTS}    left = get_peft_model(left)\n    right = get_peft_model(right)\n"),
+    "quantized": (HALF, None, CASTS, "    left.to(dtype)\n    left = prepare_model_for_kbit_training(left)\n"),
     "variant": (HALF, None, CASTS, "", "= Tower()", '= Tower.from_pretrained("base", variant="fp16")'),
     "validation casts": (HALF, "advice", *SOUND, END, VALIDATE),
     "validation casts an adapter": (HALF, "fixable", *SOUND, END, VALIDATE, CASTS, "    left.requires_grad_(False)\n"),

@@ -152,10 +152,9 @@ def _left_in_half(launch: Launch, model: str, setup: list[Node]) -> tuple[Node, 
     later = [node for node in setup if node.lineno > cast.end_lineno]
     upcasts = [node for node in later if _is_upcast(launch, node)]
     upcasts = [node for node in upcasts if model in map(dotted, script.origins(node))]
-    # get_peft_model makes its adapter float32 by itself, from peft 0.12 on.
-    if any(launch.reaches(node) is not False for node in upcasts) or any(
-        model in names(call) for call in calls(later, "get_peft_model")
-    ):
+    # peft makes these adapters float32 by itself, those of get_peft_model from version 0.12 on.
+    by_peft = calls(later, "get_peft_model") + list(filter(launch.reaches, calls(later, r"prepare_model_for_\w+")))
+    if any(launch.reaches(node) is not False for node in upcasts) or any(model in names(call) for call in by_peft):
         return None
     if upcasts:
         return cast, upcasts
