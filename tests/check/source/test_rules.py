@@ -37,6 +37,7 @@ CASES = {
     "dtype from a table": (HALF, "fixable", DTYPE, LOOK_UP),
     "guard that does more": (HALF, "fixable", UPCAST, f"{UPCAST}        torch.manual_seed(1)\n"),
     "no upcast": (HALF, "fixable", UPCAST, ""),
+    "no upcast, in no function": (HALF, "fixable", UPCAST, "", "def main(args):", 'if __name__ == "__main__":'),
     "no upcast of a part": (HALF, "fixable", UPCAST, "", TRAINED, "left.adapter.parameters()"),
     "no upcast of a whole model": (HALF, "advice", UPCAST, "", TRAINED, "left.parameters()"),
     "cast after prepare": (HALF, "advice", UPCAST, "", CASTS, "", "    os.makedirs", f"{CASTS}    os.makedirs"),
@@ -68,6 +69,11 @@ CASES = {
     "one class": (HOOKS, "fixable"),
     "a copy": (HOOKS, "fixable", "right = Tower()", "right = copy.deepcopy(left)"),
     "one branch for both": (HOOKS, "advice", IS_LEFT, "isinstance(model, Tower)", IS_RIGHT, "other"),
+    "name by class": (
+        *(HOOKS, "advice", LOAD_HOOK, "", between("            if isinstance", "        weights.clear")),
+        f'            torch.save(model.state_dict(), "left.pt" if {IS_LEFT} else "right.pt")\n',
+    ),
+    "made by a function": (HOOKS, None, "right = Tower()", "right = train(left)"),
     "two classes": (HOOKS, None, "right = Tower()", "right = Other()"),
     "classes unknown": (HOOKS, None, "= Tower()", "= AutoModel.from_pretrained(base)"),
     "only one prepared": (HOOKS, None, "prepare(left, right,", "prepare(left,"),
@@ -87,6 +93,11 @@ CASES = {
     "path in the call": (PRUNING, "fixable", SAVE, f"{' ' * 16}{SAVING}"),
     "saves elsewhere": (PRUNING, "advice", "path = os.path.join(args.output_dir,", "path = os.path.join(other,"),
     "saves first": (PRUNING, None, PRUNE + SAVE, SAVE + PRUNE),
+    "saves twice": (PRUNING, None, "            step += 1\n", f"            step += 1\n            {SAVING}"),
+    "in a helper": (
+        *(PRUNING, "advice", PRUNE, "                make_room(args)\n"),
+        *("def main", f"def make_room(args):\n{PRUNE}def main"),
+    ),
     "clears a temporary folder": (PRUNING, None, PRUNE, '                shutil.rmtree("checkpoint-tmp")\n'),
     "ignored": (CLIPPING, None, ", 1.0)", ", 1.0)  # steadytrain: ignore"),
 }  # fmt: skip

@@ -61,7 +61,7 @@ def check_source(paths: list[str], fix: bool = False, diff: bool = False, json_f
     for file in files.values():
         try:
             _read(file, reading, str(file) in map(os.path.normpath, paths), fix, diff)
-        except (OSError, SyntaxError, ValueError, RecursionError) as error:
+        except Exception as error:  # one odd file must not end the reading of a repository
             reading.errors.append(f"{file} was left alone: {getattr(error, 'strerror', None) or error}.")
 
     stream: Any = sys.stderr if diff else sys.stdout

@@ -114,7 +114,7 @@ def _prepared_by_class(script: Script) -> dict[str, list[str]]:
 def _class_of(script: Script, model: Node) -> str:
     kinds = set()
     for value in script.values(model):
-        while called(value) in ("to", "eval", "train", "requires_grad_"):
+        while called(value) in ("to", "eval", "train", "requires_grad_") and isinstance(value.func, ast.Attribute):
             value = value.func.value
         if called(value) == "deepcopy":
             kinds.add(_class_of(script, value.args[0]))
@@ -158,6 +158,8 @@ def _asks_more(test: Node) -> bool:
 def _looks_closer(script: Script, test: Node) -> bool:
     """Whether the branch of a class test may tell its models apart in another way, such as by their order."""
     branch = script.statement(test)
+    if isinstance(choice := script.parent[test], ast.IfExp):  # of a name, by class alone
+        return not isinstance(choice.body, ast.Constant)
     earlier = [other.test for other, wanted in script.conditions(test) if not wanted]
     if not isinstance(branch, ast.If) or any(map(_asks_more, [branch.test, *earlier])):
         return True

@@ -41,6 +41,8 @@ class Launch(NamedTuple):
         name = dotted(node)
         if name.endswith(".mixed_precision"):
             return self.precision if re.search("(?i)accel", name) else self.flag
+        if name == "__name__":
+            return "__main__"
         if name.startswith("torch."):
             return DTYPES.get(name[len("torch.") :], UNKNOWN)
         values = [value for value in self.script.values(node) if self.reaches(value) is not False]

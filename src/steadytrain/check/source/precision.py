@@ -56,16 +56,16 @@ def missing_upcasts(script: Script) -> Iterator[Suspicion]:
         ]
         if not faults:
             continue
-        launch, model, cast, skipped = faults[0]
+        launch, model, cast, skipped = min(faults, key=lambda fault: fault[2].lineno)
         guards = [_guard(launch, upcasts[0]) if upcasts else None for launch, _, _, upcasts in faults]
         if all(guards) and script.accelerator(guards[0]):
             edits = _widen_guards(script, [fault[0] for fault in faults])
         else:
-            edits = _add_upcast(script, optimizer, {fault[1]: fault[2] for fault in faults})
+            edits = _add_upcast(script, optimizer, loop, {fault[1]: fault[2] for fault in faults})
         why = "this upcast is skipped" if skipped else "nothing casts it back"
         yield Suspicion(
             KIND,
-            guards[0] or (skipped[0] if skipped else cast),
+            (_guard(launch, skipped[0]) or skipped[0]) if skipped else cast,
             f"With {launch}, {model} is trained in half precision: line {cast.lineno} casts it, and {why}.",
             COST,
             "Before the training, whatever the precision and wherever it was set:\n"
@@ -204,10 +204,11 @@ def _widen_guards(script: Script, failing: list[Launch]) -> list[Edit]:
     ]
 
 
-def _add_upcast(script: Script, optimizer: Node, casts: dict[str, Node]) -> list[Edit]:
+def _add_upcast(script: Script, optimizer: Node, loop: Node, casts: dict[str, Node]) -> list[Edit]:
     """Only for a small part of a model, since a whole one may not fit, and only where the two dtypes can meet."""
     last = max(optimizer, *casts.values(), key=script.span)
-    statement = [last, *script.ancestors(last)][-2]
+    around = set(script.ancestors(loop))
+    statement = next(item for item in (last, *script.ancestors(last)) if script.parent[item] in around)
     given = script.origins(optimizer.value)
     for model, cast in casts.items():
         prepared = [call for call in calls(script.beside(cast), "prepare") if model in names(call)]
@@ -218,8 +219,8 @@ def _add_upcast(script: Script, optimizer: Node, casts: dict[str, Node]) -> list
         if not (_has_adapter(script, model) or (is_part and has_autocast)):
             return []
     name = dotted(optimizer.targets[0])
-    is_set = isinstance(statement, (ast.Assign, ast.Expr, ast.If)) and not calls(walk(statement), "backward")
-    if not (name and is_set and script.stands_alone(statement)) or mentions("DummyOptim", script.nodes):
+    is_set = name in names(*(item for item in script.block(statement) if isinstance(item, (ast.Assign, ast.Expr))))
+    if not (is_set and script.stands_alone(statement)) or mentions("DummyOptim", script.nodes):
         return []
     code = UPCAST.format(optimizer=name, group=script.unused("group"), param=script.unused("trained"))
     return [script.insert_after(statement, code)]

@@ -16,6 +16,7 @@ from steadytrain.check.source.script import (
     dotted,
     mentions,
     names,
+    receiver,
     stored,
     walk,
 )
@@ -23,31 +24,35 @@ from steadytrain.check.source.script import (
 HIDE_NEW = """\
 # The new checkpoint is written by now, and is not among those counted.
 {listed} = [entry for entry in {listed} if entry != os.path.basename({path})]"""
-SAVES = "save_state|save_checkpoint|save_pretrained|save"
 
 
 def early_pruning(script: Script) -> Iterator[Suspicion]:
     deletions = [call for call in calls(script.calls, "rmtree|remove|unlink") if _prunes(script, call)]
-    helpers = {getattr(list(script.ancestors(call))[-1], "name", None) for call in deletions}
-    for deletion in deletions + [node for node in script.nodes if called(node) in helpers]:
-        for statement in (item for item in script.ancestors(deletion) if isinstance(item, ast.stmt)):
-            block = script.block(statement)
-            place = block.index(statement)
-            if calls(walk(*block[: place + 1]), SAVES):
-                break
-            if saves := calls(walk(*block[place + 1 :]), SAVES):
-                if not script.loops(saves[0]) or script.loops(saves[0]) == script.loops(statement):
+    helpers = {item.name for item in script.functions if set(deletions) & set(walk(item)) and not _saves(item)}
+    for deletion in deletions + [call for call in script.calls if called(call) in helpers]:
+        around = (item for item in script.ancestors(deletion) if item not in script.functions)
+        for statement in (item for item in around if isinstance(item, ast.stmt)):
+            block, loops = script.block(statement), script.loops(statement)
+            following = block[block.index(statement) + 1 :]
+            if saves := _saves(*following):
+                is_first = all(save.lineno > deletion.lineno for save in _saves(*loops[:1] or block))
+                if is_first and script.loops(saves[0]) == loops:
                     yield Suspicion(
                         "prunes_before_saving",
                         deletion,
                         f"Old checkpoints are deleted before line {saves[0].lineno} writes the new one.",
                         "A kill or a full disk in between costs a checkpoint, and with a limit of 1 the only one.",
                         "Save first, and then delete the oldest of the other checkpoints.",
-                        _save_first(script, statement, block[place + 1 :], saves[0]),
+                        _save_first(script, statement, following, saves[0]),
                     )
                 break
-            if script.parent[statement] in script.loops(statement) and calls(walk(*block), "backward"):
+            if script.parent[statement] in loops and calls(walk(*block), "backward"):
                 break  # what follows the training loop is not this checkpoint
+
+
+def _saves(*roots: Node) -> list[Node]:
+    found = calls(walk(*roots), "save_state|save_checkpoint|save_pretrained|save")
+    return [call for call in found if called(call) != "save" or receiver(call) in ("torch", "accelerator")]
 
 
 def _prunes(script: Script, deletion: Node) -> bool:
