@@ -157,6 +157,7 @@ LAYER = "lora_unet_mid_block_attentions_0_proj_in"
         (kohya_layer(LAYER, (32, 32)) | {f"{LAYER}.dora_scale": torch.ones(1, 32)}, "magnitude for each output"),
         (kohya_layer(LAYER, (32, 32)) | {f"{LAYER}.lora_up.weight": torch.ones(32, 3)}, "do not fit together"),
         (kohya_layer("lora_te3_encoder_block_0_layer_0_SelfAttention_q", (8, 8)), "adapts lora_te3_encoder"),
+        (kohya_layer(LAYER, (32, 32)) | {f"{LAYER}.lora.alpha": torch.tensor(8.0)}, "it holds .*lora.alpha"),
         (kohya_layer(LAYER, (32, 32)) | {"bundle_emb.me.clip_l": torch.ones(1, 8)}, "it holds bundle_emb"),
         (kohya_layer(LAYER, (32, 32)) | kohya_layer("mid_block.attentions.0.proj_in", (32, 32)), "twice"),
         ({f"{LAYER}.hada_w1_a": torch.ones(32, 2)}, "not a LoRA adapter"),

@@ -100,7 +100,7 @@ def _guidance_arguments(model: Any, settings: SampleSettings, prefix: str) -> di
 
 
 def _size_arguments(model: Any, settings: SampleSettings, prefix: str) -> dict[str, int]:
-    patch, most_tokens = model.token_grid(model.pipeline.config(model.denoiser_role))
+    patch, most_tokens = model.token_grid(model.config)
     token = model.space.downscale * patch
     multiple = math.lcm(token, SAMPLE_SIDE_MULTIPLE)
     for name, side in (("width", settings.width), ("height", settings.height)):

@@ -5,15 +5,17 @@ import re
 import sys
 
 import pytest
+import torch
 from transformers import CLIPTextModel
 
 from steadytrain.__main__ import main as steadytrain_command
+from steadytrain.diffusion.data import buckets
 from steadytrain.diffusion.data.dataset import TrainingImages
 from steadytrain.diffusion.encoders.identity import IMAGE_OPTIONS
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 from steadytrain.parler.modeling.codec import AudioCodec
 from tests.support.speech import GOLDEN, parler_arguments, write_clips
-from tests.support.training import assert_identical, differ, run_command, run_file, script_path
+from tests.support.training import assert_identical, differ, run_command, run_file, script_path, trained_weights
 from tests.support.watching import count_calls
 
 FIXED = {"center_crop": True, "deterministic": True, "max_train_steps": 2}
@@ -63,6 +65,9 @@ EDITS = {
 }
 
 
+UNCACHED = []  # the unedited script's run, which is the same for all edits
+
+
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edit_neither_uses_nor_spoils_the_entries_of_the_unedited_script(edit, run, monkeypatch, name):
     edited, plain, forward = edit(EDITS[name]), edit(""), CLIPTextModel.forward
@@ -75,8 +80,17 @@ def test_an_edit_neither_uses_nor_spoils_the_entries_of_the_unedited_script(edit
     edited_cold, plain_after, edited_warm = train(edited, "a"), train(plain, "b"), train(edited, "c")
 
     assert differ(edited_cold, plain_after)
-    assert_identical(plain_after, train(plain, "d", no_cache=True))
+    UNCACHED[:] = UNCACHED or [trained_weights(train(plain, "d", no_cache=True))]
+    torch.testing.assert_close(trained_weights(plain_after), UNCACHED[0], rtol=0, atol=0)
     assert_identical(edited_warm, edited_cold)
+
+
+def test_an_edited_script_measures_the_images_for_itself(edit, run, monkeypatch):
+    measured = count_calls(monkeypatch, buckets, "_measure")
+    for change in ("", "", " model = ...\n+# An edit."):
+        run(edit(change), aspect_buckets=True, dry_run=True)
+
+    assert [len(indices) for _, indices in measured] == [5, 0, 5]
 
 
 def test_a_script_may_read_one_encoder_in_two_ways(edit, run):

@@ -105,6 +105,8 @@ def read_adapter(path: Path) -> AdapterFile:
 
     config = _stored_config(path, header, is_pefts=any(key.startswith(PEFT_PREFIX) for key in keys))
     stored_alphas = {key.removesuffix(".alpha"): tensors.pop(key) for key in list(tensors) if key.endswith(".alpha")}
+    if stray := [name for name in stored_alphas if re.search(r"\.lora(_\w+)?(\.|$)", name)]:  # it would not be applied
+        raise InputError(f"{path} keeps its alphas under names that are not known here: it holds {stray[0]}.alpha")
     for layer in [key.removesuffix(".dora_scale") for key in tensors if key.endswith(".dora_scale")]:
         scale, up = tensors.pop(f"{layer}.dora_scale"), tensors.get(f"{layer}.lora_B.weight")
         if up is None or scale.shape[:1] != up.shape[:1] or scale.numel() != len(up):

@@ -49,9 +49,10 @@ def bucket_sizes(resolution: int, multiple: int, longest_side: int) -> list[Size
     return sorted(sizes)
 
 
-def assign_buckets(images: ImageSet, sizes: Sequence[Size], cache: Path | None = None) -> np.ndarray:
+def assign_buckets(images: ImageSet, sizes: Sequence[Size], cache: Path | None = None, program: str = "") -> np.ndarray:
     """Give each image the index of the size that is closest to its shape. Only the files' headers are read."""
-    measured = _remembered_sizes(images, cache / "image-sizes") if cache else _measure(images, np.arange(len(images)))
+    indices = np.arange(len(images))
+    measured = _remembered_sizes(images, cache / "image-sizes", program) if cache else _measure(images, indices)
     distinct, places = np.unique(measured, return_inverse=True)
     shapes = np.array([math.log(width / height) for width, height in sizes])
     ratios = (math.log((size >> 32) / (size & 0xFFFFFFFF)) if size else 0.0 for size in distinct.tolist())
@@ -70,13 +71,13 @@ def _measure(images: ImageSet, indices: np.ndarray) -> np.ndarray:
     return sizes
 
 
-def _remembered_sizes(images: ImageSet, folder: Path) -> np.ndarray:
+def _remembered_sizes(images: ImageSet, folder: Path, program: str) -> np.ndarray:
     """Measure only the images that are new or changed. Ranks take turns, so the later ones find all of them."""
     if not len(images) or images.stamp(0) is None:
         return _measure(images, np.arange(len(images)))
     stamps = (int((images.stamp(index) or "")[:15], 16) for index in range(len(images)))
     keys = np.fromiter(with_progress(stamps, "Looking for changed images", len(images)), np.int64, len(images))
-    store, entry = TensorCache(folder, SIZE_STORE_BYTES), cache_key(real_path(Path(images.description)))
+    store, entry = TensorCache(folder, SIZE_STORE_BYTES), cache_key(real_path(Path(images.description)), program)
     with contextlib.ExitStack() as turn:
         with contextlib.suppress(OSError, NotImplementedError):  # without locks, work is only done twice
             folder.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,7 @@ from steadytrain.core.console import warn
 from steadytrain.core.data.cache import TensorCache, cache_key, cache_root
 from steadytrain.core.data.fingerprints import ROW_ORDER
 from steadytrain.core.data.sampler import Samples
+from steadytrain.core.data.source_key import source_key
 from steadytrain.core.errors import InputError
 from steadytrain.core.randomness import Draw, derive_seed, global_random_state
 from steadytrain.diffusion.data.batch import BATCH_SOURCES, ImageBatch, collate_columns, pixel_checksum
@@ -85,9 +86,9 @@ class TrainingImages(Samples[ImageBatch]):
         self._source = id(self)
         BATCH_SOURCES[self._source] = self
         store = None if options.no_cache else cache_root(options)
-        self._buckets = (
-            assign_buckets(images, sizes, store) if len(sizes) > 1 else np.zeros(len(images), dtype=np.int16)
-        )
+        self._buckets = np.zeros(len(images), dtype=np.int16)
+        if len(sizes) > 1:
+            self._buckets = assign_buckets(images, sizes, store, source_key(options))
 
     @property
     def description(self) -> str:  # type: ignore[override]

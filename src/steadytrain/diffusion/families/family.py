@@ -156,6 +156,10 @@ class Family(ABC):
     # What all families share.
 
     @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.pipeline.config(self.denoiser_role)
+
+    @cached_property
     def encoders(self) -> dict[str, CachedTextEncoder]:
         return {encoder.role: encoder for encoder in self.text_encoders()}
 
@@ -170,7 +174,7 @@ class Family(ABC):
         return BlockwiseTextEncoder(self.runtime, self.pipeline, role, length)
 
     def training_sizes(self, options: ImageOptions) -> list[Size]:
-        patch, most_tokens = self.token_grid(self.pipeline.config(self.denoiser_role))
+        patch, most_tokens = self.token_grid(self.config)
         return training_sizes(options, self.space.downscale * patch, most_tokens)
 
     def use_denoiser_class(self, kind: type) -> None:

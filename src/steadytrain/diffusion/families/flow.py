@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 import diffusers
@@ -59,10 +58,6 @@ class FlowFamily(Family):
             raise InputError(f"{self.title} needs diffusers {needed} or later: run `pip install --upgrade diffusers`.")
         if not self.has_guidance_input():
             options.note_unused("as this model has no guidance input", "guidance_scale")
-
-    @cached_property
-    def config(self) -> dict[str, Any]:
-        return self.pipeline.config(self.denoiser_role)
 
     def has_guidance_input(self) -> bool:
         return False

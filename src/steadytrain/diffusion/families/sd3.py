@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -85,7 +84,7 @@ class SD3(Family):
     def encode_text(self, captions: Sequence[str]) -> dict[str, Tensor]:
         clips = [self.encoders[role](captions) for role in self.clip_roles]
         t5 = self.encoders.get("text_encoder_3")
-        shape = (self.options.max_sequence_length, self._config["joint_attention_dim"])
+        shape = (self.options.max_sequence_length, self.config["joint_attention_dim"])
         tokens, pooled = join_sd3_text(clips, t5(captions)[0] if t5 else None, shape)
         return {"prompt_embeds": tokens, "pooled_prompt_embeds": pooled}
 
@@ -100,17 +99,13 @@ class SD3(Family):
 
     def unused_layers(self) -> dict[str, list[str]]:
         """The last block's text tokens are only attended to; what they would ask is thrown away."""
-        return {"transformer": [f"transformer_blocks.{self._config['num_layers'] - 1}.attn.add_q_proj"]}
+        return {"transformer": [f"transformer_blocks.{self.config['num_layers'] - 1}.attn.add_q_proj"]}
 
     def adapted_blocks(self) -> list[str]:
-        return numbered_blocks(self.options.lora_blocks, self._config["num_layers"])
+        return numbered_blocks(self.options.lora_blocks, self.config["num_layers"])
 
     def review_adapters(self, run: Run, adapters: Adapters) -> None:
         rescue_text_encoders(run, adapters, bool(self.adapted_encoders), self.options.recover_checkpoint)
-
-    @cached_property
-    def _config(self) -> dict[str, Any]:
-        return self.pipeline.config("transformer")
 
 
 def join_sd3_text(clips: Sequence[Encoded], t5: Tensor | None, t5_shape: tuple[int, int]) -> tuple[Tensor, Tensor]:

@@ -44,18 +44,12 @@ def describe_forecast(forecast: Forecast) -> str:
     return f"{_in_gb(forecast.peak)} forecast on a GPU{step} ({parts})"
 
 
-def spelled_flags(advice: Advice, options: ImageOptions) -> str:
-    return " ".join(spelled(options.flag(name), value) for name, value in advice.flags.items())
-
-
 def _card_row(advice: Advice | None, options: ImageOptions) -> str:
     if advice is None:
-        return "no flags fit" + _untried_savers()
-    return f"{spelled_flags(advice, options)} ({_in_gb(advice.peak)})" if advice.flags else "fits as it is"
-
-
-def _untried_savers() -> str:
-    return "" if importlib.util.find_spec("bitsandbytes") else " without bitsandbytes, which nf4 and 8-bit Adam need"
+        has_all_savers = importlib.util.find_spec("bitsandbytes")
+        return "no flags fit" + ("" if has_all_savers else " without bitsandbytes, which nf4 and 8-bit Adam need")
+    flags = " ".join(spelled(options.flag(name), value) for name, value in advice.flags.items())
+    return f"{flags} ({_in_gb(advice.peak)})" if flags else "fits as it is"
 
 
 def _in_gb(size: float) -> str:
