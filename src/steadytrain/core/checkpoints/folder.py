@@ -124,9 +124,9 @@ class OutputFolder(RunFolder):
                 _link_or_copy(self.path / name, self._archive / name)
             for path in reversed(later):
                 path.rename(self._archive / path.name.replace("checkpoint", "step"))
-            for paths, name in ((sorted(self.path.glob("samples/step-*")), SAMPLES_NAME), (exports, STEP_EXPORT_NAME)):
+            for paths, form in ((sorted(self.path.glob("samples/step-*")), SAMPLES_NAME), (exports, STEP_EXPORT_NAME)):
                 for path in paths if will_train else ():
-                    if (match := name.match(path.name)) and int(match[1]) > step:
+                    if (match := form.match(path.name)) and int(match[1]) > step:
                         self._set_aside(path)
             names = first_few([path.name for path in later] + ["the result"] * bool(superseded))
             say(f"{self._archive} keeps what this run would replace: {names}.")

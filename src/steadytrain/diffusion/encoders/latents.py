@@ -18,6 +18,7 @@ from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import NumericalError
 from steadytrain.core.models.precision import autocast_to
 from steadytrain.core.models.transfer import to_device
+from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.randomness import Draw, global_random_state, preserved_randomness
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.data.batch import ImageBatch, pixel_checksum
@@ -71,7 +72,8 @@ class CachedVAE:
         """A copy of its own, as the other leaves memory. It is never in fp16, in which some VAEs overflow."""
         runtime = self._runtime
         vae = self._pipeline.load("vae", torch.float32 if runtime.dtype == torch.float16 else runtime.dtype)
-        if getattr(self._pipeline.options, "gradient_checkpointing", False) and vae._supports_gradient_checkpointing:
+        options = self._pipeline.options
+        if isinstance(options, RunOptions) and options.gradient_checkpointing and vae._supports_gradient_checkpointing:
             vae.enable_gradient_checkpointing()
         vae = self.space.vae_wrapper(vae) if self.space.vae_wrapper else vae
         runtime.loaded["differentiable_vae"] = vae.to(runtime.device)

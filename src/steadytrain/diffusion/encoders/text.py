@@ -18,6 +18,7 @@ from steadytrain.core.stages import stage
 from steadytrain.diffusion.encoders.blockwise import EncoderByBlocks
 from steadytrain.diffusion.encoders.identity import TEXT_OPTIONS, encoder_key
 from steadytrain.diffusion.encoders.tokens import add_learned_token
+from steadytrain.diffusion.options import ImageOptions
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 from steadytrain.diffusion.pretrained.placement import LazyModel
 
@@ -146,7 +147,7 @@ class CachedTextEncoder:
 
     def expect_too_many(self) -> None:
         """Shuffled captions hardly ever recur, and would only take the latents' room in the cache."""
-        if getattr(self._pipeline.options, "shuffle_caption", False):
+        if isinstance(options := self._pipeline.options, ImageOptions) and options.shuffle_caption:
             self._cache = None
 
     def _encode_each(self, texts: Sequence[str]) -> Iterator[tuple[str, Encoded]]:
