@@ -19,6 +19,13 @@ from steadytrain.diffusion.prompt_files import names_prompt_file, with_files_rea
 
 INTERPOLATIONS = ("bicubic", "bilinear", "box", "hamming", "lanczos", "nearest", "nearest_exact")
 TIMESTEP_SCALE = 1000
+NOT_FOR_STREAMS = {
+    "aspect_buckets": "buckets are planned from the sizes of all images",
+    "eval_fraction": "the held-out images are chosen from the whole set. Use --eval_data_dir",
+    "max_train_samples": "the subset is chosen from the whole set. --max_train_steps limits the run",
+    "folder_repeats": "a stream shows each sample once in a pass",
+    "cache_latents": "a stream's latents are not cached",
+}
 
 
 @dataclass(kw_only=True)
@@ -291,6 +298,8 @@ class TextToImageOptions(ImageOptions, DenoisingModelOptions):
         None, "A folder of images, with a metadata table or .txt captions.", replaces=("dataset_name",)
     )
     max_train_samples: int | None = option(None, "Train on only this many images, picked by the seed.", at_least=1)
+    streaming: bool = option(False, "Read --dataset_name as the run goes on, with no download first.")
+    shuffle_buffer: int = option(1000, "How many samples of a stream are held in memory to shuffle them.", at_least=1)
     snr_gamma: float | None = option(None, "Min-SNR weighting: cap the ratio at this value, commonly 5.", above=0)
     noise_offset: float = option(0.0, "Strength of noise that shifts a whole channel, for very dark or bright images.")
 
@@ -298,3 +307,18 @@ class TextToImageOptions(ImageOptions, DenoisingModelOptions):
         super().__post_init__()
         if self.dataset_name is None and self.train_data_dir is None:
             raise InputError("There is nothing to train on. Give --train_data_dir or --dataset_name.")
+        if self.streaming:
+            self._check_streaming()
+        else:
+            self.note_unused("without --streaming", "shuffle_buffer")
+
+    def _check_streaming(self) -> None:
+        if self.dataset_name is None:
+            raise InputError("--streaming reads --dataset_name: a data set on the Hub, or a folder of shards.")
+        for name, reason in NOT_FOR_STREAMS.items():
+            if getattr(self, name):
+                raise InputError(f"{self.flag(name)} does not work with --streaming: {reason}.")
+        if self.eval_data_dir and not self.eval_steps:
+            raise InputError("A stream has no epochs after which to measure eval_loss. Give --eval_steps.")
+        if self.sample_prompts and not self.validation_steps and self.validation_epochs:
+            say("A stream has no epochs, so without --validation_steps sample images are made only at the end.")

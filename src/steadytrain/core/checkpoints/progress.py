@@ -17,6 +17,8 @@ from steadytrain.core.data.sampler import Position, StepPlan
 from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.randomness import Draw
 
+STREAM_FILE = "stream.bin"
+
 
 class Progress:
     """How far the run has come, and how far it will go. Known as soon as the data is, before any model loads."""
@@ -50,6 +52,14 @@ class Progress:
     def epochs(self) -> float:
         return self.total_steps / self.plan.steps_per_epoch
 
+    @property
+    def epochs_done(self) -> float | None:
+        return self.position.epoch + self.position.offset / self.sample_count
+
+    @property
+    def sample_count(self) -> int:
+        return len(self.plan.samples)
+
     def remaining_steps(self) -> Iterator[tuple[list[Draw], Position]]:
         return itertools.islice(self.plan.steps_from(self.position), self.steps_left)
 
@@ -64,7 +74,7 @@ class Progress:
             step=self.step,
             epoch=self.position.epoch,
             offset=self.position.offset,
-            samples=len(self.plan.samples),
+            samples=self.sample_count,
             total_steps=self.total_steps,
             skipped_steps=self.skipped_steps,
             seed=self.plan.seed,
@@ -75,7 +85,7 @@ class Progress:
 
     def write_seen(self, folder: Path) -> None:
         """List the samples that this epoch has shown, by which a resumed run finds the rest in changed data."""
-        epoch, offset = self.position
+        epoch, offset, _ = self.position
         if offset:
             known = self._seen if epoch == self._seen_epoch else self._seen[:0]
             new = hash_names(self.plan.samples, self.plan.order(epoch)[len(known) : offset])
@@ -83,7 +93,7 @@ class Progress:
             (folder / SEEN_FILE).write_bytes(self._seen.tobytes())
 
     def _rejoin_epoch(self, folder: Path, manifest: Manifest) -> None:
-        (epoch, offset), count = self.position, len(self.plan.samples)
+        (epoch, offset, _), count = self.position, self.sample_count
         if manifest.samples == count and manifest.options.get("reordered_epoch") != epoch:
             return
         if SEEN_FILE in manifest.files:
@@ -97,6 +107,23 @@ class Progress:
             say(
                 f"The data has {count:,} samples now, not {manifest.samples:,}; this epoch has {count - offset:,} left."
             )
+
+
+class StreamProgress(Progress):
+    """A stream's own state tells what it has shown."""
+
+    epochs_done = None
+
+    @property
+    def sample_count(self) -> int:
+        return max(1, self.position.offset)  # those so far
+
+    def write_seen(self, folder: Path) -> None:
+        (folder / STREAM_FILE).write_bytes(self.position.stream)
+
+    def _rejoin_epoch(self, folder: Path, manifest: Manifest) -> None:
+        if STREAM_FILE in manifest.files:
+            self.position = self.position._replace(stream=(folder / STREAM_FILE).read_bytes())
 
 
 def reaches_the_end(manifest: Manifest, options: RunOptions) -> bool:

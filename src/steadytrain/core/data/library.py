@@ -1,8 +1,10 @@
 """Data sets opened by the `datasets` library, which is slow to import and so is imported only when it is needed."""
 
+import contextlib
 import functools
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +101,7 @@ def open_dataset_split(
         )
     if text_encoding:
         say(f"--text_encoding has no effect on {name}, which the `datasets` library reads.")
-    try:
+    with loading_errors(name, flag, token):
         if is_saved:
             splits = datasets.load_from_disk(str(place))
         else:
@@ -108,22 +110,6 @@ def open_dataset_split(
                 cache_dir = _cache_for_local_files(choice, cache_dir)
             load = functools.partial(datasets.load_dataset, **choice, cache_dir=cache_dir, num_proc=workers)
             splits = load() if isinstance(place, Path) else load_hub_dataset(source, token, load)
-    except Exception as error:  # the library passes on the errors of every format and transport beneath it
-        cause = " ".join(without_token(part, token) for part in (error, error.__cause__) if isinstance(part, Exception))
-        if "codec can't decode" in cause or "Invalid encoding" in cause:
-            raise InputError(f"{flag}: {name} has a table that is not UTF-8. Save it as UTF-8. {cause}") from error
-        if "Dataset scripts are no longer supported" in cause:
-            fetch = (
-                "" if isinstance(place, Path) else f"run `hf download {name} --repo-type dataset --local-dir data`, "
-            )
-            raise InputError(
-                f"{flag}: {name} is loaded by a Python script, and the `datasets` library no longer runs those. Name a "
-                f"copy in parquet, or {fetch}unpack the archives beside the table, and give that folder as {flag}."
-            ) from error
-        login = "" if isinstance(place, Path) else "; for a private or gated data set, run `hf auth login`"
-        raise InputError(
-            f"{flag}: {name} cannot be loaded as a data set: {cause}\nCheck the name or path, and the config{login}."
-        ) from error
     wanted = split_name(split)
     if not isinstance(splits, dict):
         splits = {wanted if any_split else "train": splits}
@@ -134,6 +120,27 @@ def open_dataset_split(
     dataset = splits[wanted]
     rows = rows_of_split(split, len(dataset))
     return dataset if len(rows) == len(dataset) else dataset.select(rows)
+
+
+@contextlib.contextmanager
+def loading_errors(name: str, flag: str, token: str | None) -> Iterator[None]:
+    is_local = isinstance(locate_dataset(name, flag), Path)
+    try:
+        yield
+    except Exception as error:  # the library passes on the errors of every format and transport beneath it
+        cause = " ".join(without_token(part, token) for part in (error, error.__cause__) if isinstance(part, Exception))
+        if "codec can't decode" in cause or "Invalid encoding" in cause:
+            raise InputError(f"{flag}: {name} has a table that is not UTF-8. Save it as UTF-8. {cause}") from error
+        if "Dataset scripts are no longer supported" in cause:
+            fetch = "" if is_local else f"run `hf download {name} --repo-type dataset --local-dir data`, "
+            raise InputError(
+                f"{flag}: {name} is loaded by a Python script, and the `datasets` library no longer runs those. Name a "
+                f"copy in parquet, or {fetch}unpack the archives beside the table, and give that folder as {flag}."
+            ) from error
+        login = "" if is_local else "; for a private or gated data set, run `hf auth login`"
+        raise InputError(
+            f"{flag}: {name} cannot be loaded as a data set: {cause}\nCheck the name or path, and the config{login}."
+        ) from error
 
 
 def _cache_for_local_files(choice: dict[str, Any], cache_dir: str | None) -> str | None:

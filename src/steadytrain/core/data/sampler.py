@@ -69,7 +69,8 @@ class DatasetSamples(Samples[Any]):
         if isinstance(dataset, DataLoader | IterableDataset) or not hasattr(dataset, "__len__"):
             raise InputError(
                 f"A run cannot resume exactly on a {type(dataset).__name__}. Give it a Dataset with a length and "
-                "`__getitem__`: the run shuffles, batches and reads ahead by itself."
+                "`__getitem__`, or an iterable of single items with `state_dict` and `load_state_dict`: the run "
+                "batches and reads ahead by itself."
             )
         if not len(dataset):
             raise InputError(f"The {type(dataset).__name__} has no items.")
@@ -117,6 +118,7 @@ class Position(NamedTuple):
 
     epoch: int = 0
     offset: int = 0
+    stream: bytes = b""  # its state, if the data is one
 
 
 class MicroBatch(NamedTuple):

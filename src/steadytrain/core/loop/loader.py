@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils.pin_memory import pin_memory as pin_tensors
 
 from steadytrain.core.data.sampler import MicroBatch, Position, Samples, read_batch
-from steadytrain.core.errors import InputError
+from steadytrain.core.errors import InputError, Stopped
 from steadytrain.core.loop.stopping import STOP_SIGNALS
 from steadytrain.core.stages import stage
 
@@ -62,9 +62,18 @@ def load_steps(
         workers = 0
     # Python 3.14 no longer forks by default, and any other way imports the script again and pickles the samples.
     forks = workers and sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) != "spawn"
+    failures: list[BaseException] = []
+
+    def until_failure() -> Iterable[tuple[list[MicroBatch], Position]]:
+        """A stream is read as its steps are laid out. A failure inside `iter` would leave the workers behind."""
+        try:
+            yield from steps
+        except (Exception, Stopped) as error:
+            failures.append(error)
+
     loader = DataLoader(
         StepReader(samples),
-        sampler=steps,
+        sampler=until_failure(),
         batch_size=None,
         collate_fn=PackedStep if workers else _unchanged_step,  # type: ignore[arg-type]
         num_workers=workers,
@@ -76,6 +85,8 @@ def load_steps(
     try:
         for step in iterator:
             yield step.unpack() if isinstance(step, PackedStep) else step
+        if failures:
+            raise failures[0]
     finally:
         # Left to itself, Python would send the workers SIGTERM at exit, which they ignore, and wait for ever.
         if workers:

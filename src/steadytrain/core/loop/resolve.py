@@ -8,10 +8,13 @@ from accelerate import Accelerator
 
 from steadytrain.core.checkpoints.format import Checkpoint
 from steadytrain.core.checkpoints.manifest import Manifest
-from steadytrain.core.checkpoints.progress import Progress
+from steadytrain.core.checkpoints.progress import Progress, StreamProgress
 from steadytrain.core.data.sampler import StepPlan
+from steadytrain.core.data.streams import StreamPlan
 from steadytrain.core.engine.backends import resolve_engine_config
+from steadytrain.core.engine.ranks import Ranks
 from steadytrain.core.engine.runtime import Runtime
+from steadytrain.core.errors import InputError
 from steadytrain.core.lora.adapters import settings_from_init_lora
 from steadytrain.core.options.resuming import catch_up, resume_records
 from steadytrain.core.options.shared import AdapterOptions, RunOptions
@@ -42,10 +45,19 @@ def resolve_options(
     return records
 
 
-def resolve_length(options: RunOptions, plan: StepPlan, resumed: Checkpoint | None) -> Progress:
+def resolve_length(options: RunOptions, plan: StepPlan, resumed: Checkpoint | None, ranks: Ranks) -> Progress:
     """Fill in the defaults that depend on the data, and lay out the run."""
-    _fill_in(options, options.resolve_length(plan.steps_per_epoch))
-    progress = Progress(options, plan, resumed)
+    if isinstance(plan, StreamPlan):
+        if options.max_train_steps is None:
+            raise InputError(f"A stream has no length, and so no epochs. Give {options.flag('max_train_steps')}.")
+        with ranks.together():
+            digests = plan.samples.row_digests()
+        if len(set(ranks.gather(digests))) > 1:
+            raise InputError("The ranks have different streams. Give each the same: the run deals out its items.")
+        progress: Progress = StreamProgress(options, plan, resumed)
+    else:
+        _fill_in(options, options.resolve_length(plan.steps_per_epoch))
+        progress = Progress(options, plan, resumed)
     _fill_in(options, options.resolve_warmup(progress.total_steps))
     return progress
 

@@ -19,7 +19,8 @@ from steadytrain.core.checkpoints.manager import Checkpointer
 from steadytrain.core.checkpoints.progress import Progress
 from steadytrain.core.checkpoints.state import TrainingState
 from steadytrain.core.console import first_few, say
-from steadytrain.core.data.sampler import Samples, StepPlan, as_samples, deal_to_rank, split_step
+from steadytrain.core.data.sampler import Samples, as_samples, deal_to_rank, split_step
+from steadytrain.core.data.streams import plan_steps
 from steadytrain.core.engine.accelerator import (
     create_accelerator,
     describe_devices,
@@ -171,13 +172,14 @@ class Run:
     def out_of_time(self) -> bool:
         return self._stops.out_of_time
 
-    def plan(self, samples: Samples[Any] | Dataset[Any]) -> None:
+    def plan(self, samples: Samples[Any] | Dataset[Any] | Iterable[Any]) -> None:
         """Lay out the steps over the training data, and print the run's summary."""
-        options, samples = self.options, as_samples(samples)
+        options = self.options
         step_size = options.train_batch_size * options.gradient_accumulation_steps * self.ranks.count
         if self.resumed:
             say(f"Resuming from {self.resumed.path}, at step {self.resumed.step}.")
-        self.progress = resolve_length(options, StepPlan(samples, self.seed, step_size), self.resumed)
+        plan = plan_steps(samples, self.seed, step_size)
+        self.progress = resolve_length(options, plan, self.resumed, self.ranks)
         self.progress.records |= self._records
         earlier, resumed = self.checkpoints.earlier, self.resumed
         if before := resumed or (earlier and Checkpoint(self._folder.path, earlier.step, earlier)):
@@ -191,7 +193,7 @@ class Run:
                 "Device": describe_devices(self.accelerator, self.runtime.fsdp is not None),
                 "Precision": self._precision,
                 **({"Prediction": self.runtime.prediction_type} if self.runtime.prediction_type else {}),
-                "Data": samples.description,
+                "Data": plan.samples.description,
                 "Steps": describe_steps(self.progress, self.ranks.count),
                 "Seed": str(self.seed),
             }
@@ -282,10 +284,10 @@ class Run:
         watch = self._cleanup.enter_context(self._edits.watch_optimizers())
         while not self.finished and not self.out_of_time:
             started = time.perf_counter()
-            with self._signals.interruptible(ranks.count == 1):
-                loaded = next(loader)
-            waited = time.perf_counter() - started
             with ranks.together():
+                with self._signals.interruptible(ranks.count == 1):
+                    loaded = next(loader)
+                waited = time.perf_counter() - started
                 if loaded.problem:
                     raise InputError(loaded.problem)
             self._step = Step(self.step + 1, loaded, derive_seed(self.seed, self.step, ranks.index), started, waited)

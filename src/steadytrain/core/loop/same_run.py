@@ -87,7 +87,7 @@ def review_changes(progress: Progress, resumed: Checkpoint) -> bool:
                 f"it is, although it changes {first_few(causes)}. {NEW_RUN} To train that run on, raise "
                 f"{options.flag('max_train_steps')}."
             )
-    has_other_data = bool(data) and not _share_their_data(before, now, len(progress.plan.samples), resumed)
+    has_other_data = bool(data) and not _share_their_data(before, now, progress.sample_count, resumed)
     if (base or has_other_data) and options.resume_from_checkpoint == "latest":
         other = f"another base model ({', '.join(base)})" if base else f"other data ({', '.join(data)})"
         raise InputError(

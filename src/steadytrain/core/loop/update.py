@@ -43,7 +43,8 @@ class Updater:
         row = losses | {"lr": rate, "grad_norm": norm, **state.engine.figures, "seconds": step.seconds}
         row["data_wait_seconds"] = max(report.data_wait_seconds for report in reports)
         row["peak_memory_gb"] = max(report.peak_memory_gb for report in reports)
-        row["epoch"] = progress.position.epoch + progress.position.offset / len(progress.plan.samples)
+        if progress.epochs_done is not None:
+            row["epoch"] = progress.epochs_done
         if runtime.dtype == torch.float16:
             row["skipped_steps"] = progress.skipped_steps
         details = {name: value for report in reports for name, value in report.details.items()}

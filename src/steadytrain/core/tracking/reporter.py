@@ -27,8 +27,9 @@ def describe_steps(progress: Progress, ranks: int) -> str:
     if not progress.total_steps:
         return "none: nothing is trained"
     done = f", {progress.step:,} done" if progress.step else ""
+    epoch = "" if progress.epochs_done is None else f"{plan.steps_per_epoch:,} an epoch; up to "
     return (
-        f"{progress.total_steps:,}{done}; {plan.steps_per_epoch:,} an epoch; up to {plan.step_size} samples each "
+        f"{progress.total_steps:,}{done}; {epoch}{plan.step_size} samples each "
         f"(batch {options.train_batch_size} x accumulation {options.gradient_accumulation_steps} x devices {ranks})"
     )
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from PIL import Image
 
 from steadytrain.core.console import say
+from steadytrain.core.data.streams import Stream
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import write_atomically
 from steadytrain.core.loop.run import Run
@@ -18,7 +19,8 @@ CONTACT_SHEET_SAMPLES = 24
 
 def write_contact_sheet(run: Run, data: ImageData) -> None:
     """Draw the run's first samples exactly as the model would get them."""
-    draws = itertools.islice(run.upcoming_draws(), min(CONTACT_SHEET_SAMPLES, len(data.training)))
+    count = len(data.training.images if isinstance(data.training, Stream) else data.training)
+    draws = itertools.islice(run.upcoming_draws(), min(CONTACT_SHEET_SAMPLES, count))
     tiles = []
     for batch in (data.training.batch([draw]) for draw in draws):
         for row, (name, caption) in enumerate(zip(batch.names, batch.captions, strict=True)):

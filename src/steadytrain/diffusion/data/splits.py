@@ -16,6 +16,7 @@ from steadytrain.diffusion.data.dataset import EvaluationImages, TrainingImages
 from steadytrain.diffusion.data.decode import BadImageError
 from steadytrain.diffusion.data.folders import open_image_folder
 from steadytrain.diffusion.data.sources import ImageSet, unless_bad
+from steadytrain.diffusion.data.streamed import StreamedImages
 from steadytrain.diffusion.options import ImageOptions
 
 TRAINING_IMAGES_EVALUATED = 4
@@ -23,11 +24,13 @@ MOST_CAPTIONS_AHEAD = 10_000
 
 
 class ImageData(NamedTuple):
-    training: TrainingImages
+    training: TrainingImages | StreamedImages
     evaluation: EvaluationImages | None
 
     def captions_ahead(self, run: Run) -> list[str] | None:
         """List every text that the run will encode, or return None if there are too many to wait for."""
+        if isinstance(self.training, StreamedImages):
+            return None
         options = self.training.options
         draws = list(itertools.islice(run.upcoming_draws(), MOST_CAPTIONS_AHEAD + 1))
         # By the whole run and not by what is left of it, so that a resumed run encodes in the same batches.

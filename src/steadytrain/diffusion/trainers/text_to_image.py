@@ -4,9 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from steadytrain.core.loop.run import Run
+from steadytrain.diffusion.data.check import check_images
 from steadytrain.diffusion.data.columns import ExtraColumns
+from steadytrain.diffusion.data.dataset import TrainingImages
 from steadytrain.diffusion.data.opening import open_captioned_images
 from steadytrain.diffusion.data.splits import ImageData, split_image_data
+from steadytrain.diffusion.data.streamed import StreamedImages
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.options import TextToImageOptions
 from steadytrain.diffusion.trainers.caption_limit import caption_limit
@@ -28,8 +31,16 @@ def open_text_to_image_data(
     names = [image_columns] if isinstance(image_columns, str) else image_columns
     flags = {value: options.flag(name) for name, value in vars(options).items() if name.endswith("_column")}
     extra = ExtraColumns(columns or {}, {name: flags.get(name) for name in names})
-    images = open_captioned_images(options, run.seed, extra, caption_limit(model))
-    data = split_image_data(images, options, model.training_sizes(options))
-    for samples in filter(None, data):
-        samples.keeps_pixels = pixels
+    if options.streaming:
+        model.pipeline.cache = None  # its samples hardly recur, and would only push out those of other runs
+    limit, sizes = caption_limit(model), model.training_sizes(options)
+    if options.streaming:
+        with run.ranks.together():
+            stream = StreamedImages(options, run.seed, sizes, extra)
+        first = check_images(stream.images, options, limit, needs_a_mask=True)
+        return ImageData(stream, split_image_data(first, options, sizes).evaluation)
+    data = split_image_data(open_captioned_images(options, run.seed, extra, limit), options, sizes)
+    for samples in data:
+        if isinstance(samples, TrainingImages):
+            samples.keeps_pixels = pixels
     return data
