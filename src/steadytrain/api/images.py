@@ -28,6 +28,7 @@ from steadytrain.diffusion.objectives import (
     draw_noise,
     edm_terms,
     min_snr_weights,
+    split_prediction,
     squared_error,
 )
 from steadytrain.diffusion.options import (
@@ -95,6 +96,7 @@ __all__ = [
     "open_dreambooth_data",
     "open_text_to_image_data",
     "open_validation_images",
+    "split_prediction",
     "squared_error",
     "with_memory_forecast",
     "write_contact_sheet",

@@ -101,7 +101,8 @@ def _code(options: ImageOptions, model: Family | None, card: CardText, prompt: s
     places = {"BASE_MODEL": public_name(options.pretrained_model_name_or_path), "THIS_REPOSITORY": options.repository}
     lines = [OPENING, *(f"{name} = {place!r}" for name, place in places.items() if name in card.loading)]
     lines += ["", card.loading]
-    if model and "BASE_MODEL" in card.loading and (changes := _scheduler_changes(model)):
+    changes = _scheduler_changes(model) if model else {}
+    if model and "BASE_MODEL" in card.loading and (changes or getattr(model, "has_own_sampler", False)):
         kind = type(model.pipeline.scheduler()).__name__
         lines.append(f"pipe.scheduler = diffusers.{kind}.from_config(pipe.scheduler.config{_keywords(changes)})")
     arguments = {"num_inference_steps": options.validation_inference_steps} | (_call_arguments(model) if model else {})

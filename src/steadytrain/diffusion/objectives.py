@@ -57,6 +57,17 @@ def denoising_target(
     return noise
 
 
+def split_prediction(
+    scheduler: Any, noisy: torch.Tensor, prediction: torch.Tensor, timesteps: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the clean latents and the noise that a prediction stands for, in float32."""
+    signal = to_device(scheduler.alphas_cumprod, timesteps.device)[timesteps].view(-1, 1, 1, 1)
+    alpha, sigma, prediction = signal.sqrt(), (1 - signal).sqrt(), prediction.float()
+    if scheduler.config.prediction_type == "v_prediction":
+        return alpha * noisy - sigma * prediction, sigma * noisy + alpha * prediction
+    return (noisy - sigma * prediction) / alpha, prediction
+
+
 def squared_error(prediction: torch.Tensor, target: torch.Tensor, masks: torch.Tensor | None = None) -> torch.Tensor:
     """Return each row's mean squared error, in float32. Each place counts by the mean of the mask that it covers."""
     errors = (prediction.float() - target.float()).square()

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 import signal
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from steadytrain.core.errors import NumericalError, Stopped
 from steadytrain.core.randomness import seed_globally
 from tests.core.edits import toy
 from tests.support.processes import deepspeed
-from tests.support.training import as_flags, metrics, run_main
+from tests.support.training import ROOT, as_flags, metrics, run_main
 
 EXTRA = "extra_weights.safetensors"
 USUAL = {"max_train_steps": 5, "train_batch_size": 4, "learning_rate": 0.01, "seed": 1, "report_to": "none"}
@@ -203,6 +204,17 @@ def test_an_fp16_overflow_of_one_optimizer_skips_all_and_lowers_the_one_scale(pl
     assert_same(output / "checkpoint-2", output / "checkpoint-3")
     assert_same(play("critic", "resumed", resume_from_checkpoint=output / "checkpoint-3"), output)
     assert not torch.equal(*(load_file(path / EXTRA)["critic.weight"] for path in (output, output / "checkpoint-3")))
+
+
+@pytest.mark.slow
+def test_the_recipes_of_the_manual_resume_exactly_and_need_their_keep(edit, run, run_and_resume):
+    page = (ROOT / "docs/research.md").read_text()
+    target, critic = re.findall(r"^```diff\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+
+    assert list(metrics(run_and_resume(edit(critic)), "critic_loss")) == [2]
+    run_and_resume(edit(target))
+    with pytest.raises(InputError, match="a UNet2DConditionModel whose"):
+        run(edit(target.replace('run.keep("target", ', "(")))
 
 
 @pytest.mark.slow

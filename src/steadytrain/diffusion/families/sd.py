@@ -68,6 +68,7 @@ class SD(Family):
     clip_roles = text_encoder_roles
     lora_layers = UNET_ATTENTION_LAYERS
     input_layer = "conv_in"
+    has_own_sampler = False
     kohya = SD_LAYOUT
     options_class: ClassVar[type[DenoisingModelOptions]] = DenoisingModelOptions
     single_file = SingleFileLayout(
@@ -97,8 +98,12 @@ class SD(Family):
             sampler = type(self.pipeline.scheduler())
             if "rescale_betas_zero_snr" not in inspect.signature(sampler).parameters:
                 say(f"{sampler.__name__} cannot follow --zero_terminal_snr, so DDIMScheduler draws the images.")
-                self.pipeline.index["scheduler"] = ["diffusers", "DDIMScheduler"]
+                self.sample_with("DDIMScheduler")
         return scheduler
+
+    def sample_with(self, scheduler_class: str) -> None:
+        """Draw the images with another of diffusers' schedulers, also in the model card's code."""
+        self.pipeline.index["scheduler"], self.has_own_sampler = ["diffusers", scheduler_class], True
 
     def scheduling(self) -> dict[str, Any]:
         changes: dict[str, Any] = {"prediction_type": self.scheduler.config.prediction_type}
