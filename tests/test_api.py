@@ -11,7 +11,7 @@ from steadytrain.api import InputError, Run, parse_options
 from steadytrain.api.images import SD, open_text_to_image_data
 from steadytrain.core.options.fields import option_types
 from tests.support.signatures import require_compatible
-from tests.support.training import ROOT, SCRIPTS, script_module, script_path
+from tests.support.training import ROOT, script_module
 
 DOCUMENTED = set(re.findall(r"\w+", " ".join(re.findall("`(.*?)`", (ROOT / "docs/api.md").read_text()))))
 OF_OTHER_LIBRARIES = {
@@ -44,12 +44,13 @@ def test_the_scripts_use_only_names_of_that_page():
     """A pasted script must outlive an upgrade."""
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py"))
     own = set(re.findall(r"(?m)^(?:    def |    | +self\.)(\w+)(?:\(|: | = )", source))
-    for trainer in SCRIPTS:
-        tree = ast.parse(script_path(trainer).read_bytes())
+    for path in (ROOT / "examples").glob("*/[!_]*.py"):
+        tree = ast.parse(path.read_bytes())
         used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-        flags = {*option_types(script_module(trainer).Options), "__post_init__"}
+        module = importlib.import_module(f"steadytrain.examples.{path.parent.name}.{path.stem}")
+        flags = {*option_types(module.Options), "__post_init__"}
         undocumented = (used & own) - flags - DOCUMENTED - OF_OTHER_LIBRARIES
-        assert not undocumented, trainer
+        assert not undocumented, path
 
 
 def test_the_record_freezes_no_other_names():

@@ -40,7 +40,7 @@ class Options(TextEncoderOptions, ImageAdapterOptions, TextToImageOptions):
 
     discriminator_lr: float = option(2e-4, "The discriminator's learning rate.", above=0)
     distillation_weight: float = option(2.5, "How much the teacher counts beside the discriminator.", at_least=0)
-    r1_weight: float = option(0.1, "The penalty on the discriminator's gradient at real images.", at_least=0)
+    r1_weight: float = option(2.0, "The penalty on the discriminator's gradient at real images.", at_least=0)
 
     output_dir: str = "sd-adversarial-lora"
     adam_beta1: float = 0.5

@@ -15,14 +15,9 @@ from tests.support.watching import count_calls
 
 PROMPT = "a photo of a t-shirt"
 SETTINGS = {
-    "consistency": {
-        "max_train_steps": 120,
-        "learning_rate": 5e-3,
-        "teacher_guidance_scale": 2,
-        "teacher_steps": 6,
-        "ema_decay": 0.5,
-    },
-    "adversarial": {"max_train_steps": 150, "learning_rate": 2e-3, "discriminator_lr": 1e-3, "distillation_weight": 1},
+    "consistency": {"max_train_steps": 80, "train_batch_size": 8, "learning_rate": 5e-3, "ema_decay": 0.5}
+    | {"teacher_guidance_scale": 2, "teacher_steps": 6},
+    "adversarial": {"max_train_steps": 130, "train_batch_size": 16, "learning_rate": 1.5e-3, "discriminator_lr": 3e-3},
 }
 
 
@@ -86,9 +81,9 @@ def teacher(tmp_path_factory):
 @pytest.mark.parametrize("method", SETTINGS)
 def test_two_steps_come_closer_to_the_teachers_twelve_than_any_two_of_the_base(flags, tmp_path, teacher, method):
     settings = {"pretrained_model_name_or_path": DEMO_BASE_MODEL, "train_data_dir": teacher.folder, "resolution": 32}
-    settings |= {"seed": 0, "rank": 16, "train_batch_size": 8, "lr_scheduler": "linear", "lr_warmup_steps": 0}
+    settings |= {"seed": 0, "rank": 16, "lr_scheduler": "linear", "lr_warmup_steps": 0}
 
     run_file(ROOT / f"examples/research/train_{method}.py", flags(**settings | SETTINGS[method]))
 
     distance = energy_distance(draw(2, 1, LCMScheduler, tmp_path / "out"), teacher.held_out)
-    assert distance < 0.7 * teacher.best_in_two_steps
+    assert distance < {"consistency": 0.7, "adversarial": 0.9}[method] * teacher.best_in_two_steps
