@@ -18,6 +18,8 @@ OF_OTHER_LIBRARIES = {
     "config",
     "exists",
     "get",
+    "optim",
+    "parameters",
     "prediction_type",
     "to",
     "type",
