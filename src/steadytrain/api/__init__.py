@@ -3,6 +3,7 @@
 from steadytrain.core.checkpoints.accelerate_hooks import checkpoint_by_role
 from steadytrain.core.console import say, warn
 from steadytrain.core.data.sampler import DatasetSamples, Samples
+from steadytrain.core.data.streams import Stream
 from steadytrain.core.engine.optimizer import create_optimizer
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
@@ -28,6 +29,7 @@ __all__ = [
     "RunOptions",
     "Runtime",
     "Samples",
+    "Stream",
     "Weights",
     "checkpoint_by_role",
     "create_optimizer",

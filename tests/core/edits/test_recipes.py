@@ -200,6 +200,15 @@ def test_a_dataset_trains_and_is_validated(device, follow):
     assert (output / "samples/step-000003.png").exists()
 
 
+def test_a_stream_takes_the_place_of_that_dataset(edit, run_and_resume):
+    rest = RECIPES["A torch Dataset"].split("\n", 2)[2]
+
+    output = run_and_resume(edit(RECIPES["A stream of your own"] + rest))
+
+    assert torch.load(output / "checkpoint-2/stream.bin") == {"count": 4}
+    assert not metrics(output, "epoch")
+
+
 def test_a_sampling_function_makes_the_samples(follow):
     output = follow("A sampling function of your own", validation_prompt="x", num_validation_images=1)
 

@@ -95,12 +95,12 @@ class CachedVAE:
 
     def precompute(self, data: ImageData, upcoming: Iterator[Draw], epochs: float) -> None:
         """Let the data's readers look in the cache before they decode an image. A small set is encoded right away."""
-        if self._cache is None:
-            return
         ranks, training = self._runtime.ranks, data.training
+        if self._cache is None or not isinstance(training, TrainingImages):
+            return
         self._rows_an_epoch = len(training) * (2 if training.class_images else 1) / ranks.count
         alone = self._runtime.deterministic or (training.options.train_batch_size == 1 and not training.class_images)
-        for samples in filter(None, data):
+        for samples in filter(None, (training, data.evaluation)):
             key = cache_key(self._identity, type(samples).__name__)  # a script may change how only one split is read
             samples.lookup = LatentLookup(self._cache, key, epochs, alone)
         if len(training.images) + len(training.class_images or ()) <= MOST_IMAGES_AHEAD:
