@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from steadytrain.__main__ import main
+from steadytrain.check.report import KINDS
 from tests.support.training import run_command, torchrun
 
 CHECK = [sys.executable, "-m", "steadytrain", "check"]
@@ -78,7 +79,7 @@ def test_a_copy_of_the_package_beside_the_script_is_the_one_that_it_imports(comm
 )
 def test_a_script_that_cannot_be_run_gives_exit_code_2_and_its_error(command, write_script, capfd, script, words):
     code, report = command(write_script(script))
-    assert (code, report["findings"], report["passed"], len(report["not_checked"])) == (2, [], [], 6)
+    assert (code, report["findings"], report["passed"], len(report["not_checked"])) == (2, [], [], len(KINDS))
     assert words in report["error"]
     assert words in capfd.readouterr().err
 

@@ -13,6 +13,9 @@ AT_FAULT = {
     "weights_not_trained": ["model.text_query.weight"],
     "checkpoint_loses_weights": ["first.weight", "first.bias"],
     "nonfinite": ["encoder.1.weight", "encoder.1.bias"],
+    "leftover_gradients": ["discriminator.weight", "discriminator.bias"],
+    "schedule_at_wrong_rate": [],
+    "resume_repeats_samples": [],
     "graph_break": [],
 }
 
@@ -81,7 +84,10 @@ VARIANTS = {
         "one layer": (loop(BACKWARD, "clip_grad_norm_(model[0].parameters(), 1)", UPDATE), LAST, "2 of the 4"),
         "by value": (loop(BACKWARD, "nn.utils.clip_grad_value_(model[2].parameters(), 1)", UPDATE), FIRST, "misses"),
         "in a closure": (
-            loop("optimizer.step(lambda: (loss_of(model).backward(), clip_grad_norm_(model[0].parameters(), 1)))"),
+            loop(
+                "optimizer.step(lambda: (loss_of(model).backward(), clip_grad_norm_(model[0].parameters(), 1)))",
+                "optimizer.zero_grad()",
+            ),
             LAST,
             "2 of the 4",
         ),
@@ -141,6 +147,19 @@ VARIANTS = {
             ),
             ["scale"],
             "1 of the 5",
+        ),
+    },
+    "leftover_gradients": {
+        "never cleared": (loop(BACKWARD, "optimizer.step()"), FIRST + LAST, "the step before"),
+        "a generator's output that is not detached": (
+            loop(
+                "loss_of(model).backward(); update(for_last)",
+                "(-loss_of(model)).backward(); update(for_first)",
+                "for_last.zero_grad()",
+                setup="for_first, for_last = (torch.optim.SGD(model[i].parameters()) for i in (0, 2)); del optimizer",
+            ),
+            FIRST,
+            "another optimizer",
         ),
     },
     "nonfinite": {

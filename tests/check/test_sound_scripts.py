@@ -49,6 +49,19 @@ SOUND = {
             if step % 5 == 4:
                 loss_of(lambda x: critic(maker(x))).backward(); update(for_maker)
     """,
+    "a trunk that collects the losses of a head with an optimizer of its own": """
+        trunk, head = two_layers(), two_layers()
+        for_trunk, for_head = torch.optim.Adam(trunk.parameters()), torch.optim.Adam(head.parameters())
+        while True:
+            loss_of(lambda x: head(trunk(x))).backward(); update(for_head)
+            loss_of(trunk).backward(); update(for_trunk)
+    """,
+    "one loss, and optimizers that step at different intervals": """
+        model = two_layers()
+        often, seldom = torch.optim.Adam(model[0].parameters()), torch.optim.Adam(model[2].parameters())
+        for step in range(1000):
+            loss_of(model).backward(); update(often, *[seldom] * (step % 3 == 2))
+    """,
     "a rare branch, a teacher and a measured norm": """
         model, teacher, empty = two_layers(), two_layers(), nn.Parameter(torch.randn(4))
         optimizer = torch.optim.AdamW([*model.parameters(), empty])
@@ -141,7 +154,7 @@ def test_a_plain_script(check_text, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["no", "fp16", "bf16"])
-def test_an_accelerate_script_with_the_suggested_fix_passes_every_check(check_text, precision):
+def test_an_accelerate_script_with_the_suggested_fix_passes(check_text, precision):
     script = """
         from steadytrain.api import checkpoint_by_role
         accelerator = Accelerator(gradient_accumulation_steps=2)
@@ -156,7 +169,7 @@ def test_an_accelerate_script_with_the_suggested_fix_passes_every_check(check_te
             with torch.no_grad(): loss_of(model)
     """
     report = check_text(script, mixed_precision=precision, compile=precision == "no", steps=3)
-    assert report.passed == list(KINDS if precision == "no" else KINDS[:-1])
+    assert report.passed == [*KINDS[:6], *["graph_break"] * (precision == "no")]
     assert report.steps == 3
 
 

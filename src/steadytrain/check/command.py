@@ -16,7 +16,8 @@ from steadytrain.check.report import KINDS, Report, Request, Unchecked
 from steadytrain.isolation.bare_package import bare_program
 from steadytrain.isolation.landlock import landlock_version
 
-REQUEST_FILE, REPORT_FILE = "request.json", "report.json"
+REQUEST_FILE, SECOND_REQUEST_FILE, REPORT_FILE = "request.json", "second.json", "report.json"
+RESUME = "resume_repeats_samples"
 ABRUPT_END = "The script's process ended abruptly."
 
 
@@ -49,19 +50,36 @@ def check_script(request: Request) -> Report:
         )
     scratch = Path(tempfile.mkdtemp(prefix="steadytrain-")).resolve()
     try:
-        return _watch(request, scratch)
+        report = _watch(request, scratch)
+        if (second := scratch / SECOND_REQUEST_FILE).exists() and not report.error:
+            print("\nnote: The script is started again, to see how it resumes.", file=sys.stderr, flush=True)
+            _add_resume(report, _watch(Request(*json.loads(second.read_text())), scratch))
+        return report
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _watch(request: Request, scratch: Path) -> Report:
     (scratch / REQUEST_FILE).write_text(json.dumps(request))
-    code = run_child(scratch)
     stored = scratch / REPORT_FILE
+    stored.unlink(missing_ok=True)
+    code = run_child(scratch)
     report = Report.from_json(stored.read_text()) if stored.exists() else _not_run(request, ABRUPT_END)
     if report.error == ABRUPT_END:
         report.error += f" It was killed by signal {-code}." if code < 0 else f" Its exit code was {code}."
     return report
+
+
+def _add_resume(report: Report, second: Report) -> None:
+    report.not_checked = [item for item in report.not_checked if item.kind != RESUME]
+    if findings := [finding for finding in second.findings if finding.kind == RESUME]:
+        report.findings += findings
+    elif RESUME in second.passed:
+        report.passed = [kind for kind in KINDS if kind in (RESUME, *report.passed)]
+    elif second.error:
+        report.not_checked.append(Unchecked(RESUME, f"The second run did not get far enough. {second.error}"))
+    else:
+        report.not_checked += [item for item in second.not_checked if item.kind == RESUME]
 
 
 def run_child(scratch: Path) -> int:

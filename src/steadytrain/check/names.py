@@ -1,20 +1,25 @@
-"""Put what was seen in the user's terms: their variables' names, and their lines. No verdict depends on these."""
+"""Put what was seen in the user's terms: their variables' names, and their lines."""
 
 from __future__ import annotations
 
+import argparse
+import dataclasses
 import inspect
+import itertools
 import linecache
 import site
 import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from steadytrain.check.report import Place
+
+MOST_SETTINGS = 500  # a larger dict holds data
 
 
 class Names:
@@ -50,6 +55,20 @@ class Names:
                 self._known.setdefault(value, name)
         for item in missing:
             self._known.setdefault(item, _unnamed(item))
+
+    def numbers(self) -> list[tuple[str, int]]:
+        """Return the whole numbers in the script's variables and settings, and with no name those in its code."""
+        found = [("", constant) for frame in self._frames() for constant in frame.f_code.co_consts]
+        for name, value in (variable for frame in self._frames() for variable in _variables(frame)):
+            found.append((name, value))
+            if type(value) is dict:
+                found += itertools.islice(value.items(), MOST_SETTINGS)
+            elif isinstance(value, (argparse.Namespace, SimpleNamespace)) or dataclasses.is_dataclass(type(value)):
+                found += getattr(value, "__dict__", {}).items()
+        return [(str(name), value) for name, value in found if type(value) is int]
+
+    def instances(self, kind: type) -> list[Any]:
+        return [value for frame in self._frames() for _, value in _variables(frame) if isinstance(value, kind)]
 
     def here(self) -> Place:
         """Return the innermost line of the user's code that is running."""

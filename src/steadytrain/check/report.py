@@ -14,10 +14,20 @@ KINDS = (
     "weights_not_trained",
     "checkpoint_loses_weights",
     "nonfinite",
+    "leftover_gradients",
+    "schedule_at_wrong_rate",
+    "resume_repeats_samples",
     "graph_break",
 )
 USUAL_STEPS, MOST_STEPS = 10, 30
 TENSORS_SHOWN = 4
+
+
+class Interruption(NamedTuple):
+    """The epoch in which a first run saved its last checkpoint."""
+
+    size: int
+    samples: list[int]  # that it had shown
 
 
 class Request(NamedTuple):
@@ -26,6 +36,7 @@ class Request(NamedTuple):
     mixed_precision: str | None = None
     steps: int | None = None  # None is USUAL_STEPS, and up to MOST_STEPS while more steps could settle a question
     compile: bool = False
+    interruption: Interruption | None = None  # makes this a second run, which is to resume
 
 
 class Place(NamedTuple):

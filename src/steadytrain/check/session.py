@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 import threading
@@ -12,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from steadytrain.check.command import ABRUPT_END, REPORT_FILE
+from steadytrain.check.command import ABRUPT_END, REPORT_FILE, SECOND_REQUEST_FILE
 from steadytrain.check.cpu_fp16 import take_gpu_path_on_cpu
 from steadytrain.check.names import Names
 from steadytrain.check.report import KINDS, MOST_STEPS, USUAL_STEPS, Finding, Report, Request, Unchecked
@@ -20,8 +21,11 @@ from steadytrain.check.training import Training
 from steadytrain.check.watchers.checkpoint import CheckpointWatcher
 from steadytrain.check.watchers.clipping import ClippingWatcher
 from steadytrain.check.watchers.graphs import GraphWatcher, stop_compiling
+from steadytrain.check.watchers.leftovers import LeftoverWatcher
 from steadytrain.check.watchers.nonfinite import NonfiniteWatcher
 from steadytrain.check.watchers.precision import PrecisionWatcher
+from steadytrain.check.watchers.resume import ResumeWatcher
+from steadytrain.check.watchers.schedule import ScheduleWatcher
 from steadytrain.check.watchers.untrained import UntrainedWatcher
 from steadytrain.isolation.patching import ImportHooks, intercept
 
@@ -44,9 +48,18 @@ class Session:
         self._precision = PrecisionWatcher(training, imports, request.mixed_precision)
         self._checkpoint = CheckpointWatcher(training, imports, self._precision, scratch)
         self._nonfinite = NonfiniteWatcher(training)
-        self._graphs = GraphWatcher(training, request.compile)
-        clipping, untrained = ClippingWatcher(training, imports), UntrainedWatcher(training)
-        self._watchers = [self._precision, clipping, untrained, self._checkpoint, self._nonfinite, self._graphs]
+        self._resume = ResumeWatcher(training, imports, request)
+        self._watchers = [
+            self._precision,
+            ClippingWatcher(training, imports),
+            UntrainedWatcher(training),
+            self._checkpoint,
+            self._nonfinite,
+            LeftoverWatcher(training),
+            ScheduleWatcher(training),
+            self._resume,
+            GraphWatcher(training, request.compile),
+        ]
 
         self._calls = Calls()
         self._leaves: dict[torch.Tensor, None] | None = None  # of the backward pass under way
@@ -78,6 +91,8 @@ class Session:
         """Leave at once: the script's own clean-up would save and upload."""
         if os.getpid() == self._process:
             self._write_report(error)
+            if second := self._resume.second_run():
+                (self._scratch / SECOND_REQUEST_FILE).write_text(json.dumps(second))
         for stream in (sys.stdout, sys.stderr):
             if not getattr(stream, "closed", False):
                 stream.flush()
@@ -100,7 +115,7 @@ class Session:
 
     def _has_seen_enough(self) -> bool:
         training = self._training
-        if training.passes - self._passes_at_step > MOST_PASSES_IN_A_STEP:
+        if training.passes - self._passes_at_step > MOST_PASSES_IN_A_STEP or self._resume.has_answer():
             return True
         if self._request.steps:
             return training.steps >= self._request.steps
@@ -118,8 +133,8 @@ class Session:
         if not outer:
             self._training.names.saw_model(module)
             self._has_evaluated |= self._is_evaluated(module)
-        if self._leaves is None:
-            self._graphs.before_forward(module, args, kwargs)
+        for watcher in self._watchers if self._leaves is None else ():
+            watcher.before_forward(module, args, kwargs)
         self._nonfinite.now_inside(module)
         outer.append(module)
         try:
@@ -142,7 +157,8 @@ class Session:
         roots = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
         is_outermost = self._leaves is None  # reentrant activation checkpointing starts passes within a pass
         if is_outermost:
-            self._nonfinite.before_backward(roots)
+            for watcher in self._watchers:
+                watcher.before_backward(roots)
             self._stop_if_nonfinite()
         leaves = self._leaves = {} if self._leaves is None else self._leaves
         nodes = list(_graph_of(roots))

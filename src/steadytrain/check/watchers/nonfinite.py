@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,7 +70,7 @@ class NonfiniteWatcher(Watcher):
             if self._bad_forwards >= MOST_BAD_PASSES:
                 self.finding = self._skipped_losses()
 
-    def before_backward(self, roots: Sequence[torch.Tensor]) -> None:
+    def before_backward(self, roots: list[torch.Tensor]) -> None:
         losses = [self._scaled[0]] if self._scaled else roots
         if not all(_is_finite(loss) for loss in losses):
             self.finding = self._forward_finding(f"The loss is not finite at step {self.training.steps + 1}.")

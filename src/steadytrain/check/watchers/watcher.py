@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
@@ -16,6 +16,12 @@ class Watcher:
 
     def __init__(self, training: Training) -> None:
         self.training, self.names = training, training.names
+
+    def before_forward(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """This is not called for what activation checkpointing computes again."""
+
+    def before_backward(self, roots: list[torch.Tensor]) -> None:
+        """`roots` are the losses."""
 
     def after_backward(self, leaves: list[torch.Tensor]) -> None:
         """`leaves` are the tensors that the pass has reached."""
