@@ -66,7 +66,7 @@ test-python:
 test-upstream: $(READY)
 	@test -d "$(UPSTREAM)" || { echo "Name a checkout of diffusers: make test-upstream UPSTREAM=folder" >&2; exit 2; }
 	test -d .venv/upstream || $(BIN)/python -m pip install --quiet --no-deps --target .venv/upstream torchvision
-	UPSTREAM="$(UPSTREAM)" PYTHONPATH="$$(cd "$(UPSTREAM)" && pwd)/src:$(CURDIR)/.venv/upstream" \
+	UPSTREAM="$(UPSTREAM)" PARLER="$(PARLER)" PYTHONPATH="$(CURDIR)/.venv/upstream" HF_HUB_OFFLINE=1 \
 		$(BIN)/python -m pytest -v tests/upstream
 
 lint: $(READY)

@@ -1,6 +1,7 @@
 """NaN from the first step, then 'loss scale already at minimum' (FaithDiff#34): a VAE that overflows fp16."""
 
 import math
+import re
 import shutil
 
 import numpy as np
@@ -9,8 +10,19 @@ import torch
 from PIL import Image
 
 from steadytrain.core.errors import NumericalError
-from tests.support.image_models import make_overflow_in_fp16, sdxl_pipeline, tiny_unet, tiny_vae
-from tests.support.training import ADAPTER, accelerate_launch, metrics, run_command, script_path, trained_weights
+from tests.support.image_models import make_overflow_in_fp16, sdxl_pipeline, tiny_vae
+from tests.support.processes import allow_deepspeed_fp16, deepspeed
+from tests.support.training import (
+    ADAPTER,
+    accelerate_launch,
+    assert_alike,
+    metrics,
+    run_command,
+    script_path,
+    trained_weights,
+)
+
+FP16_RUN = {"max_train_steps": 4, "validation_prompt": "x", "num_validation_images": 1, "validation_inference_steps": 2}
 
 
 @pytest.fixture
@@ -19,37 +31,53 @@ def overflowing_vae(tmp_path):
     return tmp_path / "vae"
 
 
+VAE_IN_FP16 = """
+import sys, torch
+from accelerate import Accelerator
+from diffusers import AutoencoderKL
+accelerator = Accelerator(mixed_precision="fp16")
+accelerator.state.deepspeed_plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = 1
+vae = AutoencoderKL.from_pretrained(sys.argv[1]).requires_grad_(False).to(accelerator.device, torch.float16)
+model = torch.nn.Conv2d(4, 4, 1)
+model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+for step in range(100):
+    latents = vae.encode(torch.randn(1, 3, 16, 16).to(vae.device, vae.dtype)).latent_dist.sample()
+    loss = model(latents).float().square().mean()
+    print(f"loss={loss.item()}", flush=True)
+    accelerator.backward(loss)
+"""
+
+
 @pytest.mark.slow
-def test_an_fp16_vae_drives_deepspeeds_loss_scale_to_its_minimum(device, monkeypatch):
-    monkeypatch.setenv("DS_ACCELERATOR", device)
-    loss_scaler = pytest.importorskip("deepspeed.runtime.fp16.loss_scaler")
-    monkeypatch.setattr(loss_scaler.dist, "get_rank", lambda: 0)  # asked only for a log line
-    scaler = loss_scaler.DynamicLossScaler(2**16, 1000, 1, delayed_shift=1, consecutive_hysteresis=False)
-    vae = make_overflow_in_fp16(tiny_vae()).to(device, torch.float16).requires_grad_(False)
-    unet = tiny_unet().to(device, torch.float16)
-    pixels, text = (torch.randn(shape, device=device).half() for shape in ((1, 3, 16, 16), (1, 4, 32)))
-    losses = []
+def test_an_fp16_vae_drives_deepspeeds_loss_scale_to_its_minimum(device, start, overflowing_vae, tmp_path):
+    (script := tmp_path / "train.py").write_text(VAE_IN_FP16)
 
-    def train():
-        for _ in range(100):
-            unet.zero_grad()
-            losses.append(unet(vae.encode(pixels).latent_dist.sample(), 10, text).sample.float().square().mean())
-            (losses[-1] * scaler.cur_scale).backward()
-            scaler.update_scale(any(not parameter.grad.isfinite().all() for parameter in unet.parameters()))
+    job = start(script, [str(overflowing_vae)], environment=deepspeed(device), prelude=allow_deepspeed_fp16)
 
-    with pytest.raises(Exception, match="loss scale already at minimum"):
-        train()
-    assert len(losses) == 17
-    assert all(loss.isnan() for loss in losses)
+    assert job.exit_codes() == [1]
+    assert "loss scale already at minimum" in job.output
+    assert re.findall(r"loss=(\S+)", job.output) == ["nan"] * 17
+
+
+@pytest.mark.slow
+def test_the_sdxl_script_trains_and_resumes_with_that_vae_under_deepspeed(
+    device, start, flags, overflowing_vae, tmp_path
+):
+    run = FP16_RUN | {"pretrained_vae_model_name_or_path": overflowing_vae, "mixed_precision": "fp16"}
+    job, out = {"environment": deepspeed(device), "prelude": allow_deepspeed_fp16}, tmp_path / "out"
+
+    output = start("sdxl", flags("sdxl", **run, checkpointing_steps=2), **job).succeed().output
+    start("sdxl", flags("sdxl", "resumed", **run, resume_from_checkpoint=out / "checkpoint-2"), **job).succeed()
+
+    assert "DeepSpeed ZeRO-2" in output
+    assert_sound_run(out)
+    assert_alike(out, tmp_path / "resumed", tolerance=0 if device == "cpu" else 2e-5)
 
 
 def assert_sound_run(output):
     assert all(math.isfinite(loss) for loss in metrics(output).values())
     assert all(tensor.isfinite().all() and tensor.any() for tensor in trained_weights(output).values())
     assert np.asarray(Image.open(output / "samples" / "step-000004-prompt-0-0.png")).std() > 1
-
-
-FP16_RUN = {"max_train_steps": 4, "validation_prompt": "x", "num_validation_images": 1, "validation_inference_steps": 2}
 
 
 def test_the_sdxl_script_trains_with_that_vae_as_a_separate_model(device, flags, overflowing_vae, tmp_path):

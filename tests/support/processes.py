@@ -101,3 +101,10 @@ def deepspeed(device="cpu", **settings):
     }
     chosen |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     return {"ACCELERATE_USE_DEEPSPEED": "true", "DS_ACCELERATOR": device, "ACCELERATE_USE_CPU": "false"} | chosen
+
+
+def allow_deepspeed_fp16():
+    """DeepSpeed refuses fp16 on a CPU that lacks instructions for it, though torch computes it on any."""
+    from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+
+    CPU_Accelerator.is_fp16_supported = lambda accelerator: True

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from packaging.version import Version
 
 from tests.support.flow_models import flux_pipeline
 from tests.support.training import ROOT, as_flags
@@ -11,7 +12,9 @@ ROWS = re.findall(r"^\| `(\S+\.py)` \| (?:`(.+?)` )?\| (.+) \|$", (ROOT / "docs/
 
 
 @pytest.fixture(scope="module")
-def bases(models, tmp_path_factory):
+def bases(models, release, tmp_path_factory):
+    if Version(release) < Version("0.40"):
+        pytest.skip("the table is about later scripts")
     flux_pipeline().save_pretrained(flux := tmp_path_factory.mktemp("flux"))
     return {"sdxl": models["sdxl"], "sd3": models["sd3"], "flux": flux, "": models["lora"]}
 

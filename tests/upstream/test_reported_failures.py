@@ -3,21 +3,29 @@
 import re
 import sys
 
+import diffusers.utils
 import pytest
 import torch
 from diffusers import AutoencoderKL
 
 from tests.support.image_models import make_overflow_in_fp16, sd3_pipeline, sd_pipeline, tiny_vae, write_pictures
-from tests.support.training import SCRIPTS, run_command, script_path, trained_weights
+from tests.support.processes import allow_deepspeed_fp16, deepspeed
+from tests.support.training import SCRIPTS, assert_alike, run_command, script_path, trained_weights
 
 LAUNCH = """
 import runpy, sys
+import diffusers.utils
 from steadytrain.check.cpu_fp16 import take_gpu_path_on_cpu
 from steadytrain.isolation.patching import ImportHooks
+diffusers.utils.check_min_version = lambda version: None
 {prelude}
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
+SIZE_MISMATCH = (
+    r"size mismatch for text_model.encoder.layers.0.self_attn.\w_proj.lora_A.default.weight: copying a param with "
+    r"shape torch.Size\(\[4, 1280\]\) from checkpoint, the shape in current model is torch.Size\(\[4, 768\]\)"
+)
 REPORT_FIRST_ACTIVATION = """
 import os
 from diffusers.models.autoencoders.vae import Encoder
@@ -62,7 +70,7 @@ def test_attempting_to_unscale_fp16_gradients(run_both, tmp_path):
     assert has_learned(tmp_path / "ours")
 
 
-def test_sd3_does_not_resume_with_trained_text_encoders(run_both, bare_pictures, tmp_path):
+def test_sd3_does_not_resume_with_trained_text_encoders(run_both, release, bare_pictures, tmp_path):
     sd3_pipeline(widths=(768, 1280), text_width=2048).save_pretrained(tmp_path / "base")  # upstream goes by these
     settings = {"pretrained_model_name_or_path": tmp_path / "base", "instance_data_dir": bare_pictures}
     settings |= {"train_text_encoder": True, "checkpointing_steps": 1}
@@ -72,6 +80,9 @@ def test_sd3_does_not_resume_with_trained_text_encoders(run_both, bare_pictures,
     upstream, _ = run_both("sd3", **settings, max_train_steps=2, resume_from_checkpoint="latest")
 
     assert re.search(r"(?s)Traceback.*in load_model_hook", upstream.stdout), upstream.stdout
+    if release == "0.30.0":  # the reporter's
+        assert "RuntimeError: Error(s) in loading state_dict for CLIPTextModelWithProjection:" in upstream.stdout
+        assert re.search(SIZE_MISMATCH, upstream.stdout), upstream.stdout
     assert has_learned(tmp_path / "ours" / "checkpoint-2")
 
 
@@ -101,3 +112,25 @@ def test_nan_from_the_first_step_with_a_vae_that_overflows_fp16(run_both, tmp_pa
     assert upstream.returncode == 0
     assert not has_learned(tmp_path / "upstream")
     assert has_learned(tmp_path / "ours")
+
+
+def test_loss_scale_already_at_minimum_under_deepspeed(examples, device, start, flags, tmp_path):
+    torch.manual_seed(0)
+    make_overflow_in_fp16(tiny_vae()).save_pretrained(tmp_path / "vae")
+    run = {"pretrained_vae_model_name_or_path": tmp_path / "vae", "mixed_precision": "fp16", "max_train_steps": 20}
+    job, ours = {"environment": deepspeed(device), "prelude": allow_any_release_and_fp16}, tmp_path / "ours"
+
+    upstream = start(examples / f"{SCRIPTS['sdxl']}.py", flags("sdxl", "upstream", **run, report_to=None), **job)
+    assert upstream.exit_codes() == [1]
+    start("sdxl", flags("sdxl", "ours", **run, checkpointing_steps=16), **job).succeed()
+    start("sdxl", flags("sdxl", "resumed", **run, resume_from_checkpoint=ours / "checkpoint-16"), **job).succeed()
+
+    assert "Current loss scale already at minimum - cannot decrease scale anymore" in upstream.output
+    assert max(map(int, re.findall(r"(\d+)/20 ", upstream.output))) in (16, 17)
+    assert has_learned(ours)
+    assert_alike(ours, tmp_path / "resumed")
+
+
+def allow_any_release_and_fp16():
+    diffusers.utils.check_min_version = lambda version: None
+    allow_deepspeed_fp16()
