@@ -26,6 +26,7 @@ from steadytrain.core.launcher import process_count
 from steadytrain.diffusion.forecast.savers import Advice, SaverSearch
 from steadytrain.diffusion.forecast.simulation import Forecast, simulate
 from steadytrain.diffusion.options import ImageOptions
+from steadytrain.isolation.caches import has_other_files
 from steadytrain.isolation.process import isolate
 
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -103,7 +104,7 @@ def _download_folders(options: ImageOptions) -> list[str]:
     """Only the Hub's files are written in place. Any other cache could take in the fake device's numbers."""
     hub, own = Path(constants.HF_HUB_CACHE), Path(options.cache_dir or constants.HF_HUB_CACHE).expanduser()
     holds_ours = options.cache_dir and real_path(own).is_relative_to(real_path(hub))
-    folders = [own / ".locks", *own.glob("models--*"), *([] if holds_ours else [hub])]
+    folders = [own / ".locks", *own.glob("models--*"), *([] if holds_ours or has_other_files(hub) else [hub])]
     return [str(folder) for folder in folders if folder.is_dir()]
 
 
