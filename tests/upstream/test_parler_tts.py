@@ -34,7 +34,7 @@ def test_logger_not_supported_for_non_export_cases(device, tmp_path):
 
     def step(python, package, model, expect):
         program = ONE_STEP.format(package=package, model=model)
-        return run_command([python, "-c", program, GOLDEN / "v1", *TEXT_INPUTS, "labels"], expect, **settings).stdout
+        return run_command([python, "-c", program, GOLDEN / "rope_gqa", *TEXT_INPUTS, "labels"], expect, **settings).stdout
 
     theirs = ROOT / Path(os.environ["PARLER"]).expanduser() / "bin/python"
     upstream = step(theirs, "parler_tts", "ParlerTTSForConditionalGeneration", expect=1)
