@@ -56,7 +56,7 @@ def test_an_fp16_vae_drives_deepspeeds_loss_scale_to_its_minimum(device, start, 
 
     assert job.exit_codes() == [1]
     assert "loss scale already at minimum" in job.output
-    assert re.findall(r"loss=(\S+)", job.output) == ["nan"] * 17
+    assert re.findall(r"loss=(\S+)", job.output) == ["nan"] * 18  # 17 steps are skipped, and the next one fails
 
 
 @pytest.mark.slow

@@ -126,7 +126,7 @@ def test_loss_scale_already_at_minimum_under_deepspeed(examples, device, start, 
     start("sdxl", flags("sdxl", "resumed", **run, resume_from_checkpoint=ours / "checkpoint-16"), **job).succeed()
 
     assert "Current loss scale already at minimum - cannot decrease scale anymore" in upstream.output
-    assert max(map(int, re.findall(r"(\d+)/20 ", upstream.output))) in (16, 17)
+    assert max(map(int, re.findall(r"(\d+)/20 ", upstream.output))) == 17
     assert has_learned(ours)
     assert_alike(ours, tmp_path / "resumed")
 
