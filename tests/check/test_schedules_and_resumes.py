@@ -7,13 +7,13 @@ from unittest.mock import patch
 import pytest
 
 from tests.check.test_faults import SCRIPTS
-from tests.support.training import run_command, torchrun
+from tests.support.training import ROOT, run_command, torchrun
 
 SCHEDULE = """
 from argparse import Namespace
 from diffusers.optimization import get_scheduler
 args = Namespace(max_train_steps=500, lr_warmup_steps=2000 if '{name}' == 'constant_with_warmup' else 50)
-accelerator = Accelerator(gradient_accumulation_steps={accumulation})
+accelerator = Accelerator(gradient_accumulation_steps=4)
 model = two_layers()
 model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
 lengths = args.lr_warmup_steps * {factor}, args.max_train_steps * {factor}
@@ -58,14 +58,20 @@ def outcome(report, kind):
     ],
 )
 def test_a_schedule_under_accumulation(check_text, name, factor, is_prepared, expected):
-    report = check_text(SCHEDULE.format(accumulation=4, name=name, factor=factor, is_prepared=is_prepared), steps=3)
+    report = check_text(SCHEDULE.format(name=name, factor=factor, is_prepared=is_prepared), steps=3)
     assert expected in outcome(report, "schedule_at_wrong_rate")
 
 
 @pytest.mark.slow
 def test_a_schedule_on_two_processes(write_script, tmp_path):
-    script = write_script(SCHEDULE.format(accumulation=1, name="cosine", factor=1, is_prepared=True))
-    done = run_command([*torchrun(2), "-m", "steadytrain", "check", script], expect=1, cwd=tmp_path)
+    script = write_script("""
+        accelerator, model = Accelerator(), two_layers()
+        optimizer = torch.optim.AdamW(model.parameters())
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 500)
+        model, optimizer, schedule = accelerator.prepare(model, optimizer, schedule)
+        for _ in range(500): accelerator.backward(loss_of(model)); update(optimizer); schedule.step()
+    """)
+    done = run_command([*torchrun(2), ROOT / "scripts/check.py", script], expect=1, cwd=tmp_path)
     assert "advances 2 times in each optimizer step. What is planned for step 500 comes at step 250" in done.stdout
 
 

@@ -1,44 +1,50 @@
-"""parler-tts's own model and ours, from the same files, under the reporter's compiler settings."""
+"""parler-tts's own model and our trainer, from the same files, under the reporter's compiler settings."""
 
+import math
 import os
 import re
-import sys
 from pathlib import Path
 
 import pytest
+from torch._dynamo.utils import counters
 
-from tests.support.speech import GOLDEN, TEXT_INPUTS
+from tests.support.speech import GOLDEN, TEXT_INPUTS, column_of, train_parler, write_clips
 from tests.support.training import ROOT, run_command
 
-ONE_STEP = """
-import sys, torch
+MODEL = GOLDEN / "rope_gqa"  # parler-tts builds the other one's codec at full size
+FORWARD_PASS = """
+import sys
 from accelerate import Accelerator
+from parler_tts import ParlerTTSForConditionalGeneration
 from safetensors.torch import load_file
-from {package} import {model} as Model
 folder, *names = sys.argv[1:]
-model, batch = Model.from_pretrained(folder).train(), load_file(folder + "/expected.safetensors")
+model = ParlerTTSForConditionalGeneration.from_pretrained(folder).train()
 model.gradient_checkpointing_enable()
 model.text_encoder.requires_grad_(False)
-accelerator = Accelerator()
-loss = accelerator.prepare(model)(**{{name: batch[name].to(accelerator.device) for name in names}}).loss
-accelerator.backward(loss)
-print("finite loss:", bool(loss.isfinite()))
+accelerator, batch = Accelerator(), load_file(folder + "/expected.safetensors")
+accelerator.prepare(model)(**{name: batch[name].to(accelerator.device) for name in names})
 """
 
 
-def test_logger_not_supported_for_non_export_cases(device, tmp_path):
-    if not os.environ.get("PARLER"):
-        pytest.skip("name an environment that has parler-tts: make test-upstream PARLER=folder")
-    launcher = {"ACCELERATE_DYNAMO_BACKEND": "aot_eager", "ACCELERATE_DYNAMO_USE_FULLGRAPH": "True"}
-    settings = {"env": os.environ | launcher | {"PYTHONPATH": ""}, "cwd": tmp_path}
+@pytest.mark.skipif(not os.environ.get("PARLER"), reason="name an environment that has parler-tts: PARLER=folder")
+def test_logger_not_supported_for_non_export_cases(device, monkeypatch, tmp_path):
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "aot_eager")
+    monkeypatch.setenv("ACCELERATE_DYNAMO_USE_FULLGRAPH", "True")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    python = ROOT / Path(os.environ["PARLER"]).expanduser() / "bin/python"
+    counters.clear()
 
-    def step(python, package, model, expect):
-        program = ONE_STEP.format(package=package, model=model)
-        return run_command([python, "-c", program, GOLDEN / "rope_gqa", *TEXT_INPUTS, "labels"], expect, **settings).stdout
-
-    theirs = ROOT / Path(os.environ["PARLER"]).expanduser() / "bin/python"
-    upstream = step(theirs, "parler_tts", "ParlerTTSForConditionalGeneration", expect=1)
+    ours = train_parler(
+        model_name_or_path=MODEL,
+        train_dataset_name=write_clips(tmp_path / "clips"),
+        output_dir=tmp_path / "out",
+        freeze_text_encoder=True,
+        gradient_checkpointing=True,
+        max_steps=2,
+    )
+    upstream = run_command([python, "-c", FORWARD_PASS, MODEL, *TEXT_INPUTS, "labels"], expect=1, cwd=tmp_path).stdout
 
     assert re.search(r"Logger.* not supported for non-export cases", upstream), upstream
     assert "modeling_parler_tts.py" in upstream.rpartition("from user code")[2], upstream
-    assert "finite loss: True" in step(sys.executable, "steadytrain.parler", "ParlerTTS", expect=0)
+    assert counters["stats"]["unique_graphs"] == 1
+    assert math.isfinite(column_of(ours)[-1])

@@ -13,7 +13,8 @@ from steadytrain.check.source.command import check_source
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Run a torch or accelerate training script for a few steps, and report its faults. "
-        "What it writes goes to a scratch folder, and it uploads nothing."
+        "What it writes goes to a scratch folder, its HTTP uploads are held back, "
+        "and the programs that it starts get no network."
     )
     parser.epilog = "Exits with 0 for no finding, 1 for findings, and 2 if the script could not be run."
     parser.add_argument("--mixed_precision", choices=["no", "fp16", "bf16"], help="as accelerate launch would set it")
