@@ -5,6 +5,7 @@ import re
 import sys
 
 import pytest
+from packaging.version import Version
 
 from steadytrain.check.source.command import patch
 from steadytrain.check.source.rules import mended, suspicions
@@ -16,6 +17,12 @@ from tests.support.training import ROOT, as_flags, run_command
 PAGE = (ROOT / "docs/fix.md").read_text()
 ROWS = re.findall(r"^\| `(\S+\.py)` \| (?:`(.+?)` )?\| (.+) \|$", PAGE, re.MULTILINE)
 KINDS = {"precision": HALF, "clipping": CLIPPING, "hooks": HOOKS}
+
+
+@pytest.fixture(autouse=True)
+def later_scripts(release):
+    if Version(release) < Version("0.40"):
+        pytest.skip("the tables are about later scripts")
 
 
 @pytest.fixture

@@ -184,7 +184,7 @@ def _class_names(script: Script, hook: Node) -> list[Node]:
 
 def _width_tests(script: Script, hook: Node, twins: list[str]) -> dict[Node, str]:
     """Tests such as `hidden_size == 768`, which lose an encoder of any other width, each with the model it means."""
-    found = {}
+    found: dict[Node, str] = {}
     for node in walk(hook):
         is_equality = isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq)
         pattern = SD3_ENCODERS.get(getattr(node.comparators[0], "value", 0)) if is_equality else None
