@@ -50,7 +50,7 @@ def _stop_hub_uploads(hub: Any) -> None:
     def commit(api: Any, *args: Any, **kwargs: Any) -> Any:
         note("An upload to the Hub is held back.")
         url = f"{hub.api.endpoint}/user/model/commit/0"
-        return hub.CommitInfo(url, commit_message="", commit_description="", oid="0")
+        return hub.CommitInfo(commit_url=url, commit_message="", commit_description="", oid="0")
 
     for name, method in {"create_repo": create_repo, **dict.fromkeys(HUB_UPLOADS, commit)}.items():
         setattr(hub.HfApi, name, method)
