@@ -9,6 +9,7 @@ import torch
 from diffusers import DDPMScheduler, StableDiffusionPipeline
 from PIL import Image
 
+from steadytrain.api import InputError
 from steadytrain.commands.copy import copy_script
 from steadytrain.commands.demo.shipped import DEMO_BASE_MODEL, DEMO_HELD_OUT_PHOTOS, DEMO_PROMPT, DEMO_TRAINING_PHOTOS
 from tests.support.training import ROOT, assert_alike, assert_identical, metrics, run_file
@@ -22,12 +23,16 @@ def dpo_flags(flags, pairs):
     return lambda name, **changes: flags("lora", name, **preferences | changes)
 
 
-def test_a_copy_starts_at_its_reference_and_resumes_exactly(dpo_flags, tmp_path):
-    copy_script("train_dpo", tmp_path)
+def test_the_copy_command_offers_it(tmp_path):
+    with pytest.raises(InputError, match=r"one of: .*train_dpo"):
+        copy_script("another_script", tmp_path)
+
+
+def test_it_starts_at_its_reference_and_resumes_exactly(dpo_flags, tmp_path):
     settings = {"train_text_encoder": True, "gradient_checkpointing": True, "checkpointing_steps": 1}
 
-    run_file(tmp_path / SCRIPT.name, dpo_flags("whole", **settings))
-    run_file(tmp_path / SCRIPT.name, dpo_flags("resumed", resume_from_checkpoint=tmp_path / "whole/checkpoint-1"))
+    run_file(SCRIPT, dpo_flags("whole", **settings))
+    run_file(SCRIPT, dpo_flags("resumed", resume_from_checkpoint=tmp_path / "whole/checkpoint-1"))
 
     losses = metrics(tmp_path / "whole")
     assert losses[1] == pytest.approx(math.log(2), abs=1e-3)
