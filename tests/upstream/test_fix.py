@@ -10,7 +10,7 @@ from packaging.version import Version
 from steadytrain.check.source.command import patch
 from steadytrain.check.source.rules import mended, suspicions
 from steadytrain.check.source.script import Script
-from tests.check.source.conftest import CLIPPING, HALF, HOOKS
+from tests.check.source.conftest import CLIPPING, HALF, HOOKS, RESUME
 from tests.support.flow_models import flux_pipeline
 from tests.support.training import ROOT, as_flags, run_command
 
@@ -88,3 +88,15 @@ def test_a_checkpoint_from_before_the_fix_resumes(device, trainer, tmp_path, nam
 
     assert "Resuming from checkpoint checkpoint-2" in resumed.stdout
     assert sorted(path.name for path in tmp_path.glob("out/checkpoint-*")) == ["checkpoint-2", "checkpoint-3"]
+
+
+@pytest.mark.parametrize(
+    "name", ["text_to_image/train_text_to_image_lora.py", "dreambooth/train_dreambooth_lora_sd3.py"]
+)
+def test_a_run_confirms_that_a_resume_repeats_samples(check, device, trainer, name):
+    script, _, flags = trainer(name)
+
+    report = check(script, *flags, "--checkpointing_steps=2", steps=3)
+
+    assert RESUME in {finding.kind for finding in report.findings}, report.text()
+    assert RESUME in {item.kind for item in suspicions(Script(script.read_bytes()))}
