@@ -6,6 +6,7 @@ import os
 import pytest
 
 from steadytrain.check.report import KINDS
+from tests.check.source.conftest import TRAINER, fixed
 from tests.check.test_faults import AT_FAULT, SCRIPTS
 from tests.support.files import snapshot
 from tests.support.training import ROOT, run_command
@@ -33,6 +34,15 @@ def test_a_faulty_script_gets_its_finding(check, kind):
 def test_the_first_module_with_a_bad_value_is_named(check, write_script):
     script = write_script("model = two_layers(); model[2].bias.data += torch.inf; loss_of(model).backward()")
     assert check(script, expect=1)["findings"][0]["module"] == "model.2"
+
+
+def test_a_script_is_read_and_mended_and_then_runs_clean(check, tmp_path):
+    (tmp_path / "train.py").write_text(TRAINER)
+    assert len(check("--fix", "train.py", expect=1)["fixed"]) == 4
+    assert (tmp_path / "train.py").read_text() == fixed(TRAINER)
+
+    report = check("--mixed_precision=bf16", "--steps=1", "train.py", expect=0)
+    assert {"clipping_misses_weights", "checkpoint_loses_weights"} <= set(report["passed"])
 
 
 def test_fp16_on_a_cpu_is_refused(check):

@@ -62,7 +62,8 @@ def check_source(paths: list[str], fix: bool = False, diff: bool = False, json_f
         try:
             _read(file, reading, str(file) in map(os.path.normpath, paths), fix, diff)
         except Exception as error:  # one odd file must not end the reading of a repository
-            reading.errors.append(f"{file} was left alone: {getattr(error, 'strerror', None) or error}.")
+            cause = getattr(error, "strerror", None) or str(error).replace("<unknown>, ", "")
+            reading.errors.append(f"{file} was left alone: {cause}.")
 
     stream: Any = sys.stderr if diff else sys.stdout
     stream.reconfigure(errors="backslashreplace")
