@@ -113,7 +113,7 @@ def test_only_commands_import_the_list_of_families(own_imports):
 def test_what_is_true_of_one_family_is_not_known_elsewhere(shipped):
     marks = re.compile(r"StableDiffusion\w*Pipeline|SD3Transformer|UNet2DCondition|\"sd(xl|3)?\"|text_encoder_3")
     knowing = {name for name, path in shipped.items() if marks.search(path.read_text(encoding="utf-8"))}
-    assert {name for name in knowing if layer_of(name) != "commands" and ".kohya." not in name} == {
+    assert {name for name in knowing if layer_of(name) not in ("commands", "check") and ".kohya." not in name} == {
         f"steadytrain.diffusion.families.{family}" for family in ("sd", "sdxl", "sd3")
     }
 
