@@ -90,6 +90,16 @@ def test_the_advised_flags_fit_and_keep_the_size_of_the_step(options, forecast):
     assert forecast(**large | advice.flags).peak == advice.peak <= room
 
 
+@pytest.mark.slow
+def test_a_card_that_emulates_bf16_is_forecast_with_its_scores_and_advised_fp16(options, monkeypatch):
+    monkeypatch.setattr("steadytrain.diffusion.forecast.process.best_half_precision", lambda: "fp16")
+    with simulations(script_module("flux").main, options("flux", resolution=64, mixed_precision="bf16")) as forecaster:
+        emulated = forecaster.given().peak
+        advice = forecaster.least_costly(0.8 * emulated)
+
+    assert advice.flags == {"mixed_precision": "fp16"}
+
+
 def test_a_run_that_trains_calls_main_once_and_imports_no_forecast(options, monkeypatch):
     monkeypatch.setitem(sys.modules, "steadytrain.diffusion.forecast.report", None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -189,7 +199,10 @@ def test_class_images_are_forecast_and_not_written(forecast, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("changes", [{"optimizer": "prodigy"}, {"optimizer": "adafactor"}, {"quantize_base": "nf4"}])
+@pytest.mark.parametrize(
+    "changes",
+    [{"optimizer": "prodigy"}, {"optimizer": "adafactor"}, {"quantize_base": "nf4"}, {"quantize_base": "int8"}],
+)
 def test_other_optimizers_and_a_quantized_base_are_simulated(forecast, changes):
     found, usual = forecast("sd3", **changes).step, forecast("sd3").step
 

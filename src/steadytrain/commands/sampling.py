@@ -30,7 +30,9 @@ from steadytrain.core.console import say, with_progress
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError, import_extra
 from steadytrain.core.files import write_atomically
+from steadytrain.core.gpu import best_half_precision
 from steadytrain.core.lora.applying import adapter_applied
+from steadytrain.core.models.fp8 import require_fp8_storage
 from steadytrain.diffusion.data.crops import choose_view
 from steadytrain.diffusion.data.decode import BadImageError, decode_hint
 from steadytrain.diffusion.encoders.text import encode_captions_ahead
@@ -42,7 +44,7 @@ from steadytrain.diffusion.options import ImageOptions
 from steadytrain.diffusion.pretrained.pipeline import import_pipeline_class
 from steadytrain.diffusion.pretrained.placement import load_frozen
 
-MEMORY_ADVICE = "Try --mixed_precision bf16, --quantize_base nf4, a smaller size or another --device."
+MEMORY_ADVICE = "Try --mixed_precision {half}, --quantize_base nf4, a smaller size or another --device."
 SAMPLE_MARK = "steadytrain.sample"
 Pictures = dict[tuple[int, ...], Image.Image]  # by the place of the prompt, seed, weights and strength
 
@@ -73,7 +75,7 @@ def write_samples(options: SampleOptions) -> None:
     say(f"Drawing in {steps} steps" + "".join(f", {name} {value!r}" for name, value in shown.items()) + ".")
 
     pictures: Pictures = {}
-    with advice_on_memory(MEMORY_ADVICE):
+    with advice_on_memory(MEMORY_ADVICE.format(half=best_half_precision())):
         count = len(sources) * len(options.strength or [1]) * len(options.prompt) * len(options.seed or [0])
         pictures.update(with_progress(_draw_groups(groups, options, steps, hint), "Pictures", count))
     if not pictures:
@@ -142,6 +144,8 @@ def _runtime(options: SampleOptions, first: SavedWeights) -> Runtime:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"--device {options.device} cannot be used: {str(error).splitlines()[0]}") from error
+    if options.quantize_base == "fp8":
+        require_fp8_storage(device)
     usual = "no" if device.type == "cpu" else first.recorded("mixed_precision", SampleOptions) or "no"
     return Runtime.local(options.mixed_precision or usual, device)
 

@@ -11,6 +11,7 @@ from accelerate.utils import DynamoBackend, patch_environment
 from steadytrain.core.console import say
 from steadytrain.core.engine.fsdp_config import FSDP_SWITCH, FsdpConfig, read_fsdp_config
 from steadytrain.core.errors import InputError
+from steadytrain.core.gpu import FIRST_WITH_BF16, is_older_than
 from steadytrain.core.launcher import launcher_precision, launcher_uses, process_count
 from steadytrain.core.models.compile import CompileSettings
 from steadytrain.core.models.cpu_kernels import cpu_computes_in
@@ -73,14 +74,17 @@ def create_accelerator(options: RunOptions) -> Accelerator:
 
 
 def take_over_compiling(accelerator: Accelerator, options: RunOptions) -> CompileSettings | None:
-    """Return what the launcher and the options ask of torch.compile, and switch accelerate's own compiling off.
+    """Switch accelerate's own compiling off, which would also take in the script's data handling around the models."""
+    settings = compile_settings(accelerator, options)
+    accelerator.state.dynamo_plugin.backend = DynamoBackend.NO
+    return settings
 
-    Left on, it would also compile the script's data handling around the models.
-    """
+
+def compile_settings(accelerator: Accelerator, options: RunOptions) -> CompileSettings | None:
+    """Return what the launcher and the options ask of torch.compile."""
     plugin = accelerator.state.dynamo_plugin
     launchers = None if plugin.backend == DynamoBackend.NO else plugin.backend.value.lower()
     backend, mode = options.compiler(launchers, plugin.mode)
-    plugin.backend = DynamoBackend.NO
     if backend is None and not options.compile:
         return None
     arguments = {"fullgraph": plugin.fullgraph, "dynamic": plugin.dynamic}
@@ -115,4 +119,6 @@ def describe_precision(accelerator: Accelerator, options: RunOptions) -> str:
         return f"float32 ({source})"
     is_emulated = accelerator.device.type == "cpu" and not cpu_computes_in(precision)
     slow = f"; this CPU has no {precision} arithmetic, so float32 would be far faster" if is_emulated else ""
+    if precision == "bf16" and is_older_than(FIRST_WITH_BF16, accelerator.device):
+        slow = "; this card only emulates bf16, which is far slower than fp16 and can need several times the memory"
     return f"{precision} ({source}), trained weights in float32{slow}"

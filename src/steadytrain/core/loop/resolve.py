@@ -11,7 +11,9 @@ from steadytrain.core.checkpoints.manifest import Manifest
 from steadytrain.core.checkpoints.progress import Progress, StreamProgress
 from steadytrain.core.data.sampler import StepPlan
 from steadytrain.core.data.streams import StreamPlan
+from steadytrain.core.engine.accelerator import compile_settings
 from steadytrain.core.engine.backends import resolve_engine_config
+from steadytrain.core.engine.limits import refuse_what_cannot_run
 from steadytrain.core.engine.ranks import Ranks
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
@@ -42,6 +44,7 @@ def resolve_options(
         decided["seed"] = earlier.seed if earlier else runtime.ranks.on_main(lambda: secrets.randbelow(2**31))
     decided |= options.resolve(earlier.options if earlier else {})
     _fill_in(options, decided)
+    refuse_what_cannot_run(options, runtime, compile_settings(accelerator, options))
     return records
 
 

@@ -15,6 +15,7 @@ from steadytrain.core.data.sampler import BatchType, Samples
 from steadytrain.core.engine.ddp import Losses, TrainedModels
 from steadytrain.core.engine.ranks import Ranks
 from steadytrain.core.errors import CallOrderError, NumericalError
+from steadytrain.core.gpu import best_half_precision
 from steadytrain.core.loop.loader import LoadedStep
 from steadytrain.core.loop.losses import LossSums, loss_sums
 from steadytrain.core.models.nonfinite import find_first_nonfinite, first_nonfinite_tensor
@@ -146,7 +147,8 @@ class DivergenceWatch:
         flag = self._state.progress.options.flag
         remedy = f"Try a lower {flag('learning_rate')}, and check the base model."
         if self._is_fp16:
-            remedy = f"Try bf16 ({flag('mixed_precision')}), which has the range of float32, or a lower learning rate."
+            wider = "bf16" if best_half_precision() == "bf16" else "float32, as this card only emulates bf16"
+            remedy = f"fp16 ends at 65504. Try {wider} ({flag('mixed_precision')}), or a lower learning rate."
         saved = self._checkpoints.saved_step
         kept = f"The checkpoint of step {saved} is kept." if saved else "No checkpoint had been written."
         raise NumericalError(f"{cause}\n{remedy}\nThis step was not applied. {kept}")

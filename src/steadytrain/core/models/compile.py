@@ -13,6 +13,14 @@ class CompileSettings(NamedTuple):
     by_block: bool  # compile the repeated blocks, rather than whole models
     arguments: dict[str, Any]  # of torch.compile
 
+    @property
+    def backend(self) -> str:
+        return self.arguments.get("backend", "inductor")
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        return self.backend == "cudagraphs" or self.arguments.get("mode") in ("reduce-overhead", "max-autotune")
+
 
 def compile_models(models: Iterable[torch.nn.Module], settings: CompileSettings) -> None:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, RECOMPILE_LIMIT)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from steadytrain.core.errors import InputError
+
 FP8 = torch.float8_e4m3fn
 SMALLEST_FP8_SCALE = 2.0**-24  # the smallest number of fp16
 
@@ -52,3 +54,11 @@ class Fp8Product(torch.autograd.Function):
 
 def widen_fp8(codes: Tensor, scale: Tensor) -> Tensor:
     return codes.view(FP8).to(scale.dtype).mul_(scale)
+
+
+def require_fp8_storage(device: torch.device) -> None:
+    """Apple's GPUs have no 8-bit floats in older releases of torch."""
+    try:
+        torch.ones(1, device=device).to(FP8).float()
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"--quantize_base fp8 does not work on {device.type} ({error}). Use nf4.") from error

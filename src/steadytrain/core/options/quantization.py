@@ -29,7 +29,7 @@ BNB_WITHOUT_EFFECT = (
 class Quantization(NamedTuple):
     kind: str  # one of QUANTIZED_KINDS
     double: bool = True  # whether the scales of 4-bit weights are quantized in turn
-    threshold: float = 0.0  # above which int8 multiplies an input's features in 16 bits; 0 for none
+    threshold: float = 6.0  # above which int8 multiplies an input's features in 16 bits; 0 for none
     skipped: tuple[str, ...] = ()  # modules that keep their precision, by any part of their path
 
 

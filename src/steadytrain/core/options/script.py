@@ -7,6 +7,7 @@ from typing import NoReturn, TypeVar
 
 from steadytrain.core.console import escape_unprintable
 from steadytrain.core.errors import InputError, RunError, Stopped
+from steadytrain.core.gpu import best_half_precision
 from steadytrain.core.launcher import launcher_uses, process_count, process_rank
 from steadytrain.core.options.memory import Cost, spelled
 from steadytrain.core.options.parser import parse_options
@@ -47,7 +48,7 @@ def _memory_advice(options: RunOptions) -> str:
         spelled(options.flag(name), value)
         + (f", with a higher {options.flag('gradient_accumulation_steps')}" if name == "train_batch_size" else "")
         + (", which changes what is learned" if cost == Cost.RESULT else "")
-        for name, value, cost, _ in options.memory_savers()
+        for name, value, cost, _ in options.memory_savers(best_half_precision())
         if not refused.get(name)
     ]
     return "\n  ".join(

@@ -45,7 +45,6 @@ class RunOptions(CacheOptions, OptimizerOptions):
     CAN_SHARD: ClassVar[bool] = True  # whether the trainer runs under FSDP2
     AFTER_RUNNING_OUT: ClassVar[str] = ""  # what to do besides trying these flags
     MEMORY_SAVERS: ClassVar[tuple[Saver, ...]] = (
-        Saver("mixed_precision", "bf16", Cost.NONE),
         Saver("train_batch_size", 1, Cost.TIME),
         Saver("gradient_checkpointing", True, Cost.TIME),
         Saver("use_8bit_adam", True, Cost.RESULT),
@@ -180,12 +179,10 @@ class RunOptions(CacheOptions, OptimizerOptions):
         """Tell from the fields' values, before there are options, what the run is to resume from."""
         return values["resume_from_checkpoint"]
 
-    def memory_savers(self) -> list[Saver]:
-        """List the flags that this run could still set, the least costly first."""
-        values = vars(self)
-        own = (
-            item for item in self.MEMORY_SAVERS if item.name in values and (not item.beside or values.get(item.beside))
-        )
+    def memory_savers(self, half: str = "bf16") -> list[Saver]:
+        """List the flags that this run could still set, the least costly first. `half` is what suits its card."""
+        values, savers = vars(self), (Saver("mixed_precision", half, Cost.NONE), *self.MEMORY_SAVERS)
+        own = (item for item in savers if item.name in values and (not item.beside or values.get(item.beside)))
         return sorted((item for item in own if item.improves_on(values[item.name])), key=lambda item: item.cost)
 
     def resolve_length(self, steps_per_epoch: int) -> dict[str, Any]:

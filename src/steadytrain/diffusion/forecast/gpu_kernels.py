@@ -23,7 +23,7 @@ WIDENED_BY_AUTOCAST = (
 
 
 @functools.cache
-def register_fake_gpu() -> list[Any]:
+def register_fake_gpu(has_bf16: bool = True) -> list[Any]:
     """The cache keeps the libraries alive, and with them their kernels."""
     backends = importlib.import_module("torch.utils.backend_registration")
     module = backends._DummyBackendModule()
@@ -40,7 +40,7 @@ def register_fake_gpu() -> list[Any]:
     for name in (*HALVED_BY_AUTOCAST, *WIDENED_BY_AUTOCAST):
         if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA"):  # releases differ
             aten.impl(name, functools.partial(_autocast_call, name), "AutocastPrivateUse1")
-    aten.impl("scaled_dot_product_attention", _fused_attention, "AutogradPrivateUse1")
+    aten.impl("scaled_dot_product_attention", _fused_attention if has_bf16 else _older_attention, "AutogradPrivateUse1")
     aten.impl("rms_norm", lambda x, shape, weight=None, eps=None: FusedNorm.apply(x, weight), "AutogradPrivateUse1")
     aten.impl("_has_compatible_shallow_copy_type", lambda *_: True, "AutogradPrivateUse1")  # `weight.data = ...`
     return [others, aten]
@@ -62,13 +62,21 @@ def _autocast_call(name: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def _fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, *_: Any, **__: Any) -> Any:
-    """The kernel that every NVIDIA card has, in every precision. It never holds the matrix of scores."""
+    """The kernel that every NVIDIA card has. It never holds the matrix of scores."""
     if (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     if mask is not None:
         mask = mask.to(query.dtype).expand(*query.shape[:3], key.shape[2])
     has_backward = torch.is_grad_enabled() and any(part.requires_grad for part in (query, key, value))
     return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, mask, has_backward)[0]
+
+
+def _older_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, *_: Any, **__: Any) -> Any:
+    """A card that only emulates bf16 keeps the scores in it."""
+    if query.dtype != torch.bfloat16:
+        return _fused_attention(query, key, value, mask)
+    mask = None if mask is None else mask.to(query.dtype)
+    return torch.ops.aten._scaled_dot_product_attention_math(query, key, value, mask, enable_gqa=True)[0]
 
 
 class FusedNorm(torch.autograd.Function):

@@ -22,9 +22,10 @@ from tqdm import tqdm
 
 from steadytrain.core.errors import RunError, Stopped
 from steadytrain.core.files import real_path
+from steadytrain.core.gpu import best_half_precision
 from steadytrain.core.launcher import process_count
 from steadytrain.diffusion.forecast.savers import Advice, SaverSearch
-from steadytrain.diffusion.forecast.simulation import Forecast, simulate
+from steadytrain.diffusion.forecast.simulation import Forecast, Machine, simulate
 from steadytrain.diffusion.options import ImageOptions
 from steadytrain.isolation.caches import has_other_files
 from steadytrain.isolation.process import isolate
@@ -112,8 +113,8 @@ def _start(connection: Any, main: Callable[[Any], None], options: ImageOptions, 
     # A fork need not import the libraries again, but CUDA does not survive one.
     forks = sys.platform == "linux" and not torch.accelerator.is_available()
     context: Any = multiprocessing.get_context("fork" if forks else "spawn")
-    several_devices = process_count() > 1
-    arguments = (connection, main, options, several_devices, isolation if forks else None)
+    machine = Machine(process_count() > 1, best_half_precision())
+    arguments = (connection, main, options, machine, isolation if forks else None)
     process = context.Process(target=_serve, args=arguments, daemon=True)
     preparation = multiprocessing.spawn.get_preparation_data
     with (
@@ -131,7 +132,7 @@ def _lone_environment() -> dict[str, str]:
     return kept | {"CUDA_VISIBLE_DEVICES": "-1", "PYTHONPATH": os.pathsep.join(sys.path)}
 
 
-def _serve(connection: Any, main: Any, options: ImageOptions, several_devices: bool, fork: _Isolation | None) -> None:
+def _serve(connection: Any, main: Any, options: ImageOptions, machine: Machine, fork: _Isolation | None) -> None:
     torch.set_num_threads(1)  # a fork has lost the others
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which the kill would leak with a warning
     gc.freeze()  # dropping a model collects garbage, which need not search the libraries
@@ -144,7 +145,7 @@ def _serve(connection: Any, main: Any, options: ImageOptions, several_devices: b
         try:
             if fork:
                 fork.enter_after_fork()
-            search = SaverSearch(options, functools.partial(simulate, main, several_devices=several_devices))
+            search = SaverSearch(options, functools.partial(simulate, main, machine=machine), machine.half)
             connection.send(search.given)
             while parent.is_alive():
                 if connection.poll(1):

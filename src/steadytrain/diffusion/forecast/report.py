@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from steadytrain.core.console import warn
+from steadytrain.core.gpu import CARDS_WITHOUT_BF16, best_half_precision
 from steadytrain.core.launcher import launcher_compiles, launcher_uses
 from steadytrain.core.options.memory import spelled
 from steadytrain.core.tracking.reporter import print_table
@@ -26,12 +27,14 @@ def left_out_of_forecast(options: ImageOptions) -> list[str]:
 def print_forecast(main: Callable[[Any], None], options: ImageOptions) -> None:
     try:
         with simulations(main, options) as forecaster:
-            print_table({"Memory": describe_forecast(forecaster.given())})
+            print_table({"Memory": describe_forecast(given := forecaster.given())})
             if left_out := left_out_of_forecast(options):
                 features = " and ".join(left_out)
                 print_table({"": f"This leaves out what {features} would save. The flags below are for a run without."})
             for size in CARD_SIZES:
                 print_table({f"{size:>4} GB": _card_row(forecaster.least_costly(room_on(size * 2**30)), options)})
+            if best_half_precision() == "bf16" and given.precision != "fp16":
+                print_table({"": f"On {CARDS_WITHOUT_BF16}, use fp16 for bf16, which needs far more memory there."})
     except NoForecast as failure:
         warn(f"Memory cannot be forecast: {failure}.")
 

@@ -33,25 +33,25 @@ def room_on(card_bytes: float) -> float:
     return (card_bytes - CUDA_CONTEXT_BYTES) / (1 + GAPS_SHARE)
 
 
-def savers_in_order(options: ImageOptions, given: Forecast) -> Iterator[tuple[str, Any]]:
+def savers_in_order(options: ImageOptions, given: Forecast, half: str) -> Iterator[tuple[str, Any]]:
     """Leave out those that the forecast shows to be of no use, as each try takes seconds."""
     is_useful = {
-        "mixed_precision": given.precision == "no",
+        "mixed_precision": given.precision not in (half, "fp16"),
         "sample_batch_size": CLASS_STAGE in given.peaks,
         "train_batch_size": given.batch_size > 1,
         "use_8bit_adam": given.step.optimizer > LEAST_SAVING * given.step.resting,
         "resolution": not options.bucket_list,
     }
-    return ((name, value) for name, value, *_ in options.memory_savers() if is_useful.get(name, True))
+    return ((name, value) for name, value, *_ in options.memory_savers(half) if is_useful.get(name, True))
 
 
 class SaverSearch:
     """Adds one saver after another until the run fits, then takes back those that the last one has made needless."""
 
-    def __init__(self, options: ImageOptions, forecast: Callable[[ImageOptions], Forecast]) -> None:
+    def __init__(self, options: ImageOptions, forecast: Callable[[ImageOptions], Forecast], half: str) -> None:
         self._options, self._forecast, self.given = options, forecast, forecast(options)
         self._known: dict[frozenset[tuple[str, Any]], Forecast | None] = {frozenset(): self.given}
-        self._savers = list(savers_in_order(options, self.given))
+        self._savers = list(savers_in_order(options, self.given, half))
         self._rungs = [Rung({}, self.given, "", {})]
 
     def least_costly(self, room: float) -> Advice | None:

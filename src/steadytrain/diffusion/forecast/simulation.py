@@ -20,6 +20,7 @@ from steadytrain.core.data.cache import TensorCache
 from steadytrain.core.data.sampler import split_step
 from steadytrain.core.errors import InputError
 from steadytrain.core.loop.run import Run
+from steadytrain.core.models import quantize
 from steadytrain.core.randomness import Draw
 from steadytrain.diffusion.class_images import ClassImages
 from steadytrain.diffusion.data import check
@@ -74,20 +75,27 @@ class Forecast(NamedTuple):
         return max(self.peaks.values())
 
 
+class Machine(NamedTuple):
+    """What the process that simulates cannot see for itself."""
+
+    several_devices: bool = False
+    half: str = "bf16"  # the half precision that suits its GPU
+
+
 class SimulationOver(BaseException):
     """It passes through the script's `except Exception`."""
 
 
-def simulate(main: Callable[[Any], None], options: ImageOptions, several_devices: bool = False) -> Forecast:
+def simulate(main: Callable[[Any], None], options: ImageOptions, machine: Machine) -> Forecast:
     """This changes torch for good: see `simulations` for a process in which that does no harm."""
-    register_fake_gpu()
+    register_fake_gpu(has_bf16=machine.half == "bf16")
     options = copy.copy(options)
     with tempfile.TemporaryDirectory() as scratch, FakeGpu() as gpu:
         vars(options).update(SIMULATION_SETTINGS, output_dir=scratch, seed=options.seed or 0)
         vars(options).update(num_validation_images=min(1, options.num_validation_images))
         try:
             _forget_accelerator()
-            with weightless_models(), Simulation(gpu, options, several_devices).stand_ins():
+            with weightless_models(), Simulation(gpu, options, machine.several_devices).stand_ins():
                 main(options)
         except SimulationOver as over:
             return over.args[0]
@@ -104,6 +112,11 @@ def _forget_accelerator() -> None:
 def _around(original: Callable[..., Any], stand_in: Callable[..., Any]) -> Callable[..., Any]:
     """A mock would keep its arguments, and with them tensors that the run lets go of."""
     return lambda *args, **kwargs: stand_in(original, *args, **kwargs)
+
+
+def _without_outliers(original: Any, dense: Any, settings: Any, device: torch.device) -> Any:
+    """It would take values to find them."""
+    return original(dense, settings._replace(threshold=0.0), device)
 
 
 class Simulation:
@@ -134,6 +147,7 @@ class Simulation:
                 (CachedTextEncoder, "encode_ahead", self._during(TEXT_STAGE)),
                 (CachedVAE, "_encode_ahead", self._encode_ahead),
                 (CachedVAE, "_encode_pixels", self._during(VAE_STAGE)),
+                (quantize, "_quantized_linear", _without_outliers),
                 (Run, "prepare", self._prepare),
                 (Validator, "check", lambda _, validator: setattr(self, "_validator", validator)),
                 (Run, "update", self._update),
