@@ -2,7 +2,6 @@
 
 import ast
 import importlib.metadata
-import importlib.util
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from steadytrain import __version__
+from steadytrain.commands.train import shipped_scripts
 from steadytrain.core.errors import InputError
 
 PACKAGE_FOLDER = Path(__file__).parents[1]
@@ -51,9 +51,7 @@ def copy_script(script: str, folder: Path) -> None:
 def _find_script(script: str) -> Path:
     if Path(script).is_file():
         return Path(script)
-    examples = importlib.util.find_spec("steadytrain.examples")
-    homes = examples.submodule_search_locations or () if examples else ()
-    shipped = {path.stem: path for home in homes for path in Path(home).glob("*/[!_]*.py")}
+    shipped = shipped_scripts()
     if Path(script).stem not in shipped:
         raise InputError(f"There is no script {script}. Name a file, or one of: {', '.join(sorted(shipped))}.")
     return shipped[Path(script).stem]
