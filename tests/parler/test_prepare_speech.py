@@ -182,6 +182,21 @@ def test_losing_most_of_the_speech_needs_a_flag(talk, capsys):
     assert [row["recording"] for row in table_rows(talk[1])] == ["long.wav"]
 
 
+def test_the_sound_and_the_words_are_accounted_for(talk, whisper, capsys):
+    heard = iter(["One two.", "Three four.", "Five six."])
+    whisper.transcribe = lambda recording, language: next(heard)
+    (talk[0] / "talk.txt").write_text("One two. Not read aloud! Three four. Five six. The end.")
+    soundfile.write(talk[0] / "cough.wav", chirp(0, 0.4), 16_000)
+
+    prepare_speech(*talk, "--max_duration_in_seconds=4")
+
+    printed, kept = capsys.readouterr(), sum(row["end"] - row["start"] for row in table_rows(talk[1]))
+    assert f"Read 9.4 seconds, kept {kept:.1f} and dropped {9.4 - kept:.1f}:" in printed.out
+    assert f"{9 - kept:.2f} in pauses, and sound that is not speech\n  0.40 in clips under --min_dur" in printed.out
+    assert "5 of the 11 words of your transcripts are in no clip" in printed.err
+    assert '"Not read aloud!", "The end."' in printed.err
+
+
 def test_a_later_recording_is_weighed_with_the_earlier_ones(talk):
     prepare_speech(*talk)
     soundfile.write(talk[0] / "cough.wav", chirp(0, 0.4), 16_000)

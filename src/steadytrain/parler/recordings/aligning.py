@@ -48,6 +48,17 @@ def share_transcript(transcript: str, heard: Sequence[str]) -> list[str | None]:
     return shares
 
 
+def unused_stretches(transcript: str, shares: Sequence[str]) -> list[str]:
+    """Give the stretches of the transcript that none of its shares holds."""
+    words = list(TRANSCRIPT_WORD.finditer(transcript))
+    used = [_bare_word(word) for share in shares for word in TRANSCRIPT_WORD.finditer(share)]
+    gaps = [(0, len(words))] if words else []
+    if words and used:
+        chunks = jiwer.process_words(" ".join(map(_bare_word, words)), " ".join(used)).alignments[0]
+        gaps = [(chunk.ref_start_idx, chunk.ref_end_idx) for chunk in chunks if chunk.type in ("delete", "substitute")]
+    return [" ".join(transcript[words[first].start() : words[end - 1].end()].split()) for first, end in gaps]
+
+
 def fill_from_cues(shares: list[str | None], spans: Sequence[Sequence[float]], cues: Sequence[Cue]) -> list[str | None]:
     """Where Whisper did not find a clip's words, take the cues of its time, if they cover it and no other clip."""
     if not cues or not spans:

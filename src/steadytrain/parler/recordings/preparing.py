@@ -26,6 +26,7 @@ from steadytrain.parler.data.subtitles import Cue
 from steadytrain.parler.data.time_stamps import without_time_stamps
 from steadytrain.parler.data.transcribe import Transcriber
 from steadytrain.parler.modeling.tensors import PretrainedFiles
+from steadytrain.parler.recordings.account import Account
 from steadytrain.parler.recordings.aligning import fill_from_cues, share_transcript
 from steadytrain.parler.recordings.cutting import MARGIN_SECONDS, SpeechDetector, plan_cuts
 from steadytrain.parler.recordings.folder import ClipFolder
@@ -55,7 +56,7 @@ class SpeechPreparation:
         self.folder, self.notes, self.settings = folder, folder.notes, settings
         self.broken, self.skips_bad = broken, skips_bad  # whole recordings
         self.left_out = Tally()
-        self.lost_seconds = 0.0
+        self.account = Account()
 
     def prepare(self, found: list[FoundSound], keeps_earlier_clips: bool) -> None:
         hide_loading_bars()
@@ -160,6 +161,7 @@ class SpeechPreparation:
                 (self.folder.path / clip).unlink(missing_ok=True)
             self.plan(name, found, sound)
         self.write_clips(self.notes[name], sound)
+        self.account.read_seconds += sound.seconds
         return True
 
     def plan(self, name: str, found: FoundSound, sound: LongRecording) -> None:
@@ -230,7 +232,7 @@ class SpeechPreparation:
             }
             if reason := next((reason for reason, applies in faults.items() if applies), None):
                 self.left_out.add(reason, f"{Path(plan['path']).name} at {start:.1f} s")
-                self.lost_seconds += end - start
+                self.account.dropped_seconds[reason] += end - start
                 continue
             rows.append(
                 {
@@ -246,6 +248,7 @@ class SpeechPreparation:
                     "pitch_hz": self.notes[name]["pitch"],
                 }
             )
+        self.account.add_transcript(plan["text"], [row["text"] for row in rows if row["text_source"] == GIVEN_BY_USER])
         return rows
 
     def describe(self, rows: list[dict[str, Any]], earlier: list[list[float]]) -> None:
@@ -271,7 +274,7 @@ class SpeechPreparation:
             raise InputError(f"No usable clip was found.{reasons and ' Left out:'}{reasons}")
         self.require_nothing_broken()
         earlier = sum(end - start for note in listed.values() for start, end in note["clips"].values())
-        if self.lost_seconds > seconds + earlier and not self.skips_bad:
+        if sum(self.account.dropped_seconds.values()) > seconds + earlier and not self.skips_bad:
             raise InputError(
                 f"Most of the speech would be left out:{reasons}\nChange that limit or mend the transcripts, or add "
                 "--skip_bad_samples to keep the rest."
@@ -281,6 +284,10 @@ class SpeechPreparation:
 
         if reasons:
             warn(f"Left out:{reasons}")
+        if words := self.account.of_words():
+            warn(words)
+        if new:
+            say(self.account.of_sound(seconds))
         if done := len(named) - len(new):
             say(f"Recordings that were in {self.folder.path} already, and stay as they are: {done:,}.")
         if rows:
