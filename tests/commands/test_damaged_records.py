@@ -36,6 +36,9 @@ def test_a_report_keeps_the_sound_rows(tmp_path):
     rows = [{"step": "?", "loss": 1}, {"step": 3, "loss": "?"}, {"step": 4, "loss": -1e308}]
     with (run / "metrics.jsonl").open("a") as file:
         file.writelines(spoiled(row, value) + "\n" for row in rows for value in ODD_VALUES)
+    for value in ODD_VALUES:
+        with (run / "eval_parts.jsonl").open("a") as file:
+            file.write(spoiled({"step": 1, "held_out": 2, "batches": 2, "part_0": "?", "part_1": 0}, value) + "\n")
     (run / "samples/step-000002/metadata.jsonl").write_text('{"file_name": [], "prompt": 1}')
 
     assert "Take <strong>step 2" in write_report([str(run)]).read_text(encoding="utf-8")

@@ -13,6 +13,8 @@ from steadytrain.commands.report.page import write_report
 from steadytrain.commands.report.runs import read_run
 from steadytrain.commands.report.samples import MOST_STEPS_SHOWN, read_samples
 from steadytrain.core.errors import InputError
+from steadytrain.core.loop.evaluation import in_dealt_order
+from steadytrain.core.tracking.eval_parts import EVAL_PARTS_FILE, eval_parts_row
 from tests.support.training import metrics, run_command
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"></td> {{ 7*7 }} $\\frac$ &amp; café 猫"
@@ -53,6 +55,7 @@ def test_a_browser_shows_runs_side_by_side_and_text_as_text(train, pictures, tmp
     )
     losses = metrics(images, "eval_loss")
     best = min(losses, key=losses.get)
+    (images / "options.json").write_text((images / "options.json").read_text().replace("onerror", "changed since"))
     speech = write_run(tmp_path / "<b>voice", {0: 3.0, 5: 1.0, 9: 2.0}, seed=1, learning_rate=0.5)
     write_speech(speech, 5, MARKUP)
 
@@ -63,7 +66,9 @@ def test_a_browser_shows_runs_side_by_side_and_text_as_text(train, pictures, tmp
     page.goto(alone.as_uri())
 
     assert [url for url in requests if not url.startswith("data:")] == [alone.as_uri()]
-    assert page.locator(".take").first.inner_text() == f"Take step {best}, in {images / 'best'}"
+    verdict = page.locator(".verdict").first.inner_text()
+    assert f"step {best}, in {images / 'best'}" in verdict
+    assert "eval_loss on 5 held-out images" in verdict
     assert page.locator(".verdict h3").all_inner_texts() == [str(images), str(speech)]
     left, right = (card.bounding_box() for card in page.locator(".verdict").all())
     assert (left["y"], left["x"] < right["x"]) == (right["y"], True)
@@ -72,9 +77,54 @@ def test_a_browser_shows_runs_side_by_side_and_text_as_text(train, pictures, tmp
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (4 + 2 * 2)
     assert page.locator(".best figcaption").all_inner_texts() == [f"Step {best}, best", "Step 5, best"]
     page.wait_for_function("() => document.querySelector('audio').duration == 0.5")
-    assert page.locator(".prompt").all_inner_texts() == [MARKUP, MARKUP]
+    assert page.locator(".prompt").all_inner_texts() == [MARKUP] * 3
+    sample = page.locator(".steps label span").first
+    for width in (page.viewport_size["width"], 130):  # it opens, and closes again
+        sample.click()
+        assert sample.bounding_box()["width"] == width
+        assert (MARKUP in sample.inner_text()) == (width > 130)
+    assert not page.locator("details table").is_visible()
     differing = dict(row.split("\t", 1) for row in page.locator("#differing tbody tr").all_inner_texts())
     assert (differing["--learning_rate"], "--seed" in differing) == ("0.001\t0.5", False)
+
+
+def write_parts(run, parts_by_step):
+    rows = ({"step": step, **eval_parts_row(parts, held_out=3)} for step, parts in parts_by_step.items())
+    (run / EVAL_PARTS_FILE).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def report_of(run):
+    return " ".join(write_report([str(run)]).read_text(encoding="utf-8").split())
+
+
+def test_a_loss_on_training_images_gives_no_verdict(train, capsys):
+    output = train(eval_steps=2, train_batch_size=4)
+    assert "cannot tell which step is best" in capsys.readouterr().out.splitlines()[-1]
+    parts = [json.loads(line) for line in (output / EVAL_PARTS_FILE).read_text().splitlines()]
+    sums = {row["step"]: sum(row[f"part_{place}"] for place in range(16)) for row in parts}
+    assert sums == pytest.approx(metrics(output, "eval_loss"))
+
+    assert read_run(str(output)).best_step is None
+    (output / EVAL_PARTS_FILE).unlink()  # as in a run of an earlier release
+    assert "No step can be recommended: eval_loss was measured on training images" in report_of(output)
+
+
+def test_steps_are_told_apart_by_paired_differences(tmp_path):
+    best = np.linspace(0.001, 0.1, 16)  # their spread is far above any gap between the steps
+    mixed, steady = np.resize([0.004, -0.002], 16), np.full(16, 0.0002)
+    parts = {0: best * 2, 1: best + mixed, 2: best, 3: best + 1e-8, 4: best + steady}
+    run = write_run(tmp_path / "run", {step: values.sum() for step, values in parts.items()}, resolution=8)
+    write_parts(run, parts)
+
+    assert parts[4].sum() < parts[1].sum()
+    assert "<strong>Steps 1, 2 and 3</strong> cannot be told apart" in report_of(run)
+    assert "on 3 held-out images" in report_of(run)
+    write_parts(run, parts | {0: best + 50 * mixed})
+    assert "No step is clearly better than the model that the run began with" in report_of(run)
+
+
+def test_the_parts_have_one_order_on_any_number_of_ranks():
+    assert in_dealt_order([[0, 3], [1], [2]]) == in_dealt_order([[0, 2], [1, 3]]) == [0, 1, 2, 3]
 
 
 def test_a_pruned_best_is_not_recommended_and_the_next_best_is(tmp_path):

@@ -55,7 +55,8 @@ def test_a_run_stops_and_keeps_its_best_however_it_is_resumed(curved, capsys, tm
     assert_identical(whole / "best", whole / "checkpoint-4")
     assert_identical(whole, whole / "checkpoint-4")
     last_line = capsys.readouterr().out.splitlines()[-1]
-    assert last_line == f"The best step is 4, with eval_loss 0.5000. Its weights are in {whole / 'best'}."
+    best = f"The best step is 4, with eval_loss 0.5000. Its weights are in {whole / 'best'}."
+    assert last_line == f"{best} It cannot be told apart from step 5."
 
     for step in (4, 6):  # before the best was measured, and with some patience used up; in a folder with no history
         moved = shutil.copytree(whole / f"checkpoint-{step}", tmp_path / f"moved-{step}")
@@ -129,7 +130,7 @@ def test_pruning_spares_the_best_and_the_last_line_says_where_it_is(curved, caps
 
     curved(**pruned)
     assert not (output / "best").exists()
-    assert capsys.readouterr().out.endswith("0.5000. Its weights were not kept; --keep_best would keep them.\n")
+    assert capsys.readouterr().out.count("0.5000. Its weights were not kept; --keep_best would keep them.") == 1
 
 
 def test_the_best_of_a_whole_model_is_a_pipeline_with_the_ema(train, pictures):

@@ -9,12 +9,14 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from steadytrain.core.console import say, warn
 from steadytrain.core.files import write_atomically
 from steadytrain.core.loop.losses import LossFunction
 from steadytrain.core.loop.run import Run
 from steadytrain.core.randomness import derive_seed, seed_globally
+from steadytrain.core.tracking.eval_parts import comparable_batch_size
 from steadytrain.diffusion.data.splits import ImageData
 from steadytrain.diffusion.grids import labelled_grid
 from steadytrain.diffusion.options import ImageOptions
@@ -85,8 +87,9 @@ class Validator:
 
     def _measure_loss(self) -> None:
         if self._held_out:
+            size = comparable_batch_size(self._options.train_batch_size, len(self._held_out))
             with self._shown_weights():
-                self._run.log(self._run.evaluate(self._loss_of, self._held_out, self._options.train_batch_size))
+                self._run.log(self._run.evaluate(self._loss_of, self._held_out, size))
 
     def _generate_samples(self, title: str, prompts: Sequence[str]) -> list[tuple[str, str]]:
         run, options = self._run, self._options
@@ -119,7 +122,7 @@ class Validator:
         for row, (prompt, images) in enumerate(gallery):
             for column, image in enumerate(images):
                 stored.append((prompt, f"{stem}-prompt-{row}-{column}.png"))
-                save_png(image, Path(options.output_dir, stored[-1][1]))
+                save_png(image, Path(options.output_dir, stored[-1][1]), prompt)
         for row, image in enumerate(self._inputs):
             gallery[row][1].insert(0, image)
             save_png(image, Path(options.output_dir, f"{stem}-input-{row}.png"))
@@ -133,8 +136,12 @@ def image_seed(*parts: int | str) -> int:
     return derive_seed(derive_seed(*parts))  # twice, as in stored runs, whose samples must stay comparable
 
 
-def save_png(image: Image.Image, path: Path) -> None:
-    image.save(encoded := io.BytesIO(), "PNG")
+def save_png(image: Image.Image, path: Path, prompt: str | None = None) -> None:
+    """The report shows the prompt from the file, as a resumed run may have others."""
+    text = PngInfo()
+    if prompt is not None:
+        text.add_itxt("Description", prompt.encode(errors="backslashreplace"))
+    image.save(encoded := io.BytesIO(), "PNG", pnginfo=text)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, encoded.getvalue(), durable=False)
 

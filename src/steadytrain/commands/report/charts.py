@@ -34,7 +34,7 @@ def draw_chart(runs: Sequence[RecordedRun], column: str) -> bytes:
         if run.best_step is not None:
             axes.axvline(run.best_step, color=colour, linestyle=":", linewidth=1)
             if column == "eval_loss" and run.best_step in curve:
-                _mark_best(axes, run.best_step, curve[run.best_step], colour)
+                _mark_best(axes, run.best_step, curve[run.best_step], colour, "lowest" if run.ties else "best")
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
     axes.margins(y=0.12)
@@ -44,9 +44,9 @@ def draw_chart(runs: Sequence[RecordedRun], column: str) -> bytes:
     return drawn.getvalue()
 
 
-def _mark_best(axes: Axes, step: int, loss: float, colour: str) -> None:
+def _mark_best(axes: Axes, step: int, loss: float, colour: str, word: str) -> None:
     axes.plot(step, loss, marker="*", markersize=15, color=colour, markeredgecolor="white")
-    axes.annotate(f"best: {step:,}", (step, loss), xytext=(7, -12), textcoords="offset points", color=colour)
+    axes.annotate(f"{word}: {step:,}", (step, loss), xytext=(7, -12), textcoords="offset points", color=colour)
 
 
 def _averaged(points: np.ndarray, most: int) -> np.ndarray:

@@ -9,6 +9,7 @@ from steadytrain.core.checkpoints.evaluations import Evaluations
 from steadytrain.core.checkpoints.reading import RunFolder, manifest_if_readable
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import existing_folder
+from steadytrain.core.tracking.eval_parts import EvalParts
 from steadytrain.core.tracking.metrics import METRICS_FILE, read_metrics
 
 LARGEST_DRAWN = 1e100  # a chart's arithmetic would overflow on the largest floats
@@ -20,7 +21,9 @@ class RecordedRun:
     folder: Path
     curves: dict[str, Curve]
     options: dict[str, Any]
-    best_step: int | None
+    best_step: int | None  # only held-out data can name one
+    ties: list[int]  # the steps that cannot be told apart from it
+    held_out: int | None  # how many images or clips that is; 0 if the loss is of training data, None if unknown
     weights: dict[int, Path]  # by step, the folder that holds them
     status: str
 
@@ -29,9 +32,14 @@ class RecordedRun:
         return str(self.folder)
 
     @property
-    def prompts(self) -> list[Any]:
+    def prompts(self) -> list[str]:
         more = self.options.get("validation_prompts")
-        return [self.options.get("validation_prompt"), *(more if isinstance(more, list) else [more])]
+        given = [self.options.get("validation_prompt"), *(more if isinstance(more, list) else [more])]
+        return [prompt for prompt in given if isinstance(prompt, str)]
+
+    @property
+    def noun(self) -> str:
+        return "image" if "resolution" in self.options else "clip" if "eval_split_name" in self.options else "sample"
 
     @property
     def best_kept_step(self) -> int | None:
@@ -61,6 +69,22 @@ def read_run(path: str) -> RecordedRun:
     for step, loss in losses.items():
         evaluations.add(step, loss)
     best_step = evaluations.best_step if evaluations.best_step in losses else None
+    parts = EvalParts.read(folder)
+    held_out = None if best_step is None else parts.held_out(best_step)
+    # A run that recorded no count is known by its flags.
+    if (
+        held_out is None
+        and "eval_data_dir" in options
+        and not (options["eval_data_dir"] or options.get("eval_fraction"))
+    ):
+        held_out = 0
+    if held_out == 0:
+        best_step = None
+    ties = (
+        []
+        if best_step is None
+        else parts.ties(best_step, {step: losses[step] for step in losses if step >= evaluations.first_step})
+    )
 
     patience = options.get("early_stopping_patience")
     if not result or result.step < result.total_steps:
@@ -69,4 +93,4 @@ def read_run(path: str) -> RecordedRun:
         status = f"Stopped early at step {last_step:,}, as eval_loss no longer improved"
     else:
         status = f"Finished at step {last_step:,}"
-    return RecordedRun(folder, dict(curves), options, best_step, weights, status)
+    return RecordedRun(folder, dict(curves), options, best_step, ties, held_out, weights, status)

@@ -18,14 +18,14 @@ MOST_STEPS_SHOWN = 16
 MOST_PROMPTS_SHOWN = 4
 MOST_IMAGES_SHOWN = 4
 MOST_CLIPS_SHOWN = 2
-THUMBNAIL_SIZE = (384, 384)
+LARGEST_IMAGE = (768, 768)
 _IMAGE_NAME = re.compile(r"step-[0-9]+-prompt-([0-9]+)-([0-9]+)\.png")
 
 
 @dataclass
 class StepSamples:
     step: int
-    images: list[list[bytes]] = field(default_factory=list)  # JPEG, a row for each prompt
+    images: list[tuple[str, list[bytes]]] = field(default_factory=list)  # each prompt, and its JPEGs
     clips: list[tuple[str, bytes]] = field(default_factory=list)  # the text, and WAV
 
 
@@ -39,11 +39,14 @@ def read_samples(run: RecordedRun) -> list[StepSamples]:
         return []
     chosen = {steps[place] for place in np.linspace(0, len(steps) - 1, MOST_STEPS_SHOWN - 1).round().astype(int)}
     chosen.add(min(steps, key=lambda step: abs(step - (run.best_step or 0))))
-    found = (StepSamples(step, _read_images(paths[step]), _read_clips(paths[step])) for step in sorted(chosen))
+    found = (
+        StepSamples(step, _read_images(paths[step], run.prompts), _read_clips(paths[step])) for step in sorted(chosen)
+    )
     return [samples for samples in found if samples.images or samples.clips]
 
 
-def _read_images(paths: list[Path]) -> list[list[bytes]]:
+def _read_images(paths: list[Path], prompts: list[str]) -> list[tuple[str, list[bytes]]]:
+    """The run's prompts serve for files that do not hold their own."""
     rows = defaultdict(list)
     places = ((int(match[1]), int(match[2]), path) for path in paths if (match := _IMAGE_NAME.fullmatch(path.name)))
     for row, column, path in sorted(places):
@@ -52,10 +55,11 @@ def _read_images(paths: list[Path]) -> list[list[bytes]]:
                 contextlib.suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError),
                 Image.open(path) as image,
             ):
-                image.thumbnail(THUMBNAIL_SIZE)
-                image.convert("RGB").save(encoded := io.BytesIO(), "JPEG", quality=90)
-                rows[row].append(encoded.getvalue())
-    return list(rows.values())
+                prompt = image.info.get("Description", prompts[row] if row < len(prompts) else "")
+                image.thumbnail(LARGEST_IMAGE)
+                image.convert("RGB").save(encoded := io.BytesIO(), "JPEG", quality=85)
+                rows[row, str(prompt)].append(encoded.getvalue())
+    return [(prompt, images) for (_, prompt), images in rows.items()]
 
 
 def _read_clips(paths: list[Path]) -> list[tuple[str, bytes]]:

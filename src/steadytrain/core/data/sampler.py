@@ -25,6 +25,7 @@ class Samples(ABC, Generic[BatchType]):
     """Data as `Run` sees it. Loader workers get a pickled copy."""
 
     description: str
+    noun: str = "sample"  # what the plan calls one
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -36,6 +37,14 @@ class Samples(ABC, Generic[BatchType]):
     @abstractmethod
     def batch(self, draws: Sequence[Draw]) -> BatchType:
         """Read one micro-batch, on the CPU. Randomness must come from the draws, or the global generators."""
+
+    def showings_in_epoch(self) -> tuple[float, float]:
+        """How often an epoch shows the rarest item, and the most frequent one."""
+        return 1, 1
+
+    def held_out_count(self) -> int:
+        """For evaluation: the number of different items, or 0 if they are also trained on."""
+        return len(self)
 
     def fingerprint(self) -> dict[str, str]:
         """Digest each part of the data, so that a resumed run can say which has changed."""

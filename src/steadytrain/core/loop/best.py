@@ -13,6 +13,7 @@ from steadytrain.core.console import first_few, say, warn
 from steadytrain.core.data.fingerprints import changed_parts
 from steadytrain.core.data.sampler import Samples
 from steadytrain.core.engine.ranks import Ranks
+from steadytrain.core.tracking.eval_parts import EvalParts
 from steadytrain.core.tracking.metrics import METRICS_FILE, read_metrics
 
 
@@ -85,7 +86,18 @@ class BestStep:
         if step == 0 and len(evaluations.losses) > 1:
             where = "Training has not improved on the model that it began with."
         other = f" {place} holds step {kept.step}." if kept and kept.step != step else ""
-        say(f"The best step is {step}, with eval_loss {evaluations.losses[step]:.4f}. {where}{other}")
+        parts, loss = EvalParts.read(self._folder.path), f"{evaluations.losses[step]:.4f}"
+        if parts.held_out(step) == 0:
+            say(
+                f"eval_loss is lowest at step {step}, with {loss}. It was measured on training data, so it cannot "
+                f"tell which step is best; --eval_fraction 0.1 holds some out.{f' {where}{other}' if kept else ''}"
+            )
+            return
+        logged = self._logged_losses().items()
+        losses = {at: value for at, value in logged if isinstance(value, float) and at >= evaluations.first_step}
+        if ties := parts.ties(step, losses | {step: evaluations.losses[step]}):
+            other += f" It cannot be told apart from step{'s' * (len(ties) > 1)} {first_few(list(map(str, ties)))}."
+        say(f"The best step is {step}, with eval_loss {loss}. {where}{other}")
 
     def _logged_losses(self) -> dict[int, float | None]:
         path, step = self._folder.path / METRICS_FILE, self._progress.step

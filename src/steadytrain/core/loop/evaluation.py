@@ -1,7 +1,8 @@
 """Look at the models between steps, and measure a loss that is comparable from one step to another."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -44,10 +45,19 @@ def held_out_batches(samples: Samples[Any], batch_size: int, ranks: Ranks) -> li
     return deal_to_rank(batches, ranks.index, ranks.count) if batches else []
 
 
-def held_out_sums(loss_of: LossFunction, samples: Samples[Any], batches: Iterable[MicroBatch]) -> LossSums:
+def held_out_sums(
+    loss_of: LossFunction, samples: Samples[Any], batches: Iterable[MicroBatch]
+) -> tuple[LossSums, list[float]]:
+    """Also give what each batch adds to the loss."""
     parts = []
     for part in batches:
         batch = read_batch(samples, part.draws)
         seed_globally(part.draws[0].seed)
         parts.append((named_losses(loss_of(batch)), part.share))
-    return loss_sums([(losses, share) for losses, share in parts if share])  # the others only kept the ranks in step
+    parts = [(losses, share) for losses, share in parts if share]  # the others only kept the ranks in step
+    return loss_sums(parts), [losses["loss"].item() * share for losses, share in parts]
+
+
+def in_dealt_order(ranks: Sequence[Sequence[float]]) -> list[float]:
+    """Undo `deal_to_rank`, so that the order does not depend on the number of ranks."""
+    return [value for turn in itertools.zip_longest(*ranks) for value in turn if value is not None]

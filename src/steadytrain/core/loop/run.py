@@ -37,7 +37,7 @@ from steadytrain.core.engine.several import ExtraOptimizer
 from steadytrain.core.errors import CallOrderError, InputError, NumericalError, OutOfTime, Stopped, import_extra, set_by
 from steadytrain.core.loop.best import BestStep
 from steadytrain.core.loop.edits import EditWatch
-from steadytrain.core.loop.evaluation import evaluation_mode, held_out_batches, held_out_sums
+from steadytrain.core.loop.evaluation import evaluation_mode, held_out_batches, held_out_sums, in_dealt_order
 from steadytrain.core.loop.loader import load_steps
 from steadytrain.core.loop.losses import LossFunction, mean_losses, named_losses
 from steadytrain.core.loop.resolve import resolve_length, resolve_options
@@ -54,7 +54,9 @@ from steadytrain.core.models.weights import Weights
 from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.randomness import Draw, derive_seed, seed_globally
 from steadytrain.core.stages import stage
-from steadytrain.core.tracking.reporter import Reporter, describe_steps, print_table
+from steadytrain.core.tracking.eval_parts import eval_parts_row
+from steadytrain.core.tracking.plan import describe_own_optimizer, describe_training
+from steadytrain.core.tracking.reporter import Reporter, print_table
 from steadytrain.core.tracking.trackers import Trackers
 from steadytrain.core.uploads import Upload
 
@@ -193,8 +195,7 @@ class Run:
                 "Device": describe_devices(self.accelerator, self.runtime.fsdp is not None),
                 "Precision": self._precision,
                 **({"Prediction": self.runtime.prediction_type} if self.runtime.prediction_type else {}),
-                "Data": plan.samples.description,
-                "Steps": describe_steps(self.progress, self.ranks.count),
+                **describe_training(self.progress, self.ranks.count),
                 "Seed": str(self.seed),
             }
         )
@@ -229,7 +230,7 @@ class Run:
             raise CallOrderError("`run.prepare` has nothing to train. `model.attach(adapters)` must come first.")
         if "state" in vars(self) or isinstance(optimizer, list | tuple | dict):
             raise CallOrderError("`run.prepare` takes one optimizer, once. `run.add_optimizer` takes further ones.")
-        extra = self._extra_optimizers
+        extra, has_own_optimizer = self._extra_optimizers, optimizer is not create_optimizer
         weights.move_to(self.device, leaving=self.runtime.to_shard)
         if callable(optimizer):
             optimizer = optimizer(weights, self.options)
@@ -248,6 +249,8 @@ class Run:
         self._signals.immediate = False
         self.state, self._updater = state, Updater(state, self.runtime, self.checkpoints, self._edits)
 
+        if has_own_optimizer:
+            print_table({"Optimizer": describe_own_optimizer(optimizer, state.schedule.peak_rates)})
         print_table({"Trainable": f"{state.size:,} parameters in {first_few(list(weights.models))}"})
         if not self.resumed:  # not in `plan`, as a dry run needs no weights
             self.progress.records |= self.ranks.on_main(lambda: describe_inputs(self.progress, self.runtime, None))
@@ -352,8 +355,11 @@ class Run:
         """Return the mean losses over `samples`, as `eval_loss` and so on. Every call draws the same numbers."""
         self._best.measures_on(samples := as_samples(samples))
         with self._kept.preserved(), self.evaluating():
-            sums = held_out_sums(loss_of, samples, self.paced(held_out_batches(samples, batch_size, self.ranks)))
-        return {f"eval_{name}": value for name, value in mean_losses(self.ranks.gather(sums)).items()}
+            mine = held_out_sums(loss_of, samples, self.paced(held_out_batches(samples, batch_size, self.ranks)))
+        sums, parts = zip(*self.ranks.gather(mine), strict=True)
+        if means := mean_losses(list(sums)):
+            self._reporter.measured(means["loss"], eval_parts_row(in_dealt_order(parts), samples.held_out_count()))
+        return {f"eval_{name}": value for name, value in means.items()}
 
     def log(self, values: Mapping[str, float]) -> None:
         """Add a row for the present step to metrics.jsonl and the trackers.

@@ -35,11 +35,12 @@ class MetricsLog:
         if (text := "".join(kept).encode()) != self.path.read_bytes():
             write_atomically(self.path, text)
 
-    def append(self, step: int, values: Mapping[str, Any]) -> None:
+    def append(self, step: int, values: Mapping[str, Any]) -> bool:
+        """Tell whether the row is new."""
         # JSON has no NaN, and strict readers refuse the usual stand-in.
         row = {"step": step} | {key: value if math.isfinite(value) else None for key, value in values.items()}
         if any((step, key) in self._already_there for key in values):
-            return
+            return False
         try:
             with self.path.open("a", encoding="utf-8") as file:
                 file.write("\n" * self._may_be_torn + json.dumps(row) + "\n")
@@ -49,6 +50,7 @@ class MetricsLog:
                 warn(f"Could not write to {self.path}: {error.strerror}. Training goes on.")
             self._warned = True
             self._may_be_torn = self._ends_within_a_line()
+        return True
 
     def _ends_within_a_line(self) -> bool:
         with contextlib.suppress(OSError), self.path.open("rb") as file:

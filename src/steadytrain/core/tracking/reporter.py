@@ -13,6 +13,7 @@ from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import write_atomically
 from steadytrain.core.options.shared import RunOptions
+from steadytrain.core.tracking.eval_parts import EVAL_PARTS_FILE
 from steadytrain.core.tracking.metrics import METRICS_FILE, MetricsLog
 from steadytrain.core.tracking.trackers import Trackers
 from steadytrain.core.tracking.usage import WaitWatch
@@ -22,18 +23,6 @@ def print_table(rows: Mapping[str, str]) -> None:
     say("\n".join(f"{title:<11}{text}" for title, text in rows.items()))
 
 
-def describe_steps(progress: Progress, ranks: int) -> str:
-    options, plan = progress.options, progress.plan
-    if not progress.total_steps:
-        return "none: nothing is trained"
-    done = f", {progress.step:,} done" if progress.step else ""
-    epoch = "" if progress.epochs_done is None else f"{plan.steps_per_epoch:,} an epoch; up to "
-    return (
-        f"{progress.total_steps:,}{done}; {epoch}{plan.step_size} samples each "
-        f"(batch {options.train_batch_size} x accumulation {options.gradient_accumulation_steps} x devices {ranks})"
-    )
-
-
 class Reporter:
     """Does nothing until `start`, which only the first rank calls."""
 
@@ -41,12 +30,15 @@ class Reporter:
         self.options = options
         self.trackers = Trackers(options)
         self.metrics = MetricsLog(Path(options.output_dir, METRICS_FILE))
+        self._parts = MetricsLog(Path(options.output_dir, EVAL_PARTS_FILE))
+        self._measured: dict[float, Mapping[str, float]] = {}  # by eval_loss, as a script may measure several sets
         self._waits = WaitWatch(options)
         self._bar: Any = None
 
     def start(self, progress: Progress, keep_history: bool) -> None:
         try:
-            self.metrics.rewind(progress.step if keep_history else -1, cut=progress.steps_left > 0 or not keep_history)
+            for log in (self.metrics, self._parts):
+                log.rewind(progress.step if keep_history else -1, cut=progress.steps_left > 0 or not keep_history)
             flags = self.options.public_values()
             used = {flag: value for flag, value in progress.description().items() if flag in flags}
             resolved = json.dumps(used, indent=2) + "\n"
@@ -68,9 +60,15 @@ class Reporter:
             self._bar.set_postfix(loss=f"{row['loss']:.4f}", lr=f"{row['lr']:.2e}", refresh=False)
             self._bar.update()
 
+    def measured(self, eval_loss: float, parts: Mapping[str, float]) -> None:
+        """The parts are recorded if the script logs that loss."""
+        self._measured[eval_loss] = parts
+
     def evaluated(self, step: int, values: Mapping[str, float]) -> None:
+        parts = self._measured.pop(values["eval_loss"], None) if "eval_loss" in values else None
         if self._bar is not None:
-            self.metrics.append(step, values)
+            if self.metrics.append(step, values) and parts:
+                self._parts.append(step, parts)
             self.trackers.log(values, step)
             shown = (f"{name} {value:.4f}" for name, value in values.items() if "codebook" not in name)
             say(f"Step {step}: {', '.join(shown)}")

@@ -60,6 +60,7 @@ class _ImageRow(NamedTuple):
 class TrainingImages(Samples[ImageBatch]):
     """With class images for prior preservation, a sample is a pair, and their rows follow the others in a batch."""
 
+    noun = "image"
     is_evaluation = False
 
     def __init__(
@@ -105,6 +106,10 @@ class TrainingImages(Samples[ImageBatch]):
 
     def name(self, index: int) -> str:
         return " with ".join(images.name(self._index(images, index)) for images in self._sets())
+
+    def showings_in_epoch(self) -> tuple[float, float]:
+        rounds, counts = len(self) / self._shown(), np.ones(1) if self._counts is None else self._counts
+        return rounds * counts.min(), rounds * counts.max()
 
     def fingerprint(self) -> dict[str, str]:
         digests = self.images.fingerprint(self.options.masked_loss)
@@ -303,6 +308,9 @@ class EvaluationImages(TrainingImages):
 
     def __init__(self, images: ImageSet, options: ImageOptions, sizes: Sequence[Size]) -> None:
         super().__init__(images, options, sizes, repeats=max(2, -(-LEAST_EVALUATION_SAMPLES // len(images))))
+
+    def held_out_count(self) -> int:
+        return len(self.images) if self.options.eval_data_dir or self.options.eval_fraction else 0
 
     def batch(self, draws: Sequence[Draw]) -> ImageBatch:
         return replace(super().batch(draws), fixed_levels=[(draw.sample + 0.5) / len(self) for draw in draws])

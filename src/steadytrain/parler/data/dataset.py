@@ -33,6 +33,8 @@ class SpeechBatch(NamedTuple):
 
 
 class SpeechSamples(Samples[SpeechBatch]):
+    noun = "clip"
+
     def __init__(self, clips: PreparedClips, assets: ParlerAssets, options: ParlerOptions) -> None:
         self.clips, self.options = clips, options
         self.description_pad, self.prompt_pad = (tokenizer.pad_token_id for tokenizer in assets.tokenizers.both())
@@ -56,6 +58,13 @@ class SpeechSamples(Samples[SpeechBatch]):
 
     def name(self, index: int) -> str:
         return self.clips.text("name", index) or f"row {index}"
+
+    def held_out_count(self) -> int:
+        options = self.options
+        is_training_set = options.eval_dataset_name in (None, options.train_dataset_name)
+        is_training_set &= options.eval_dataset_config_name in (None, options.train_dataset_config_name)
+        is_trained_on = is_training_set and options.eval_split_name == options.train_split_name
+        return 0 if is_trained_on and not options.eval_fraction else len(self)
 
     def fingerprint(self) -> dict[str, str]:
         columns: dict[str, Callable[[int], object]] = {

@@ -13,6 +13,7 @@ from steadytrain.core.loop.losses import LossFunction
 from steadytrain.core.loop.run import Run
 from steadytrain.core.randomness import Draw, derive_seed
 from steadytrain.core.stages import stage
+from steadytrain.core.tracking.eval_parts import comparable_batch_size
 from steadytrain.parler.data.audio import Recording
 from steadytrain.parler.data.dataset import SpeechSamples
 from steadytrain.parler.modeling.model import ParlerTTS
@@ -51,8 +52,9 @@ class SpeechEvaluator:
             speech_is_due &= run.step > self._first_step
         speech_is_due &= options.predict_with_generate
         if loss_is_due or speech_is_due:
+            size = comparable_batch_size(options.per_device_eval_batch_size, len(self.samples))
             with run.skippable():
-                losses = run.evaluate(loss_of, self.samples, options.per_device_eval_batch_size)
+                losses = run.evaluate(loss_of, self.samples, size)
                 run.log(losses | (self.speech_metrics() if speech_is_due else {}))
         best = run.use_best_step()
         if best is not None and speech_is_due and not run.ranks.on_main(self._folder_of(best).exists):
