@@ -182,7 +182,9 @@ def test_deterministic_runs_round_alike_whatever_the_cache_holds(train, as_if_la
 
 
 @pytest.mark.parametrize(("deterministic", "sizes"), [(None, [4, 4]), (True, [1] * 8)])
-def test_random_crops_pass_the_vae_together_in_the_runs_precision(train, tmp_path, monkeypatch, deterministic, sizes):
+def test_crops_that_will_not_recur_pass_the_vae_together_in_the_runs_precision(
+    train, tmp_path, monkeypatch, as_if_large, deterministic, sizes
+):
     images = count_calls(monkeypatch, AutoencoderKL, "encode")
     folder = write_pictures(tmp_path / "wide", 4, [(40, 16)])
 
@@ -190,6 +192,30 @@ def test_random_crops_pass_the_vae_together_in_the_runs_precision(train, tmp_pat
 
     assert batch_sizes(images) == sizes
     assert {(vae.dtype, pixels.dtype) for vae, pixels in images} == {(torch.bfloat16, torch.bfloat16)}
+
+
+@pytest.mark.parametrize("most_ahead", [256, 2])
+def test_crops_come_from_the_cache_in_batches_and_resume_exactly_without_it(train, tmp_path, monkeypatch, most_ahead):
+    run = {"train_data_dir": write_pictures(tmp_path / "wide", 3, [(30, 16)]), "train_batch_size": 3}
+    run |= {"crop_places": 3, "max_train_steps": 5, "checkpointing_steps": 3}
+    monkeypatch.setattr(latents, "MOST_IMAGES_AHEAD", most_ahead)
+    in_memory, update = [], Run.update
+    monkeypatch.setattr(Run, "update", lambda run: (in_memory.append("vae" in run.runtime.loaded), update(run)))
+    images = count_calls(monkeypatch, AutoencoderKL, "encode")
+
+    unbroken = train(**run)
+    assert 3 < sum(batch_sizes(images)) == len(entries()) - 3 <= 9
+    assert any(in_memory) == (most_ahead == 2)
+    resumed = train(name="end", resume_from_checkpoint=unbroken / "checkpoint-3", cache_dir=tmp_path / "new", **run)
+    assert_identical(unbroken, resumed)
+
+
+def test_one_pass_over_a_large_set_stores_no_latents(train, monkeypatch):
+    monkeypatch.setattr(latents, "MOST_IMAGES_AHEAD", 2)
+
+    train(max_train_steps=3, center_crop=True)
+
+    assert len(entries()) == 5  # the captions
 
 
 def test_a_run_with_few_crops_to_choose_from_can_be_extended_exactly(train, tmp_path):

@@ -11,6 +11,7 @@ from tests.support.speech import tiny_parler, write_clips
 from tests.support.training import as_flags
 
 IMAGES = {"resolution": 16, "train_batch_size": 2, "max_train_steps": 4, "checkpointing_steps": 2, "eval_steps": 4}
+IMAGES |= {"crop_places": 0}
 SAMPLES = {"validation_prompt": "a picture", "num_validation_images": 1, "validation_inference_steps": 2}
 # By script: the base model, and flags that reach as much of it as they can.
 RUNS = {

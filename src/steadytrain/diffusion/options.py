@@ -132,6 +132,9 @@ class ImageOptions(RunOptions, BaseModelOptions):
         False, "Keep each image's shape, at about the area of that square.", replaces=("use_aspect_ratio_buckets",)
     )
     center_crop: bool = option(False, "Crop in the middle, rather than at a new place each time.")
+    crop_places: int = option(
+        8, "Evenly spaced places to crop at, so that crops recur and are cached; 0 for any.", at_least=0, formerly=0
+    )
     random_flip: bool = option(False, "Mirror half of the images left to right.")
     image_interpolation_mode: str = option("lanczos", "The filter for resizing.", choices=INTERPOLATIONS)
     background_color: str = option("white", "What shows through transparency: a name or #rrggbb.")
@@ -189,6 +192,10 @@ class ImageOptions(RunOptions, BaseModelOptions):
     def _check_data(self) -> None:
         if self.no_cache and self.cache_latents:
             raise InputError("--cache_latents and --no_cache contradict each other. Drop one.")
+        if self.crop_places == 1:
+            raise InputError("--crop_places takes 2 or more, or 0 for any place. For one place, pass --center_crop.")
+        if self.has_fixed_crops:
+            self.note_unused("where each image has one crop", "crop_places")
         if not self.dataset_name:
             if (self.dataset_config_name or "").lower().endswith((".toml", ".json")):  # kohya's flag abbreviates ours
                 raise InputError(f"There is {unknown_flags_message(['--dataset_config'], (), KOHYA_ANSWERS, '--')}")
@@ -236,6 +243,10 @@ class ImageOptions(RunOptions, BaseModelOptions):
             was = earlier.get("eval_fraction") and earlier.get("eval_split", "position")
             decided["eval_split"] = was or "image"
         return decided
+
+    @property
+    def has_fixed_crops(self) -> bool:
+        return self.center_crop or self.cache_latents
 
     @property
     def sample_prompts(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from PIL import Image
@@ -56,13 +57,26 @@ def covering_size(original: Size, target: Size) -> Size:
     return target_width, height * target_width // width
 
 
-def choose_view(original: Size, target: Size, rng: random.Random | None, flipped: bool) -> View:
-    """Place the crop at random, or without `rng` in the middle."""
-    left, top = (rng.randint(0, slack) if rng else round(slack / 2) for slack in crop_slack(original, target))
+def choose_view(original: Size, target: Size, rng: random.Random | None, flipped: bool, places: int = 0) -> View:
+    """Place the crop at one of `crop_offsets`, or without `rng` in the middle."""
+    if rng:
+        left, top = map(rng.choice, crop_offsets(original, target, places))
+    else:
+        left, top = (round(slack / 2) for slack in _slack(original, target))
     return View(original, target, left, top, flipped)
 
 
-def crop_slack(original: Size, target: Size) -> Size:
+def crop_offsets(original: Size, target: Size, places: int) -> list[Sequence[int]]:
+    """List where a crop may begin, across and down: at `places` places from end to end, or with 0 anywhere."""
+    offsets: list[Sequence[int]] = []
+    for slack, side in zip(_slack(original, target), target, strict=True):
+        gaps = max(places - 1, math.ceil(slack / side))  # a panorama gets more, so that all of it is seen
+        is_spaced = places and gaps < slack
+        offsets.append([round(gap * slack / gaps) for gap in range(gaps + 1)] if is_spaced else range(slack + 1))
+    return offsets
+
+
+def _slack(original: Size, target: Size) -> Size:
     """Return how far the crop can move, across and down."""
     cover = covering_size(original, target)
     return cover[0] - target[0], cover[1] - target[1]

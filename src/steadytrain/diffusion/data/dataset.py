@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from steadytrain.diffusion.data.batch import BATCH_SOURCES, ImageBatch, collate_
 from steadytrain.diffusion.data.buckets import assign_buckets, group_by_bucket
 from steadytrain.diffusion.data.captions import captions_to_draw_from, finished_caption
 from steadytrain.diffusion.data.columns import PairedImage
-from steadytrain.diffusion.data.crops import Size, View, choose_view, crop_slack
+from steadytrain.diffusion.data.crops import Size, View, choose_view, crop_offsets
 from steadytrain.diffusion.data.decode import BadImageError, decode_hint, decode_image, image_size
 from steadytrain.diffusion.data.masks import decode_mask, mask_layers
 from steadytrain.diffusion.data.sources import ImageSet
@@ -42,6 +42,8 @@ class LatentLookup:
     epochs: float
     # Whether random crops reach the VAE one at a time. In a batch, a hit would change the others' rounding.
     crops_come_alone: bool = True
+    # Whether an image with one crop is stored even if the run shows it only once, so that the VAE can leave memory.
+    is_filled_ahead: bool = True
 
 
 class _ImageRow(NamedTuple):
@@ -164,13 +166,16 @@ class TrainingImages(Samples[ImageBatch]):
 
     def latents_are_kept(self, draw: Draw) -> bool:
         """Foresee, from the files' headers, whether any of this draw's rows is of the kind that the cache keeps."""
-        for images, row_draw in self._row_draws([draw]):
-            index = self._index(images, draw.sample)
-            with contextlib.suppress(BadImageError):  # it is reported when its turn comes
-                _, choices = self._view(image_size(images.read(index), images.name(index)), index, row_draw)
-                if self.lookup and self._latents_recur(self.lookup, images, choices):
-                    return True
-        return False
+        return any(view for _, view in self._kept_views(draw, {}))
+
+    def first_showings(self, draws: Iterable[Draw]) -> Iterator[Draw]:
+        """Pick the draws that bring an image for the first time, or a view of it that the cache will keep."""
+        seen: set[object] = set()
+        sizes: dict[object, Size] = {}
+        for draw in draws:
+            if not seen.issuperset(views := list(self._kept_views(draw, sizes))):
+                seen.update(views)
+                yield draw
 
     def all_captions(self) -> list[str]:
         """List the captions, in the order in which their parts were written."""
@@ -179,6 +184,15 @@ class TrainingImages(Samples[ImageBatch]):
             self._worded(images, caption) for images, index in rows for caption in self._captions(images, index)
         ]
         return [*captions, *([""] if self.options.caption_dropout else [])]
+
+    def _kept_views(self, draw: Draw, sizes: dict[object, Size]) -> Iterator[tuple[object, View | None]]:
+        """Give each row's image, and its view if the cache keeps that. `sizes` spares reading a file twice."""
+        for images, row_draw in self._row_draws([draw]):
+            image = id(images), (index := self._index(images, draw.sample))
+            with contextlib.suppress(BadImageError):  # it is reported when its turn comes
+                sizes[image] = sizes.get(image) or image_size(images.read(index), images.name(index))
+                view, choices = self._view(sizes[image], index, row_draw)
+                yield image, view if self.lookup and self._latents_recur(self.lookup, images, choices) else None
 
     def _shown(self) -> int:
         return len(self.images) if self._ends is None else int(self._ends[-1])
@@ -213,9 +227,12 @@ class TrainingImages(Samples[ImageBatch]):
         """Choose the view, and count those that it was chosen from."""
         options, target = self.options, self.shape(draw.sample)
         flipped = options.random_flip and draw.rng("flip").random() < 0.5
-        crop = Draw(index, derive_seed(options.seed or 0, index)) if options.cache_latents else draw
-        view = choose_view(original, target, None if options.center_crop else crop.rng("crop"), flipped)
-        crops = 1 if options.center_crop or options.cache_latents else 1 + max(crop_slack(original, target))
+        if options.has_fixed_crops:
+            rng = None if options.center_crop else Draw(index, derive_seed(options.seed or 0, index)).rng("crop")
+            view, crops = choose_view(original, target, rng, flipped), 1
+        else:
+            view = choose_view(original, target, draw.rng("crop"), flipped, options.crop_places)
+            crops = math.prod(map(len, crop_offsets(original, target, options.crop_places)))
         return view, crops * (2 if options.random_flip else 1)
 
     def _usable_row(self, images: ImageSet, draw: Draw, as_pixels: bool) -> _ImageRow:
@@ -275,7 +292,10 @@ class TrainingImages(Samples[ImageBatch]):
         return lookup.epochs * len(self) / len(images)
 
     def _latents_recur(self, lookup: LatentLookup, images: ImageSet, choices: int) -> bool:
-        return choices <= 2 or (lookup.crops_come_alone and choices <= self._visits(lookup, images))
+        visits = self._visits(lookup, images)
+        if choices <= 2:
+            return lookup.is_filled_ahead or visits > 1
+        return lookup.crops_come_alone and choices <= visits
 
     def _shrunk(self, lookup: LatentLookup, data: bytes, name: str, view: View, layer: str) -> Image.Image:
         """Decode and resize a large photo only once. For any other image, return the original."""

@@ -30,7 +30,8 @@ from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 from steadytrain.diffusion.pretrained.placement import LazyModel
 
 MOST_IMAGES_AHEAD = 256  # a larger set should not wait for one process to decode it all
-EPOCHS_TO_MEET_BOTH_FLIPS = 10
+MOST_VIEWS_AHEAD = 16 * MOST_IMAGES_AHEAD
+TRIES_FOR_EACH_VIEW = 10  # so many draws for each view of an image leave hardly any unmet
 
 
 class LatentSpace:
@@ -62,6 +63,7 @@ class CachedVAE:
         self._pipeline = pipeline
         self._rows_an_epoch = math.inf  # on this rank
         self._rows_without_vae: float = 0
+        self._alone = runtime.deterministic  # whether images pass the VAE one at a time
 
     @cached_property
     def _identity(self) -> str:
@@ -99,28 +101,34 @@ class CachedVAE:
         if self._cache is None or not isinstance(training, TrainingImages):
             return
         self._rows_an_epoch = len(training) * (2 if training.class_images else 1) / ranks.count
-        alone = self._runtime.deterministic or (training.options.train_batch_size == 1 and not training.class_images)
+        options = training.options
+        is_small = len(training.images) + len(training.class_images or ()) <= MOST_IMAGES_AHEAD
+        places = 0 if options.has_fixed_crops else options.crop_places
+        views = max(places, 1) * (2 if options.random_flip else 1)
+        # Alone, a crop rounds the same whatever the cache holds. Only a large set that meets few again needs batches.
+        self._alone |= bool(places) and (is_small or views <= epochs * len(training) / len(training.images))
+        self._alone |= options.train_batch_size == 1 and not training.class_images
         for samples in filter(None, (training, data.evaluation)):
             key = cache_key(self._identity, type(samples).__name__)  # a script may change how only one split is read
-            samples.lookup = LatentLookup(self._cache, key, epochs, alone)
-        if len(training.images) + len(training.class_images or ()) <= MOST_IMAGES_AHEAD:
-            count = len(training) * (EPOCHS_TO_MEET_BOTH_FLIPS if training.options.random_flip else 1)
-            count = min(count, MOST_IMAGES_AHEAD * EPOCHS_TO_MEET_BOTH_FLIPS)  # --repeats only brings the same again
+            samples.lookup = LatentLookup(self._cache, key, epochs, self._alone, is_small or samples.is_evaluation)
+        if is_small:
+            count = min(len(training), MOST_IMAGES_AHEAD) * views * TRIES_FOR_EACH_VIEW
             with ranks.together():
-                self._encode_ahead(training, list(itertools.islice(upcoming, ranks.index, count, ranks.count)))
+                draws = training.first_showings(itertools.islice(upcoming, count))
+                self._encode_ahead(training, list(itertools.islice(draws, ranks.index, MOST_VIEWS_AHEAD, ranks.count)))
 
     @preserved_randomness()
     def _encode_ahead(self, training: TrainingImages, draws: list[Draw]) -> None:
         """Fill the cache, and leave memory before the denoiser takes it up, unless the steps need the VAE anyway."""
-        passed_over = set()
+        stays = False
         for draw in with_progress(draws, "Encoding images"):
             if self._cache and self._cache.is_full:
                 return
-            if draw.sample not in passed_over and training.latents_are_kept(draw):
+            if training.latents_are_kept(draw):
                 self._encode_pixels(_as_it_stands(read_batch(training, [draw])), alone=True)
             else:
-                passed_over.add(draw.sample)
-        if not passed_over:
+                stays = True
+        if not stays:
             self._vae.release()
 
     def encode(self, batch: ImageBatch) -> torch.Tensor:
@@ -129,7 +137,7 @@ class CachedVAE:
         batch = _as_it_stands(batch)
         cached = iter(() if batch.moments is None else to_device(batch.moments, self._runtime.device))
         # An evaluation's rounding must not depend on which of its images are cached.
-        fresh = iter(self._encode_pixels(batch, alone=self._runtime.deterministic or bool(batch.fixed_levels)))
+        fresh = iter(self._encode_pixels(batch, alone=self._alone or bool(batch.fixed_levels)))
         if self._rows_without_vae > self._rows_an_epoch:
             self._vae.release()
         rows = [next(cached if is_cached else fresh) for is_cached in batch.is_cached]
