@@ -1,8 +1,5 @@
 """A run's samples follow the validation flags as the stock pipeline follows its arguments."""
 
-import json
-import shutil
-
 import pytest
 from PIL import Image
 
@@ -66,10 +63,3 @@ def test_a_controlnet_gets_its_hint_at_the_chosen_size(train, pairs):
 def test_a_setting_that_the_pipeline_would_not_follow_is_refused(train, trainer, changes, cause):
     with pytest.raises(InputError, match=cause):
         train(trainer, **FLAGS | changes)
-
-
-def test_a_distilled_model_refuses_guidance(train, models, tmp_path):
-    index = shutil.copytree(models["flux2_klein"], tmp_path / "base") / "model_index.json"
-    index.write_text(json.dumps(json.loads(index.read_text()) | {"is_distilled": True}))
-    with pytest.raises(InputError, match="--validation_guidance_scale: this model is distilled"):
-        train("flux2_klein", pretrained_model_name_or_path=index.parent, validation_guidance_scale=4, **SAMPLES)

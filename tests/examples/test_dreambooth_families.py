@@ -130,8 +130,8 @@ def test_the_shift_is_the_schedulers_a_number_or_that_of_sampling(train, models,
         calls = count_calls(monkeypatch, type(stock.scheduler), "time_shift")
         stop = {"callback_on_step_end": lambda pipe, *_: setattr(pipe, "_interrupt", True) or {}}
         stock(prompt="x", height=32, width=32, num_inference_steps=50, max_sequence_length=64, **stop)
-    torch.testing.assert_close(auto, shifted(3 if trainer == "z_image" else math.exp(calls[0][1])))
-    torch.testing.assert_close(default, shifted(3 if trainer == "z_image" else 1))
+    torch.testing.assert_close(auto, shifted(6 if trainer == "z_image" else math.exp(calls[0][1])))
+    torch.testing.assert_close(default, shifted(6 if trainer == "z_image" else 1))
     torch.testing.assert_close(numbered, shifted(2.5))
 
 

@@ -433,3 +433,18 @@ def test_the_time_limit_cuts_generation_short_and_saves(train, held_out, tmp_pat
     assert (len(spoken), column_of(rows, "step")) == (2, [1, 2])
     assert (tmp_path / "out" / "checkpoint-2").is_dir()
     assert max(column_of(train(max_train_minutes=2.9, **speaking, **held_out), "step")) == 4
+
+
+@pytest.mark.slow
+def test_base_lora_acts_in_the_loss_and_not_in_the_speech_or_the_result(train, held_out, tmp_path):
+    train("helper", use_lora=True, max_steps=1, learning_rate=0.5)
+    run = held_out | {"use_lora": True, "max_steps": 1, "learning_rate": 1e-12, "predict_with_generate": True}
+    train("plain", **run)
+    train(base_lora=tmp_path / "helper", **run)
+
+    plain, output = tmp_path / "plain", tmp_path / "out"
+    for column in ("loss", "eval_loss"):
+        assert metrics(output, column)[1] != pytest.approx(metrics(plain, column)[1], rel=1e-3)
+    torch.testing.assert_close(weights_in(output), weights_in(plain))
+    speech = (soundfile.read(folder / "samples/step-000001/0000.wav")[0] for folder in (output, plain))
+    torch.testing.assert_close(*speech)

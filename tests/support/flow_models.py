@@ -108,4 +108,4 @@ def z_image_pipeline():
     for token in (transformer.x_pad_token, transformer.cap_pad_token):
         torch.nn.init.normal_(token)
     text_encoder = qwen3(transformers.Qwen3Model, 3)
-    return diffusers.ZImagePipeline(flow(shift=3.0), flux_vae(), text_encoder, qwen_tokenizer(), transformer)
+    return diffusers.ZImagePipeline(flow(shift=6.0), flux_vae(), text_encoder, qwen_tokenizer(), transformer)

@@ -161,6 +161,8 @@ def _settings(options: SampleOptions, first: SavedWeights) -> SampleSettings:
 
 
 def _usual_steps(model: Family) -> int:
+    if model.distillation:
+        return model.distillation.steps
     call = import_pipeline_class(model.pipeline_class).__call__
     return int(inspect.signature(call).parameters["num_inference_steps"].default)
 

@@ -10,6 +10,7 @@ from steadytrain.core.lora.format import ADAPTER_FILE
 from steadytrain.diffusion.data.captions import finished_caption
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.families.flow import FlowFamily
+from steadytrain.diffusion.generation import distilled_arguments
 from steadytrain.diffusion.objectives import ZERO_SNR_SCHEDULE
 from steadytrain.diffusion.options import DenoisingModelOptions, ImageAdapterOptions, ImageOptions
 from steadytrain.diffusion.pretrained.pipeline import import_pipeline_class
@@ -132,7 +133,7 @@ def _call_arguments(model: Family) -> dict[str, Any]:
             arguments["guidance_scale"] = options.guidance_scale
     if model.sample_arguments.get("true_cfg_scale", "true_cfg_scale" in taken and taken["true_cfg_scale"].default) > 1:
         arguments["negative_prompt"] = ""  # without one, that guidance is off
-    return arguments | model.sample_arguments
+    return arguments | distilled_arguments(model) | model.sample_arguments
 
 
 def _is_single_file(model: Family) -> bool:

@@ -19,6 +19,21 @@ from steadytrain.diffusion.pretrained.widening import with_extra_input
 SAMPLE_SIDE_MULTIPLE = 8  # the UNet pipelines insist on it, whatever their VAE
 
 
+class Distillation(NamedTuple):
+    """How a model that was distilled to few steps is meant to be sampled."""
+
+    steps: int
+    arguments: Mapping[str, Any]  # of the stock pipeline, which turn guidance off
+
+    def describe(self, base_lora: str | None) -> str:
+        if base_lora:
+            return f"to {self.steps} steps. It trains under --base_lora {base_lora}, and is sampled without that."
+        return (
+            f"to {self.steps} steps without guidance. Training wears that away, and such samples then turn blurry. "
+            "Give --base_lora an adapter that undoes the distillation meanwhile, or train the undistilled model."
+        )
+
+
 class SampleSettings(NamedTuple):
     """None leaves a setting to the model. The flags are these names behind a prefix."""
 
@@ -68,7 +83,7 @@ def generate_with_stock_pipeline(
     if (negative := arguments.pop("negative_prompt", None)) is not None:
         encoded = model.generation_arguments([negative] * len(seeds)).items()
         arguments |= {f"negative_{key}": item for key, item in encoded if key.startswith(("prompt", "pooled"))}
-    arguments = model.generation_arguments([prompt] * len(seeds)) | arguments
+    arguments = model.generation_arguments([prompt] * len(seeds)) | distilled_arguments(model) | arguments
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]  # as a user of the stock pipeline would
     with contextlib.nullcontext() if extra_input is None else with_extra_input(denoiser, extra_input):
         output = pipeline(**arguments, generator=generators, num_inference_steps=steps, output_type="latent")
@@ -80,6 +95,10 @@ def stock_arguments(model: Any, settings: SampleSettings, prefix: str) -> dict[s
     return _guidance_arguments(model, settings, prefix) | _size_arguments(model, settings, prefix)
 
 
+def distilled_arguments(model: Any) -> dict[str, Any]:
+    return dict(model.distillation.arguments) if model.distillation else {}
+
+
 def _guidance_arguments(model: Any, settings: SampleSettings, prefix: str) -> dict[str, Any]:
     negative, scale = settings.negative_prompt, settings.guidance_scale
     if negative is None and scale is None:
@@ -89,6 +108,7 @@ def _guidance_arguments(model: Any, settings: SampleSettings, prefix: str) -> di
         raise InputError(f"{flag}: this model is distilled to draw without guidance. Drop the flag.")
     if scale is None:
         scale = inspect.signature(import_pipeline_class(model.pipeline_class).__call__).parameters[name].default
+        scale = distilled_arguments(model).get(name, scale)
     if negative is None:
         return {name: scale}
     if scale <= model.unguided_scale:

@@ -15,6 +15,7 @@ from steadytrain.core.console import say, warn
 from steadytrain.core.files import write_atomically
 from steadytrain.core.loop.losses import LossFunction
 from steadytrain.core.loop.run import Run
+from steadytrain.core.lora.base_lora import without_base_lora
 from steadytrain.core.randomness import derive_seed, seed_globally
 from steadytrain.core.tracking.eval_parts import comparable_batch_size
 from steadytrain.diffusion.data.splits import ImageData
@@ -95,7 +96,7 @@ class Validator:
         run, options = self._run, self._options
         if not prompts or not options.num_validation_images:
             return []
-        with self._shown_weights(), run.evaluating():
+        with self._shown_weights(), run.evaluating(), without_base_lora():
             try:
                 gallery = self._generate(prompts) if run.ranks.is_main or run.state.engine.is_sharded else []
                 return self._store(title, gallery) if run.ranks.is_main else []

@@ -27,6 +27,7 @@ class Runtime:
     loaded: dict[str, torch.nn.Module] = field(default_factory=dict)
     family: str | None = None  # of the base model, for the run's records
     prediction_type: str | None = None  # likewise, for the run's summary
+    plan_lines: dict[str, str] = field(default_factory=dict)  # what else that summary says of it, by title
     base: Any = field(default=None, repr=False)  # the object that stands for that model, for the model card
     encoders_keyed: Counter[str] = field(default_factory=Counter)  # how many have a key in the cache, by role
     # Of the base model, by role. They are found on demand, as that may download them.

@@ -1,4 +1,4 @@
-"""The one place in which a run changes its options: it fills in what the launcher, a file or chance decides."""
+"""How a run changes its options: it fills in what the launcher, a file, the base model or chance decides."""
 
 import secrets
 from collections.abc import Mapping
@@ -35,7 +35,7 @@ def resolve_options(
     """
     records = resume_records(options)
     if earlier or resumed:
-        _fill_in(options, catch_up(options, earlier.options if earlier else {}))
+        fill_in(options, catch_up(options, earlier.options if earlier else {}))
     decided: dict[str, Any] = {"mixed_precision": accelerator.mixed_precision}
     decided |= resolve_engine_config(accelerator, runtime, options)
     if isinstance(options, AdapterOptions):
@@ -43,7 +43,7 @@ def resolve_options(
     if options.seed is None:
         decided["seed"] = earlier.seed if earlier else runtime.ranks.on_main(lambda: secrets.randbelow(2**31))
     decided |= options.resolve(earlier.options if earlier else {})
-    _fill_in(options, decided)
+    fill_in(options, decided)
     refuse_what_cannot_run(options, runtime, compile_settings(accelerator, options))
     return records
 
@@ -59,11 +59,11 @@ def resolve_length(options: RunOptions, plan: StepPlan, resumed: Checkpoint | No
             raise InputError("The ranks have different streams. Give each the same: the run deals out its items.")
         progress: Progress = StreamProgress(options, plan, resumed)
     else:
-        _fill_in(options, options.resolve_length(plan.steps_per_epoch))
+        fill_in(options, options.resolve_length(plan.steps_per_epoch))
         progress = Progress(options, plan, resumed)
-    _fill_in(options, options.resolve_warmup(progress.total_steps))
+    fill_in(options, options.resolve_warmup(progress.total_steps))
     return progress
 
 
-def _fill_in(options: RunOptions, values: Mapping[str, Any]) -> None:
+def fill_in(options: RunOptions, values: Mapping[str, Any]) -> None:
     vars(options).update(values, given=options.given.union(values))

@@ -195,6 +195,7 @@ class Run:
                 "Device": describe_devices(self.accelerator, self.runtime.fsdp is not None),
                 "Precision": self._precision,
                 **({"Prediction": self.runtime.prediction_type} if self.runtime.prediction_type else {}),
+                **self.runtime.plan_lines,
                 **describe_training(self.progress, self.ranks.count),
                 "Seed": str(self.seed),
             }

@@ -11,6 +11,7 @@ from steadytrain.core.data.fingerprints import changed_parts, fingerprint_weight
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import file_checksum, is_hub_name, real_path
+from steadytrain.core.lora.base_lora import read_base_lora
 from steadytrain.core.lora.format import read_adapter
 from steadytrain.core.options.fields import is_path_name
 from steadytrain.core.options.resuming import learning_options
@@ -39,6 +40,8 @@ def describe_inputs(progress: Progress, runtime: Runtime, resumed: Checkpoint | 
         "data_rows": samples.row_digests(),
         "model_fingerprint": fingerprint_weights({role: find() for role, find in runtime.weight_files.items()}),
     }
+    if isinstance(options, AdapterOptions) and options.base_lora:
+        records["base_lora_checksum"] = _adapter_checksum(options.base_lora)
     if resumed:
         records["init_lora_checksum"] = resumed.manifest and resumed.manifest.options.get("init_lora_checksum")
     elif isinstance(options, AdapterOptions) and options.init_lora:
@@ -47,8 +50,26 @@ def describe_inputs(progress: Progress, runtime: Runtime, resumed: Checkpoint | 
 
 
 def require_same_start(options: RunOptions, resumed: Checkpoint) -> None:
+    if isinstance(options, AdapterOptions):
+        _require_same_init_lora(options, resumed)
+        _require_same_base_lora(options, resumed)
+
+
+def _require_same_base_lora(options: AdapterOptions, resumed: Checkpoint) -> None:
+    """The trained adapter has learned on top of that one. Its file may move, as it is known by its content."""
+    before, adapter = resumed.manifest.options if resumed.manifest else {}, read_base_lora(options)
+    if (adapter and file_checksum(adapter.path)) != before.get("base_lora_checksum"):
+        was, now = before.get("base_lora"), options.base_lora
+        raise InputError(
+            f"{resumed.path} was trained with {f'--base_lora {was}' if was else 'no --base_lora'}, and this run has "
+            f"{'another file at that place' if was == now else now or 'none'}. To go on from its weights all the same, "
+            "give it to --init_lora, with another --output_dir."
+        )
+
+
+def _require_same_init_lora(options: AdapterOptions, resumed: Checkpoint) -> None:
     """A checkpoint's weights take the place of `--init_lora`, so the flag may only repeat what the run began from."""
-    if not isinstance(options, AdapterOptions) or not options.init_lora or "init_lora" in options.inherited:
+    if not options.init_lora or "init_lora" in options.inherited:
         return
     before = resumed.manifest.options if resumed.manifest else {}
     began, checksum = before.get("init_lora"), before.get("init_lora_checksum")

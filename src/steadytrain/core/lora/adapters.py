@@ -13,6 +13,7 @@ from peft.tuners.lora import LoraLayer
 from steadytrain.core.checkpoints.format import Checkpoint
 from steadytrain.core.console import first_few, say
 from steadytrain.core.errors import InputError, import_extra
+from steadytrain.core.lora.base_lora import FrozenUpdate, hook_base_lora, read_base_lora
 from steadytrain.core.lora.format import (
     ADAPTER_FILE,
     ADAPTER_KEY,
@@ -67,19 +68,21 @@ class Adapters(Weights):
         except InputError as error:
             context = f"Cannot resume from {resumed.path}" if resumed else "Cannot continue from --init_lora"
             raise InputError(f"{context}: {error}.") from error
+        self.base = read_base_lora(options, translate)
+        self._frozen_updates: list[FrozenUpdate] = []
 
     @property
     def alpha(self) -> float:
         return self.options.lora_alpha or self.options.rank
 
     def check_fit(self, role: str, on_meta: Callable[[str], torch.nn.Module], chosen: Sequence[str] = ()) -> None:
-        """Try `--lora_layers` and the saved adapter on the weightless model that `on_meta` builds for the role."""
-        if not chosen and self.start is None:
+        """Try `--lora_layers` and the saved adapters on the weightless model that `on_meta` builds for the role."""
+        if not (chosen or self.start or self.base):
             return
         shapes = layer_shapes(model := on_meta(role))
         layers_ending_in(shapes, expand_layer_presets(chosen, model, shapes), role, strict=True)
-        if self.start:  # a script may yet add layers to the loaded model
-            fitted_layers(self.start, role, shapes, allow_missing=True)
+        for adapter in filter(None, (self.start, self.base)):  # a script may yet add layers to the loaded model
+            fitted_layers(adapter, role, shapes, allow_missing=True)
 
     def attach(
         self,
@@ -122,6 +125,8 @@ class Adapters(Weights):
             use_dora=options.use_dora,
             target_modules=names,
         )
+        if self.base:
+            self._frozen_updates += hook_base_lora(self.base, role, model)
         # What is trainable in a model that was loaded frozen, the script has made so.
         unfrozen = [item for item in model.parameters() if item.requires_grad and vars(model).get("_loaded_frozen")]
         inject_adapter_in_model(config, model.requires_grad_(False))
@@ -139,9 +144,14 @@ class Adapters(Weights):
     def parameters(self) -> dict[str, torch.nn.Parameter]:
         return {canonical_adapter_key(name): parameter for name, parameter in super().parameters().items()}
 
+    def move_to(self, device: torch.device, leaving: Collection[torch.nn.Module] = ()) -> None:
+        super().move_to(device, leaving)
+        for update in self._frozen_updates:
+            update.move_to(device)
+
     @contextlib.contextmanager
     def disabled(self) -> Iterator[None]:
-        """Open a block in which the models compute without their adapters."""
+        """Open a block in which the models compute without their adapters. `--base_lora` counts as their base."""
         # peft's own switch would also decide what is trainable. Nothing is checkpointed meanwhile, as it would be
         # recomputed in the backward pass, when the adapters are on again.
         with contextlib.ExitStack() as restore:
@@ -171,12 +181,13 @@ class Adapters(Weights):
 
         `text_encoders` are those that `--train_text_encoder` would add.
         """
+        for adapter in filter(None, (self.start, self.base)):
+            if untrained := [role for role in adapter.roles if role not in roles]:
+                can_add = set(untrained) <= set(text_encoders) and not getattr(self.options, "train_text_encoder", True)
+                remedy = "Add --train_text_encoder." if can_add else "Is it from another trainer?"
+                raise InputError(f"{adapter.path} adapts {first_few(untrained)}, which this run does not. {remedy}")
         if self.start is None:
             return
-        if untrained := [role for role in self.start.roles if role not in roles]:
-            can_add = set(untrained) <= set(text_encoders) and not getattr(self.options, "train_text_encoder", True)
-            remedy = "Add --train_text_encoder." if can_add else "Is it from another trainer?"
-            raise InputError(f"{self.start.path} adapts {first_few(untrained)}, which this run does not. {remedy}")
         absent = [role for role in roles if role not in self.start.roles and role not in self.fresh_roles]
         if absent and self._resuming:
             raise InputError(

@@ -18,7 +18,7 @@ from steadytrain.core.errors import CallOrderError, InputError
 
 _PATH_NAME = re.compile(
     r".*_(dir|path|folder|to_disk)|(train_|eval_)?dataset_name|"
-    r"resume_from_checkpoint|init_lora|single_file_config|hub_model_id"
+    r"resume_from_checkpoint|(init|base)_lora|single_file_config|hub_model_id"
 )
 
 

@@ -226,6 +226,9 @@ class AdapterOptions(BaseOptions):
         "Layers to adapt, joined by commas: attention, all-linear, all (with convolutions), or endings such as to_q.",
     )
     init_lora: str | None = option(None, "An adapter file or folder to continue from, with a fresh optimizer.")
+    base_lora: str | None = option(
+        None, "A frozen adapter that acts only in training, such as one that undoes a model's distillation."
+    )
     quantize_base: str | None = option(
         None,
         "Hold the frozen blocks' linear layers in few bits. All but fp8 need bitsandbytes.",

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError, set_by
+from steadytrain.core.loop.resolve import fill_in
 from steadytrain.core.loop.run import Run
 from steadytrain.core.lora.adapters import Adapters, split_commas
 from steadytrain.core.models.precision import autocast_to
@@ -26,7 +27,7 @@ from steadytrain.diffusion.data.crops import Size
 from steadytrain.diffusion.data.splits import ImageData
 from steadytrain.diffusion.encoders.latents import CachedVAE, LatentSpace
 from steadytrain.diffusion.encoders.text import BlockwiseTextEncoder, CachedTextEncoder, Encoded, encode_captions_ahead
-from steadytrain.diffusion.generation import SampleSettings, generate_with_stock_pipeline, stock_arguments
+from steadytrain.diffusion.generation import Distillation, SampleSettings, generate_with_stock_pipeline, stock_arguments
 from steadytrain.diffusion.kohya.export import export_each_checkpoint
 from steadytrain.diffusion.kohya.importing import in_diffusers_names
 from steadytrain.diffusion.kohya.names import KohyaLayout
@@ -70,6 +71,11 @@ class Family(ABC):
         require_input_channels(self.pipeline, self.input_channels(), extra_channels)
         self.scheduler = self.noise_scheduler()
         self.adapted_encoders: tuple[str, ...] = ()
+        self.distillation = self.find_distillation()
+        if self.distillation and isinstance(options, ImageOptions):
+            runtime.plan_lines["Distilled"] = self.distillation.describe(getattr(options, "base_lora", None))
+            if "validation_inference_steps" not in options.given:
+                fill_in(options, {"validation_inference_steps": self.distillation.steps})
         self.sample_arguments = stock_arguments(self, SampleSettings.of_validation(options), "--validation_")
         roles = [role for role in self.pipeline.classes if role.startswith("text_encoder")]
         for role in filter(self.pipeline.has, (self.denoiser_role, "vae", *roles)):
@@ -117,6 +123,10 @@ class Family(ABC):
     def token_grid(cls, config: Mapping[str, Any]) -> tuple[int, int | None]:
         """Tell from the denoiser's config how many latent cells make a token's side, and how many tokens an image's."""
         return 1, None
+
+    def find_distillation(self) -> Distillation | None:
+        """Tell from the configs whether this model was distilled to few steps."""
+        return None
 
     def scheduling(self) -> dict[str, Any]:
         """Return what training changes in the config of the pipeline's scheduler."""

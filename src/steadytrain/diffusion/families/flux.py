@@ -8,6 +8,7 @@ from torch import Tensor
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.text import CachedTextEncoder, Encoded
 from steadytrain.diffusion.families.flow import FlowFamily, pack_tokens, position_ids, token_counts, unpack_tokens
+from steadytrain.diffusion.generation import Distillation
 from steadytrain.diffusion.kohya.flow_models import FLUX_LAYOUT
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
 
@@ -35,6 +36,11 @@ class Flux1(FlowFamily):
 
     def has_guidance_input(self) -> bool:
         return bool(self.config.get("guidance_embeds"))
+
+    def find_distillation(self) -> Distillation | None:
+        """That is schnell. Copies of dev whose guidance input was trained away still shift their schedule."""
+        is_shifted = self.scheduler.config.use_dynamic_shifting or self.scheduler.config.shift != 1
+        return None if is_shifted or self.has_guidance_input() else Distillation(4, {})
 
     def guidance_argument(self, has_negative_prompt: bool) -> str:
         """The guidance input stands for a second pass of the model, and only a real one reads a negative prompt."""

@@ -28,6 +28,7 @@ from steadytrain.diffusion.families.flow import (
     token_counts,
     unpack_tokens,
 )
+from steadytrain.diffusion.generation import Distillation
 from steadytrain.diffusion.kohya.flow_models import KLEIN_LAYOUT
 from steadytrain.diffusion.pretrained.pipeline import import_pipeline_class
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
@@ -143,11 +144,10 @@ class Flux2Klein(FlowFamily):
         neutral = SimpleNamespace(running_mean=torch.zeros(1), running_var=torch.ones(1))
         config = SimpleNamespace(**self.pipeline.config("vae") | {"batch_norm_eps": 0})
         vae = SimpleNamespace(bn=neutral, config=config, __module__=__name__)
-        return {"vae": vae, "is_distilled": self.pipeline.index.get("is_distilled", False)}
+        return {"vae": vae, "is_distilled": bool(self.distillation)}
+
+    def find_distillation(self) -> Distillation | None:
+        return Distillation(4, {"guidance_scale": 1.0}) if self.pipeline.index.get("is_distilled") else None
 
     def guidance_argument(self, has_negative_prompt: bool) -> str | None:
-        return None if self.pipeline.index.get("is_distilled") else "guidance_scale"
-
-    def generation_arguments(self, captions: Sequence[str]) -> dict[str, Any]:
-        unguided = {"guidance_scale": 1.0} if self.pipeline.index.get("is_distilled") else {}
-        return super().generation_arguments(captions) | unguided
+        return None if self.distillation else "guidance_scale"

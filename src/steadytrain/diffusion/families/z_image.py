@@ -11,6 +11,7 @@ from steadytrain.diffusion.encoders.chat import ChatTextEncoder
 from steadytrain.diffusion.encoders.latents import LatentSpace
 from steadytrain.diffusion.encoders.text import CachedTextEncoder
 from steadytrain.diffusion.families.flow import FlowFamily
+from steadytrain.diffusion.generation import Distillation
 from steadytrain.diffusion.kohya.flow_models import Z_IMAGE_LAYOUT
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
 
@@ -29,6 +30,11 @@ class ZImage(FlowFamily):
         space = super().latent_space()
         space.is_sampled = False
         return space
+
+    def find_distillation(self) -> Distillation | None:
+        """Turbo's configs differ from the base model's only in the shift, which there is 6."""
+        is_turbo = self.scheduler.config.shift == 3 and not self.scheduler.config.use_dynamic_shifting
+        return Distillation(8, {"guidance_scale": 0.0}) if is_turbo else None
 
     def input_channels(self) -> int:
         return self.space.channels

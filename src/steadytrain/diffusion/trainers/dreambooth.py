@@ -137,6 +137,7 @@ def open_class_images(run: Run, model: Family) -> ImageSet | None:
     def load() -> Callable[..., list[Image.Image]]:
         encode_captions_ahead(model.encoders.values(), [options.class_prompt or "", ""])
         denoiser = load_quantized(model.pipeline, model.denoiser_role, dtype, options.quantization, run.device)
-        return functools.partial(model.generate_with, run.runtime.place(denoiser))
+        generate, distilled = functools.partial(model.generate_with, run.runtime.place(denoiser)), model.distillation
+        return lambda prompt, seeds, steps: generate(prompt, seeds, distilled.steps if distilled else steps)
 
     return folder.open() if folder.fill(run, load, dtype, options.sample_batch_size) else present

@@ -182,6 +182,8 @@ class ParlerOptions(AdapterOptions, RunOptions, SpeechDataOptions):
 
     def resolve(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
         decided = super().resolve(earlier)
+        if self.base_lora and not self.use_lora:
+            raise InputError("--base_lora needs --use_lora.")
         if self.init_lora and not self.use_lora and not earlier:
             raise InputError("--init_lora needs --use_lora. Without it, the run would not start from that adapter.")
         if self.optim in EIGHT_BIT_OPTIM_NAMES and self.optimizer.lower() == "adamw" and not self.use_8bit_adam:

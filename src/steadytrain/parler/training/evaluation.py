@@ -11,6 +11,7 @@ import torch
 from steadytrain.core.console import warn, with_progress
 from steadytrain.core.loop.losses import LossFunction
 from steadytrain.core.loop.run import Run
+from steadytrain.core.lora.base_lora import without_base_lora
 from steadytrain.core.randomness import Draw, derive_seed
 from steadytrain.core.stages import stage
 from steadytrain.core.tracking.eval_parts import comparable_batch_size
@@ -71,7 +72,7 @@ class SpeechEvaluator:
         batches = [range(start, min(start + size, len(self.samples))) for start in range(0, len(self.samples), size)]
         mine = batches[run.ranks.index :: run.ranks.count]
         folder = self._folder_of(run.step if of_step is None else of_step)
-        with run.evaluating():
+        with run.evaluating(), without_base_lora():
             try:
                 in_time = run.paced(with_progress(mine, "Speaking"))
                 spoken = dict(pair for batch in in_time for pair in self.speak(batch))
