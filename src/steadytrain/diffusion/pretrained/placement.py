@@ -8,6 +8,7 @@ from diffusers.training_utils import free_memory
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.models.cpu_kernels import use_cpu_kernels
 from steadytrain.core.models.divisors import skip_divisions_by_one
+from steadytrain.core.models.half_norms import keep_norms_in_half
 from steadytrain.core.models.quantize import quantize_blocks
 from steadytrain.core.options.quantization import Quantization
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
@@ -54,6 +55,7 @@ def load_frozen(
     """Return a component in the run's precision and on its device."""
     model = load_quantized(pipeline, role, runtime.dtype, quantize, runtime.device)
     skip_divisions_by_one(model)
+    keep_norms_in_half(model, runtime.dtype)
     runtime.place(model)
     if runtime.device.type == "cuda" and runtime.dtype != torch.float32:
         model.to(memory_format=torch.channels_last)  # the layout in which tensor cores convolve
