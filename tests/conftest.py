@@ -18,6 +18,7 @@ from hypothesis import settings
 pytest.register_assert_rewrite("tests.support")
 from tests.support.training import (  # noqa: E402
     DREAMBOOTH_TRAINERS,
+    EDITING_TRAINERS,
     FLOW_TRAINERS,
     ROOT,
     as_flags,
@@ -100,12 +101,13 @@ def models(tmp_path_factory):
 
     root = tmp_path_factory.mktemp("models")
     shared = {"lora": "sd", "full": "sd", "controlnet": "sd", "sdxl_dreambooth": "sdxl"}
+    shared["flux2_klein_img2img"] = "flux2_klein"
 
     class Models(dict):
         def __missing__(self, trainer):
             name = shared.get(trainer, trainer)
             if not (root / name).exists():
-                build = getattr(flow_models if name in FLOW_TRAINERS else image_models, f"{name}_pipeline")
+                build = getattr(flow_models, f"{name}_pipeline", None) or getattr(image_models, f"{name}_pipeline")
                 with torch.random.fork_rng(devices=[]):
                     torch.manual_seed(0)
                     build().save_pretrained(root / name)
@@ -136,7 +138,9 @@ def flags(models, pictures, pairs, tmp_path):
         data = {"train_data_dir": pairs if trainer == "controlnet" else pictures}
         if trainer in DREAMBOOTH_TRAINERS:
             data = {"instance_data_dir": pictures, "instance_prompt": "a sks thing", "caption_files": False}
-        if trainer in FLOW_TRAINERS:
+        if trainer in EDITING_TRAINERS:
+            data = {"instance_data_dir": pairs, "cond_image_column": "conditioning_image"}
+        if trainer in (*FLOW_TRAINERS, *EDITING_TRAINERS):
             data["max_sequence_length"] = 64
         settings = {
             "pretrained_model_name_or_path": models[trainer],

@@ -5,7 +5,7 @@ import pytest
 from steadytrain.check.report import KINDS
 from tests.support.image_models import make_overflow_in_fp16, tiny_vae
 from tests.support.speech import parler_arguments, tiny_parler, write_clips
-from tests.support.training import SCRIPTS, script_path
+from tests.support.training import EDITING_TRAINERS, SCRIPTS, script_path
 
 SOUND = {
     "LoRA with warm-up from zero, accumulation and EMA": """
@@ -190,7 +190,12 @@ def test_trying_a_checkpoint_leaves_the_run_as_it_was(check_text, capfd):
 
 
 @pytest.mark.parametrize(
-    "trainer", [name if name == "lora" else pytest.param(name, marks=pytest.mark.slow) for name in SCRIPTS]
+    "trainer",
+    [
+        name if name == "lora" else pytest.param(name, marks=pytest.mark.slow)
+        for name in SCRIPTS
+        if name not in EDITING_TRAINERS
+    ],
 )
 def test_our_own_trainers(check, flags, tmp_path, trainer):
     if trainer == "parler":

@@ -22,7 +22,7 @@ from steadytrain.diffusion.families.sd3 import SD3
 from steadytrain.diffusion.validation import image_seed
 from tests.support.training import ADAPTER, FLOW_TRAINERS, ROOT, run_command, script_path
 
-FAMILIES = known_families()
+FAMILIES = {name: family for name, family in known_families().items() if name != "flux_kontext"}  # see test_editing.py
 TRAINERS = {"sd": "lora", "sdxl": "sdxl", "sd3": "sd3"} | {name: name for name in FLOW_TRAINERS}
 SMALL = {"height": 16, "width": 16, "max_sequence_length": 64}
 STOCK_SETTINGS = dict.fromkeys(FLOW_TRAINERS, SMALL)

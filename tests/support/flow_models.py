@@ -64,6 +64,10 @@ def flux_pipeline():
     )
 
 
+def flux_kontext_pipeline():
+    return diffusers.FluxKontextPipeline(**flux_pipeline().components)
+
+
 def flux2_klein_pipeline():
     blocks = ("block_out_channels", "down_block_types", "up_block_types", "norm_num_groups", "latent_channels")
     vae = diffusers.AutoencoderKLFlux2(**{name: tiny_vae().config[name] for name in blocks}, layers_per_block=1)

@@ -18,12 +18,13 @@ from steadytrain.core.options.parser import parse_options
 ROOT = Path(__file__).parents[2]
 FLOW_TRAINERS = ("flux", "flux2_klein", "qwen_image", "z_image")
 DREAMBOOTH_TRAINERS = ("sd3", *FLOW_TRAINERS, "sdxl_dreambooth")
+EDITING_TRAINERS = ("flux_kontext", "flux2_klein_img2img")
 SCRIPTS = {
     "lora": "text_to_image/train_text_to_image_lora",
     "full": "text_to_image/train_text_to_image",
     "sdxl": "text_to_image/train_text_to_image_lora_sdxl",
     "sd3": "dreambooth/train_dreambooth_lora_sd3",
-    **{name: f"dreambooth/train_dreambooth_lora_{name}" for name in FLOW_TRAINERS},
+    **{name: f"dreambooth/train_dreambooth_lora_{name}" for name in (*FLOW_TRAINERS, *EDITING_TRAINERS)},
     "sdxl_dreambooth": "dreambooth/train_dreambooth_lora_sdxl",
     "controlnet": "controlnet/train_controlnet",
     "parler": "text_to_speech/run_parler_tts_training",

@@ -14,6 +14,7 @@ from steadytrain.diffusion.encoders.vae import encode_safely
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.families.flux import Flux1
 from steadytrain.diffusion.families.flux2_klein import Flux2Klein, Flux2KleinOptions
+from steadytrain.diffusion.families.flux_kontext import Flux1Kontext, Flux1KontextOptions
 from steadytrain.diffusion.families.qwen_image import QwenImage
 from steadytrain.diffusion.families.sd import SD
 from steadytrain.diffusion.families.sd3 import SD3, SD3Options
@@ -41,6 +42,7 @@ from steadytrain.diffusion.options import (
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
 from steadytrain.diffusion.trainers.controlnet import ControlNetOptions, ControlNetSource
 from steadytrain.diffusion.trainers.dreambooth import DreamBoothOptions, open_dreambooth_data
+from steadytrain.diffusion.trainers.editing import EditingOptions, editing_card, open_edit_data, open_validation_sources
 from steadytrain.diffusion.trainers.flow_dreambooth import FlowDreamBoothOptions
 from steadytrain.diffusion.trainers.paired import PairedImageOptions, open_validation_images
 from steadytrain.diffusion.trainers.text_to_image import open_text_to_image_data
@@ -58,10 +60,13 @@ __all__ = [
     "ControlNetOptions",
     "ControlNetSource",
     "DreamBoothOptions",
+    "EditingOptions",
     "Family",
     "FlowDreamBoothOptions",
     "FlowOptions",
     "Flux1",
+    "Flux1Kontext",
+    "Flux1KontextOptions",
     "Flux2Klein",
     "Flux2KleinOptions",
     "ImageAdapterOptions",
@@ -89,13 +94,16 @@ __all__ = [
     "denoising_target",
     "draw_flow_levels",
     "draw_noise",
+    "editing_card",
     "edm_terms",
     "encode_safely",
     "finish_image_run",
     "min_snr_weights",
     "open_dreambooth_data",
+    "open_edit_data",
     "open_text_to_image_data",
     "open_validation_images",
+    "open_validation_sources",
     "split_prediction",
     "squared_error",
     "with_memory_forecast",

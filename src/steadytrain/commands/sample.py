@@ -29,7 +29,7 @@ class SampleOptions(RecordedModelOptions):
     guidance_scale: float | None = option(None, "The strength of guidance.", at_least=0, at_most=1000)
     width: int | None = option(None, "In pixels. One side alone gives a square.", at_least=1, at_most=16384)
     height: int | None = option(None, "In pixels.", at_least=1, at_most=16384)
-    image: Path | None = option(None, "The hint for a ControlNet.")
+    image: Path | None = option(None, "The image for an editing model to edit, or the hint for a ControlNet.")
 
     clip_skip: int | None = option(None, "SD's layer of CLIP, from the end; 1 is the last.", group="Reading the prompt")
     max_token_length: int | None = option(None, "Tokens that SD and SDXL read: 75, 150 or 225.")

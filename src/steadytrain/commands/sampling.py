@@ -34,7 +34,7 @@ from steadytrain.core.gpu import best_half_precision
 from steadytrain.core.lora.applying import adapter_applied
 from steadytrain.core.models.fp8 import require_fp8_storage
 from steadytrain.diffusion.data.crops import choose_view
-from steadytrain.diffusion.data.decode import BadImageError, decode_hint
+from steadytrain.diffusion.data.decode import read_given_image
 from steadytrain.diffusion.encoders.text import encode_captions_ahead
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.generation import SampleSettings, stock_arguments
@@ -54,7 +54,7 @@ def write_samples(options: SampleOptions) -> None:
     output = _checked_output(options.output)
     sources = _open_sources(options)
     runtime, settings = _runtime(options, sources[0]), _settings(options, sources[0])
-    hint = _open_hint(options, sources, settings)
+    hint = _open_image(options, sources, settings)
     groups: list[tuple[Family, dict[int, SavedWeights]]] = []
     for place, saved in enumerate(sources):
         family, base = find_base_model(saved, options.model_options())
@@ -64,6 +64,8 @@ def write_samples(options: SampleOptions) -> None:
                 model.pipeline.take_from("tokenizer", str(tokenizer), f"The --tokenizer_name of {saved.label}")
             model.sample_arguments = stock_arguments(model, settings, "--")
             groups.append((model, {}))
+        if hint and saved.kind != "controlnet" and getattr(family, "source_mark", None) is None:
+            raise InputError(f"--image is for a ControlNet or an editing model, and {family.title} is neither.")
         groups[-1][1][place] = replace(saved, adapter=saved.adapter and fitted_adapter(model, saved.adapter))
     del model  # or it would stay in memory beside the others
     steps = (
@@ -167,16 +169,23 @@ def _usual_steps(model: Family) -> int:
     return int(inspect.signature(call).parameters["num_inference_steps"].default)
 
 
-def _open_hint(options: SampleOptions, sources: Sequence[SavedWeights], settings: SampleSettings) -> Image.Image | None:
-    """Crop it in the middle to the size asked for, or else to the square that the run trained at."""
-    if any((saved.kind == "controlnet") != bool(options.image) for saved in sources):
+def _open_image(
+    options: SampleOptions, sources: Sequence[SavedWeights], settings: SampleSettings
+) -> Image.Image | None:
+    """A hint is cropped in the middle to the size asked for, or else to the square that the run trained at."""
+    are_controlnets = {saved.kind == "controlnet" for saved in sources}
+    if True in are_controlnets and (False in are_controlnets or not options.image):
         raise InputError("--image gives a ControlNet its hint. A ControlNet needs it, and other weights take none.")
     if not options.image:
+        for saved in sources:
+            if saved.options.get("cond_image_column") or saved.options.get("cond_data_dir"):
+                raise InputError(f"{saved.label} was trained to edit an image. Give one with --image.")
         return None
-    try:
-        image = decode_hint(options.image.expanduser().read_bytes(), str(options.image))
-    except (OSError, BadImageError) as error:
-        raise InputError(f"--image: {error}.") from error
+    if False in are_controlnets:
+        return read_given_image(
+            options.image, "--image", sources[0].recorded("background_color", ImageOptions) or "white"
+        )
+    image = read_given_image(options.image, "--image", None)
     size = settings.size or ((sources[0].recorded("resolution", ImageOptions) or 512) // 8 * 8,) * 2
     interpolation = sources[0].recorded("image_interpolation_mode", ImageOptions) or "bilinear"
     return choose_view(image.size, size, None, False).render(image, interpolation)
@@ -231,7 +240,8 @@ def _apply(
             "controlnet_conditioning_scale": float(strength),
             "image": hint,
         }
-    return {}
+    interpolation = saved.recorded("image_interpolation_mode", ImageOptions) or "bilinear"
+    return {"source": model.fit_source(hint, interpolation)} if hint else {}
 
 
 def _grid(pictures: Pictures, axes: Sequence[Sequence[str]]) -> Image.Image:

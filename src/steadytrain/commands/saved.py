@@ -151,6 +151,9 @@ def find_base_model(saved: SavedWeights, given: Mapping[str, Any]) -> tuple[type
         if BASE_MODEL_OPTION in given:
             raise
         raise InputError(f"{error}\nThat is the base model that {saved.label} has recorded.") from error
+    trained = known_families().get(str(saved.options.get("family")))
+    if trained and family.pipeline_class in trained.other_pipelines:
+        family = trained
     for name in given.keys() - option_types(family.options_class).keys():
         raise InputError(f"--{name} does not apply to {family.title}. Drop it.")
     options = options_for(family.options_class)

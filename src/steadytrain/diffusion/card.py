@@ -16,6 +16,7 @@ from steadytrain.diffusion.options import DenoisingModelOptions, ImageAdapterOpt
 from steadytrain.diffusion.pretrained.pipeline import import_pipeline_class
 
 EXAMPLE_PROMPT = "a lighthouse at dusk"  # for a run that names none: its captions are private
+EDITING_TAG = "image-to-image"
 OPENING = """\
 import diffusers
 import torch
@@ -48,10 +49,11 @@ def image_model_card(
     """A script that uses no family gets no code but its own."""
     card = card or _usual_card(options, model)
     trigger = finished_caption(trigger or "", options) or None
+    task = EDITING_TAG if EDITING_TAG in card.tags else "text-to-image"
     metadata: dict[str, Any] = {
         "library_name": "diffusers",
-        "pipeline_tag": "text-to-image",
-        "tags": ["text-to-image", "diffusers", "diffusers-training", "steadytrain", *card.tags],
+        "pipeline_tag": task,
+        "tags": list(dict.fromkeys([task, "diffusers", "diffusers-training", "steadytrain", *card.tags])),
         "widget": [{"text": prompt, "output": {"url": path}} for prompt, path in samples] or None,
         "instance_prompt": trigger,
         "datasets": [options.dataset_name] if options.dataset_name and is_on_hub(options.dataset_name) else None,
@@ -89,13 +91,16 @@ def base_loading(model: Family, pipeline_class: str, **parts: str) -> str:
     return "\n".join([*lines, f"pipe = {opening}{given}{_keywords(settings)}, torch_dtype=dtype)"])
 
 
+def adapter_loading(model: Family) -> str:
+    adapter = f"pipe.load_lora_weights(THIS_REPOSITORY, weight_name={ADAPTER_FILE!r})"
+    return f"{base_loading(model, model.pipeline_class)}\n{adapter}"
+
+
 def _usual_card(options: ImageOptions, model: Family | None) -> CardText:
     if not isinstance(options, ImageAdapterOptions):
         loading = "pipe = diffusers.DiffusionPipeline.from_pretrained(THIS_REPOSITORY, torch_dtype=dtype)"
         return CardText("A fine-tuned text-to-image model", (), loading)
-    adapter = f"pipe.load_lora_weights(THIS_REPOSITORY, weight_name={ADAPTER_FILE!r})"
-    loading = f"{base_loading(model, model.pipeline_class)}\n{adapter}" if model else ""
-    return CardText("A LoRA adapter for text-to-image generation", ("lora",), loading)
+    return CardText("A LoRA adapter for text-to-image generation", ("lora",), adapter_loading(model) if model else "")
 
 
 def _code(options: ImageOptions, model: Family | None, card: CardText, prompt: str) -> str:
@@ -133,7 +138,10 @@ def _call_arguments(model: Family) -> dict[str, Any]:
             arguments["guidance_scale"] = options.guidance_scale
     if model.sample_arguments.get("true_cfg_scale", "true_cfg_scale" in taken and taken["true_cfg_scale"].default) > 1:
         arguments["negative_prompt"] = ""  # without one, that guidance is off
-    return arguments | distilled_arguments(model) | model.sample_arguments
+    arguments |= distilled_arguments(model) | model.sample_arguments
+    if "max_area" in taken:  # or the pipeline would scale both its source and its result to a megapixel
+        arguments |= {"max_area": arguments["height"] * arguments["width"], "_auto_resize": False}
+    return arguments
 
 
 def _is_single_file(model: Family) -> bool:

@@ -34,7 +34,8 @@ class ImageGenerator(Protocol):
 class Validator:
     """Samples come from `model`, which may be a function of a prompt and a seed that returns one image.
 
-    With `inputs`, one image for each prompt, that function gets the image too, and the samples are shown beside it.
+    With `inputs`, one image or one for each prompt, that function gets the image too, and a family gets it as `source`.
+    The samples are then shown beside it.
     `shown_weights` opens a block in which the models hold the weights to evaluate; by default, their EMA.
     """
 
@@ -86,6 +87,9 @@ class Validator:
     def _seed(self, number: int) -> int:
         return image_seed(self._run.seed, "sample", number)
 
+    def _inputs_of(self, row: int) -> Sequence[Image.Image]:
+        return self._inputs if len(self._inputs) == 1 else self._inputs[row : row + 1]
+
     def _measure_loss(self) -> None:
         if self._held_out:
             size = comparable_batch_size(self._options.train_batch_size, len(self._held_out))
@@ -110,10 +114,12 @@ class Validator:
         gallery: Gallery = [(prompt, []) for prompt in prompts]
         for (row, (prompt, images)), seed in run.paced(itertools.product(enumerate(gallery), seeds)):
             seed_globally(seed)
+            given = self._inputs_of(row)
             if callable(self._model):
-                images.append(self._model(prompt, seed, *self._inputs[row : row + 1]))
+                images.append(self._model(prompt, seed, *given))
             else:
-                images += self._model.generate(prompt, [seed], options.validation_inference_steps)
+                source = {"source": given[0]} if given else {}
+                images += self._model.generate(prompt, [seed], options.validation_inference_steps, **source)
         return gallery
 
     def _store(self, title: str, gallery: Gallery) -> list[tuple[str, str]]:
@@ -124,9 +130,9 @@ class Validator:
             for column, image in enumerate(images):
                 stored.append((prompt, f"{stem}-prompt-{row}-{column}.png"))
                 save_png(image, Path(options.output_dir, stored[-1][1]), prompt)
-        for row, image in enumerate(self._inputs):
-            gallery[row][1].insert(0, image)
-            save_png(image, Path(options.output_dir, f"{stem}-input-{row}.png"))
+            for image in self._inputs_of(row):
+                images.insert(0, image)
+                save_png(image, Path(options.output_dir, f"{stem}-input-{row}.png"))
         save_png(labelled_grid(gallery), grid := Path(options.output_dir, f"{stem}.png"))
         say(f"Step {step}: samples in {grid}")
         run.trackers.each(lambda tracker: _send_gallery(tracker, title, gallery, run.step))

@@ -39,6 +39,8 @@ class ImageBatch:
     timestep_range: tuple[int, int] = (0, TIMESTEP_SCALE)
     loss_masks: torch.Tensor | None = None
     masks_were_read: bool = False
+    sources: "ImageBatch | None" = None  # for edit pairs: the images that are to become these
+    is_of_sources: bool = False
 
     @property
     def pixels(self) -> torch.Tensor:
@@ -46,9 +48,8 @@ class ImageBatch:
         if self.fresh_pixels is not None and not any(self.is_cached):
             return self.fresh_pixels
         source, fresh = BATCH_SOURCES[self.source], iter(() if self.fresh_pixels is None else self.fresh_pixels)
-        rows = [
-            source.pixels_of(self.draws, row) if cached else next(fresh) for row, cached in enumerate(self.is_cached)
-        ]
+        read = source.source_pixels_of if self.is_of_sources else source.pixels_of
+        rows = [read(self.draws, row) if cached else next(fresh) for row, cached in enumerate(self.is_cached)]
         self.pixels = pixels = torch.stack(rows)
         return pixels
 

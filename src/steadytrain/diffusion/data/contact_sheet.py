@@ -26,7 +26,9 @@ def write_contact_sheet(run: Run, data: ImageData) -> None:
         for row, (name, caption) in enumerate(zip(batch.names, batch.captions, strict=True)):
             shown = [(batch.pixels[row], caption)]
             shown += [] if batch.masks is None else [(batch.masks[row].expand(3, -1, -1), "its mask")]
-            if row == 0:  # a class image has no further columns
+            if batch.sources:
+                shown.insert(0, (batch.sources.pixels[row], "its source"))
+            elif row == 0:  # a class image has no further columns
                 shown += [(batch.columns[column][row], f"its {column}") for column in data.training.images.extra.images]
             tiles += [(Image.fromarray(pixels.permute(1, 2, 0).numpy()), name, text) for pixels, text in shown]
     if tiles and run.ranks.is_main:

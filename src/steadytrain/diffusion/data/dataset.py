@@ -24,6 +24,7 @@ from steadytrain.diffusion.data.columns import PairedImage
 from steadytrain.diffusion.data.crops import Size, View, choose_view, crop_offsets
 from steadytrain.diffusion.data.decode import BadImageError, decode_hint, decode_image, image_size
 from steadytrain.diffusion.data.masks import decode_mask, mask_layers
+from steadytrain.diffusion.data.pairs import assign_pair_shapes, source_view
 from steadytrain.diffusion.data.sources import ImageSet
 from steadytrain.diffusion.options import ImageOptions
 
@@ -57,6 +58,7 @@ class _ImageRow(NamedTuple):
     checksum: int
     columns: dict[str, Any]
     mask: torch.Tensor | None
+    source: "_ImageRow | None" = None
 
 
 class TrainingImages(Samples[ImageBatch]):
@@ -92,15 +94,22 @@ class TrainingImages(Samples[ImageBatch]):
         self._buckets = np.zeros(len(images), dtype=np.int16)
         if len(sizes) > 1:
             self._buckets = assign_buckets(images, sizes, store, source_key(options))
+        self._shapes: Sequence[tuple[int, ...]] = sizes  # by bucket
+        if sources := images.extra.sources:
+            assigned = assign_pair_shapes(images, sources, list(sizes), self._buckets, options.skip_bad_samples)
+            self._shapes, self._buckets, self._whole_sources = assigned
 
     @property
     def description(self) -> str:  # type: ignore[override]
-        used = [self.sizes[bucket] for bucket in np.unique(self._buckets)]
+        used = sorted({self._shapes[bucket][:2] for bucket in np.unique(self._buckets)})
         sizes = ", ".join(f"{width}x{height}" for width, height in used)
         repeats = f", {self.repeats} times an epoch" if self.repeats > 1 else ""
         if (shown := self._shown() * self.repeats) > len(self.images) * self.repeats:
             repeats = f", {shown:,} an epoch with their repeats"
         prior = f", paired with {len(self.class_images):,} class images" if self.class_images else ""
+        if self.images.extra.sources:
+            whole = self._whole_sources
+            prior = ", each with its source" + f" ({whole:,} of another shape, and so not cropped)" * bool(whole)
         return f"{len(self.images):,} images from {self.images.description} at {sizes}{repeats}{prior}"
 
     def __len__(self) -> int:
@@ -122,11 +131,12 @@ class TrainingImages(Samples[ImageBatch]):
     def row_digests(self) -> str:
         return self.images.row_digests()  # not the class images', which runs on different subjects share
 
-    def shape(self, index: int) -> Size:
-        return self.sizes[self._buckets[self._index(self.images, index)]]
+    def shape(self, index: int) -> tuple[int, ...]:
+        """Give the width and the height, followed by those of any source."""
+        return self._shapes[self._buckets[self._index(self.images, index)]]
 
     def arrange(self, order: np.ndarray, step_size: int, rng: np.random.Generator) -> np.ndarray:
-        if len(self.sizes) == 1:
+        if len(self._shapes) == 1:
             return order
         buckets = self._buckets if self._counts is None else self._buckets.repeat(self._counts)
         return group_by_bucket(order, np.resize(buckets, len(self)), step_size, rng)
@@ -134,6 +144,12 @@ class TrainingImages(Samples[ImageBatch]):
     def batch(self, draws: Sequence[Draw]) -> ImageBatch:
         BATCH_SOURCES[self._source] = self  # a spawned worker has a copy, which was never constructed
         rows = [self._usable_row(images, draw, self.keeps_pixels) for images, draw in self._row_draws(draws)]
+        sources = [row.source for row in rows if row.source]
+        batch = self._collated(rows, draws)
+        batch.sources = replace(self._collated(sources, draws), is_of_sources=True) if sources else None
+        return batch
+
+    def _collated(self, rows: Sequence[_ImageRow], draws: Sequence[Draw]) -> ImageBatch:
         weights = [1.0] * len(draws) + [self.prior_weight] * (len(rows) - len(draws))
         pixels, moments = ([row.content for row in rows if row.is_cached == cached] for cached in (False, True))
         return ImageBatch(
@@ -157,6 +173,10 @@ class TrainingImages(Samples[ImageBatch]):
         """Read one row of a batch again, past the cache of latents."""
         images = self._sets()[row * len(self._sets()) // len(draws)]
         return self._usable_row(images, draws[row], as_pixels=True).content
+
+    def source_pixels_of(self, draws: Sequence[Draw], row: int) -> torch.Tensor:
+        target = self._usable_row(self.images, draws[row], as_pixels=True)
+        return (target.source or target).content
 
     def captions_of(self, draws: Sequence[Draw]) -> list[str]:
         """Foresee the captions that these draws will bring."""
@@ -203,6 +223,10 @@ class TrainingImages(Samples[ImageBatch]):
             return sample % len(images)
         return int(self._ends.searchsorted(sample % self._ends[-1], side="right"))
 
+    def _size(self, draw: Draw) -> Size:
+        width, height, *_ = self.shape(draw.sample)
+        return width, height
+
     def _sets(self) -> list[ImageSet]:
         return [self.images, self.class_images] if self.class_images else [self.images]
 
@@ -225,7 +249,7 @@ class TrainingImages(Samples[ImageBatch]):
 
     def _view(self, original: Size, index: int, draw: Draw) -> tuple[View, int]:
         """Choose the view, and count those that it was chosen from."""
-        options, target = self.options, self.shape(draw.sample)
+        options, target = self.options, self._size(draw)
         flipped = options.random_flip and draw.rng("flip").random() < 0.5
         if options.has_fixed_crops:
             rng = None if options.center_crop else Draw(index, derive_seed(options.seed or 0, index)).rng("crop")
@@ -250,19 +274,37 @@ class TrainingImages(Samples[ImageBatch]):
         name, data = images.name(index), images.read(index)
         caption = self._caption(images, index, draw)
         view, choices = self._view(image_size(data, name), index, draw)
-        columns, key = self._columns(images, index, view), None
-        mask = self._mask(images, index, PairedImage(name, data), view) if self.options.masked_loss else None
-        if self.lookup and self._latents_recur(self.lookup, images, choices):
-            key = cache_key(self.lookup.key, data, tuple(view))
-            if not as_pixels and (found := self.lookup.cache.get(key)):
-                return _ImageRow(draw, name, caption, view, key, True, found[0], int(found[1]), columns, mask)
-        before = key and global_random_state()
+        columns, image = self._columns(images, index, view), PairedImage(name, data)
+        mask = self._mask(images, index, image, view) if self.options.masked_loss else None
         layer = "colours" if self.options.masked_loss else "picture"  # a mask must not fade what it covers
+
+        def row_of(image: PairedImage, view: View, choices: int, layer: str) -> _ImageRow:
+            content = self._content(images, image, view, choices, as_pixels, layer)
+            return _ImageRow(draw, image.name, caption, view, *content, {}, None)
+
+        source = None
+        if sources := images.extra.sources:
+            cell = columns.pop(sources.column)
+            size, wanted = image_size(cell.data, cell.name), self.shape(draw.sample)[2:]
+            if (seen := source_view(view, size, sources.multiple)).target != wanted:  # it stands in for a bad pair
+                seen = choose_view(size, (wanted[0], wanted[1]), None, view.flipped)
+            source = row_of(cell, seen, choices if seen is view else min(choices, 2), "picture")
+        return row_of(image, view, choices, layer)._replace(columns=columns, mask=mask, source=source)
+
+    def _content(
+        self, images: ImageSet, image: PairedImage, view: View, choices: int, as_pixels: bool, layer: str
+    ) -> tuple[str | None, bool, torch.Tensor, int]:
+        """Give the cache's key, whether it had the moments, those or else the pixels, and the pixels' checksum."""
+        (name, data), key = image, None
+        if self.lookup and self._latents_recur(self.lookup, images, choices):
+            key = cache_key(self.lookup.key, data, tuple(view), layer)
+            if not as_pixels and (found := self.lookup.cache.get(key)):
+                return key, True, found[0], int(found[1])
+        before = key and global_random_state()
         pixels = self._pixels(images, data, name, view, choices > 2 or as_pixels, layer)
         if key and global_random_state() != before:
             key = None  # an edit has made the pixels random, and the cache would freeze them
-        checksum = pixel_checksum(pixels) if key else 0
-        return _ImageRow(draw, name, caption, view, key, False, pixels, checksum, columns, mask)
+        return key, False, pixels, pixel_checksum(pixels) if key else 0
 
     def _mask(self, images: ImageSet, index: int, image: PairedImage, view: View) -> torch.Tensor:
         mask = torch.full((1, *view.target[::-1]), 255)
@@ -271,8 +313,8 @@ class TrainingImages(Samples[ImageBatch]):
         return mask.to(torch.uint8)
 
     def _columns(self, images: ImageSet, index: int, view: View) -> dict[str, Any]:
-        columns = images.columns(index)
-        for column in images.extra.images:
+        columns, sources = images.columns(index), images.extra.sources
+        for column in (name for name in images.extra.images if not (sources and name == sources.column)):
             name, data = columns[column]
             layer = "hint" if column == self.options.hint_column else "picture"
             columns[column] = self._pixels(images, data, name, view, True, layer)
@@ -339,4 +381,4 @@ class EvaluationImages(TrainingImages):
         return self._worded(images, draw.rng("caption").choice(self._captions(images, index)))
 
     def _view(self, original: Size, index: int, draw: Draw) -> tuple[View, int]:
-        return choose_view(original, self.shape(draw.sample), None, flipped=False), 1
+        return choose_view(original, self._size(draw), None, flipped=False), 1

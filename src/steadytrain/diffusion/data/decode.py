@@ -6,10 +6,11 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy
-from PIL import ExifTags, Image, ImageChops, ImageCms
+from PIL import ExifTags, Image, ImageChops, ImageCms, ImageColor
 
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import is_lfs_pointer
@@ -237,3 +238,15 @@ def _deep_grey_in_8_bits(image: Image.Image) -> Image.Image:
     if (transparent := image.info.get("transparency")) is not None:
         grey.putalpha(Image.fromarray(values != transparent))
     return grey
+
+
+def read_given_image(path: str | Path, flag: str, background: str | None) -> Image.Image:
+    """Read an image to draw from: as a training picture on this background, or without one as a hint."""
+    try:
+        data = Path(path).expanduser().read_bytes()
+        if background is None:
+            return decode_hint(data, str(path))
+        red, green, blue, *_ = ImageColor.getrgb(background)
+        return decode_image(data, str(path), (red, green, blue))
+    except (OSError, ValueError, BadImageError) as error:
+        raise InputError(f"{flag}: {error}.") from error

@@ -24,6 +24,7 @@ from steadytrain.core.text import EncodingError
 from steadytrain.diffusion.data.columns import ExtraColumns, PairedImage, require_same_shape
 from steadytrain.diffusion.data.decode import IMAGE_SUFFIXES, MAX_IMAGE_BYTES, BadImageError, image_size_in_file
 from steadytrain.diffusion.data.masks import MASK_ENDING, mask_files, mask_stem
+from steadytrain.diffusion.data.pairs import find_namesake
 from steadytrain.diffusion.data.side_images import ANY_SIDE_IMAGE, CLASS_IMAGES, find_side_images
 from steadytrain.diffusion.data.sources import CaptionOrigin, ImageSet, ImageSurvey
 from steadytrain.diffusion.kohya.folder_names import CountedFolder, FolderNames
@@ -104,10 +105,22 @@ class _FolderImages(ImageSet):
         return self._folder.texts(index, self._captioned + [*self.extra.values, *self.extra.images].index(column))
 
     def _paired_image(self, index: int, column: str) -> PairedImage:
-        if len(names := self._texts(index, column)) != 1:
+        with self._paired_file(index, column) as (name, file):
+            return PairedImage(name, file.read())
+
+    def paired_size(self, index: int, column: str) -> tuple[int, int]:
+        with self._paired_file(index, column) as (name, file):
+            return image_size_in_file(file, name)
+
+    @contextmanager
+    def _paired_file(self, index: int, column: str) -> Iterator[tuple[str, BinaryIO]]:
+        if self.extra.sources and (folder := self.extra.sources.folders.get(self.description)):
+            names: Sequence[str] = [find_namesake(self.name(index), folder)]
+        elif len(names := self._texts(index, column)) != 1:
             raise BadImageError(f"{self.name(index)}: its '{column}' must name one file, and names {len(names)}")
         try:
-            return PairedImage(names[0], self._read_file(names[0]))
+            with self._opened(names[0]) as file:
+                yield names[0], file
         except BadImageError as error:
             raise BadImageError(f"{self.name(index)}: its '{column}', {error}") from error
 
@@ -159,13 +172,17 @@ def open_image_folder(
     """
     is_class = class_prompt is not None
     root = existing_folder(path, flag)
+    without = [*without, *map(Path, extra.sources.folders.values() if extra.sources else ())]
     default_caption = class_prompt if is_class else options.subject_prompt
     folder_names = FolderNames(root, bool(options.folder_repeats) and not is_class)
+    is_search = options.reads_caption_files and not (is_class or extra.table_columns())
     files, captions, sources = _file_column(options.image_column), [], TextSources()
     if options.data_rules > 1:
         tutorials = dict.fromkeys(["prompt.json", "prompt.jsonl"], _CONTROLNET_TITLES)
         sources = TextSources(json_files=True, further_tables=tutorials)
-    if is_search := options.reads_caption_files and not is_class:
+    if options.reads_caption_files and extra.table_columns():  # so the table is read, with or without captions
+        captions = [replace(USUAL_CAPTIONS, required=default_caption is None)]
+    elif is_search:
         captions = [USUAL_CAPTIONS]
         sources = replace(sources, accepts_table=lambda table: _holds_captions(table, files, options.data_encoding))
     elif options.caption_column and not is_class:

@@ -66,8 +66,14 @@ class ImageSet(ABC):
         row = {column: self.extra.value(column, self._texts(index, column), name) for column in self.extra.values}
         for column in self.extra.images:
             row[column] = self._paired_image(index, column)
-            require_same_shape(name, self.size(index), column, row[column])
+            if not self.extra.sources or column != self.extra.sources.column:
+                require_same_shape(name, self.size(index), column, row[column])
         return row
+
+    def paired_size(self, index: int, column: str) -> tuple[int, int]:
+        """Give the `size` of the row's image in one of the `extra` columns."""
+        name, data = self._paired_image(index, column)
+        return image_size(data, name)
 
     def repeats(self, index: int) -> int:
         """Tell how often an epoch shows the image."""
@@ -146,7 +152,7 @@ def unless_bad(read: Callable[[int], object]) -> Callable[[int], object]:
 
 
 def _from_the_whole(method: str) -> Callable[..., Any]:
-    return lambda self, index: getattr(self._whole, method)(int(self._indices[index]))
+    return lambda self, index, *more: getattr(self._whole, method)(int(self._indices[index]), *more)
 
 
 class _SelectedImages(ImageSet):
@@ -156,6 +162,7 @@ class _SelectedImages(ImageSet):
     size = _from_the_whole("size")
     identity = _from_the_whole("identity")
     columns = _from_the_whole("columns")
+    paired_size = _from_the_whole("paired_size")
     repeats = _from_the_whole("repeats")
     mask_file = _from_the_whole("mask_file")
     lacks_caption = _from_the_whole("lacks_caption")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from PIL import Image
@@ -100,7 +101,8 @@ class CachedVAE:
         ranks, training = self._runtime.ranks, data.training
         if self._cache is None or not isinstance(training, TrainingImages):
             return
-        self._rows_an_epoch = len(training) * (2 if training.class_images else 1) / ranks.count
+        rows = 2 if training.class_images or training.images.extra.sources else 1
+        self._rows_an_epoch = len(training) * rows / ranks.count
         options = training.options
         is_small = len(training.images) + len(training.class_images or ()) <= MOST_IMAGES_AHEAD
         places = 0 if options.has_fixed_crops else options.crop_places
@@ -125,7 +127,9 @@ class CachedVAE:
             if self._cache and self._cache.is_full:
                 return
             if training.latents_are_kept(draw):
-                self._encode_pixels(_as_it_stands(read_batch(training, [draw])), alone=True)
+                batch = read_batch(training, [draw])
+                for part in filter(None, (batch, batch.sources)):
+                    self._encode_pixels(_as_it_stands(part), alone=True)
             else:
                 stays = True
         if not stays:
@@ -144,8 +148,16 @@ class CachedVAE:
         distribution = DiagonalGaussianDistribution(torch.stack(rows).contiguous())
         if not self.space.is_sampled:
             return self.space.normalize(distribution.mean)
-        latents = distribution.mean + distribution.std * batch.noise_like(distribution.mean, "latent")
-        return self.space.normalize(latents)
+        noise = batch.noise_like(distribution.mean, "source's latent" if batch.is_of_sources else "latent")
+        return self.space.normalize(distribution.mean + distribution.std * noise)
+
+    @torch.no_grad()
+    def encode_picture(self, image: Image.Image) -> torch.Tensor:
+        """Give the normalised mode, as a pipeline does for the image that it edits."""
+        rows = self._rows_without_vae if "vae" in self._runtime.loaded else math.inf  # as in `decode`
+        pixels = torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
+        moments, self._rows_without_vae = self._moments(pixels[None], [0], alone=True), rows
+        return self.space.normalize(DiagonalGaussianDistribution(moments).mean)
 
     @stage("VAE decoding")
     @torch.no_grad()

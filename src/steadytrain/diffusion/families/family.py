@@ -47,6 +47,7 @@ class Family(ABC):
     title: ClassVar[str]
     script: ClassVar[str]  # to which its users are sent
     pipeline_class: ClassVar[str]
+    other_pipelines: ClassVar[tuple[str, ...]] = ()  # of other families, whose models its script can train too
     denoiser_role: ClassVar[str]
     denoiser_class: ClassVar[str]  # with that and the roles of the text encoders, this tells the families apart
     text_encoder_roles: ClassVar[tuple[str, ...]]

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import diffusers
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
+from PIL import Image
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
@@ -15,6 +16,7 @@ from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
 from steadytrain.core.options.fields import option
 from steadytrain.diffusion.data.batch import ImageBatch
+from steadytrain.diffusion.data.pairs import whole_view
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.kohya.flow_models import FLOW_LAYOUT
 from steadytrain.diffusion.options import BaseModelOptions
@@ -50,6 +52,7 @@ class FlowFamily(Family):
     kohya = FLOW_LAYOUT
     options_class: ClassVar[type[FlowModelOptions]] = FlowModelOptions
     oldest_diffusers: ClassVar[tuple[int, int]] = (0, 35)
+    source_mark: ClassVar[int | None] = None  # the first position id of an image to edit; None: the model takes none
 
     def __init__(self, runtime: Runtime, options: Any, extra_channels: int = 0) -> None:
         super().__init__(runtime, options, extra_channels)
@@ -86,6 +89,45 @@ class FlowFamily(Family):
         settings = self.scheduler.config
         place = (tokens - settings.base_image_seq_len) / (settings.max_image_seq_len - settings.base_image_seq_len)
         return float(settings.base_shift + place * (settings.max_shift - settings.base_shift))
+
+    def encode_sources(self, batch: ImageBatch) -> Tensor | None:
+        """Return the latents of the images that the batch's are edits of, if it has such."""
+        return self.encode_images(batch.sources) if batch.sources else None
+
+    def append_sources(self, tokens: Tensor, ids: Tensor, sources: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Let the tokens and position ids of these latents follow those of the noisy ones."""
+        if sources is None:
+            return tokens, ids
+        if self.source_mark is None:
+            raise InputError(f"{self.title} takes no image to edit.")
+        own = position_ids(ids.device, 1, *token_counts(sources), *[1] * (ids.shape[-1] - 3)).to(ids.dtype)
+        own[:, 0] = self.source_mark
+        return (
+            torch.cat([tokens, pack_tokens(sources).to(tokens.dtype).expand(len(tokens), -1, -1)], dim=1),
+            torch.cat([ids, own.expand(*ids.shape[:-2], -1, -1)], dim=-2),
+        )
+
+    def fit_source(self, image: Image.Image, interpolation: str = "bilinear") -> Image.Image:
+        """Resize an image to edit to about the area of the run's samples, uncropped."""
+        view = whole_view(image.size, math.prod(self.sample_size().values()), PATCH_SIDE * self.space.downscale)
+        return view.render(image, interpolation)
+
+    def generate(
+        self, prompt: str, seeds: Sequence[int], steps: int, source: Image.Image | None = None, **arguments: Any
+    ) -> list[Image.Image]:
+        """`source` is an image to edit, as `fit_source` gives it. The result has its size, unless told another."""
+        if source is None:
+            return super().generate(prompt, seeds, steps, **arguments)
+        latents = self.vae.encode_picture(source)
+
+        def append(_: Any, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+            """Given the image itself, a stock pipeline would resize it, and need a VAE of its own."""
+            tokens, ids = self.append_sources(named["hidden_states"], named["img_ids"], latents)
+            return inputs, named | {"hidden_states": tokens, "img_ids": ids}
+
+        arguments = {"width": source.width, "height": source.height} | self.sample_arguments | arguments
+        with (vars(self).get("denoiser") or self.load_denoiser()).register_forward_pre_hook(append, with_kwargs=True):
+            return super().generate(prompt, seeds, steps, **arguments)
 
     def generation_arguments(self, captions: Sequence[str]) -> dict[str, Any]:
         return super().generation_arguments(captions) | self.sample_size()

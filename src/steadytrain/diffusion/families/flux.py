@@ -54,10 +54,19 @@ class Flux1(FlowFamily):
         (pooled,), (tokens,) = (self.encoders[role](captions) for role in self.text_encoder_roles)
         return {"prompt_embeds": tokens, "pooled_prompt_embeds": pooled}
 
-    def predict(self, noisy: Tensor, level: Tensor, text: dict[str, Tensor], batch: ImageBatch, **extra: Any) -> Tensor:
-        image_ids = position_ids(noisy.device, 1, *token_counts(noisy))
+    def predict(
+        self,
+        noisy: Tensor,
+        level: Tensor,
+        text: dict[str, Tensor],
+        batch: ImageBatch,
+        sources: Tensor | None = None,
+        **extra: Any,
+    ) -> Tensor:
+        ids = position_ids(noisy.device, 1, *token_counts(noisy))
+        tokens, image_ids = self.append_sources(pack_tokens(noisy), ids, sources)
         tokens = self.denoiser(
-            pack_tokens(noisy),
+            tokens,
             timestep=level,
             guidance=level.new_full(level.shape, self.options.guidance_scale) if self.has_guidance_input() else None,
             encoder_hidden_states=text["prompt_embeds"],
@@ -66,4 +75,4 @@ class Flux1(FlowFamily):
             txt_ids=image_ids.new_zeros(text["prompt_embeds"].shape[1], 3),
             **extra,
         ).sample
-        return unpack_tokens(tokens, noisy.shape[2])
+        return unpack_tokens(tokens[:, : len(ids)], noisy.shape[2])

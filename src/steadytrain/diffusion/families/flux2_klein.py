@@ -86,6 +86,7 @@ class Flux2Klein(FlowFamily):
     name, title, script = "flux2_klein", "FLUX.2 klein", "train_dreambooth_lora_flux2_klein.py"
     pipeline_class, denoiser_class = "Flux2KleinPipeline", "Flux2Transformer2DModel"
     oldest_diffusers = (0, 37)
+    source_mark = 10
     text_encoder_roles = ("text_encoder",)
     lora_layers = ("to_q", "to_k", "to_v", "to_out.0", "to_qkv_mlp_proj", "attn.to_out")
     options_class = Flux2KleinOptions
@@ -122,16 +123,26 @@ class Flux2Klein(FlowFamily):
     def encode_text(self, captions: Sequence[str]) -> dict[str, Tensor]:
         return {"prompt_embeds": self.encoders["text_encoder"](captions)[0]}
 
-    def predict(self, noisy: Tensor, level: Tensor, text: dict[str, Tensor], batch: ImageBatch, **extra: Any) -> Tensor:
+    def predict(
+        self,
+        noisy: Tensor,
+        level: Tensor,
+        text: dict[str, Tensor],
+        batch: ImageBatch,
+        sources: Tensor | None = None,
+        **extra: Any,
+    ) -> Tensor:
+        ids = position_ids(noisy.device, 1, *token_counts(noisy), 1)
+        tokens, image_ids = self.append_sources(pack_tokens(noisy), ids, sources)
         tokens = self.denoiser(
-            pack_tokens(noisy),
+            tokens,
             timestep=level,
             encoder_hidden_states=text["prompt_embeds"],
-            img_ids=position_ids(noisy.device, 1, *token_counts(noisy), 1),
+            img_ids=image_ids,
             txt_ids=position_ids(noisy.device, 1, 1, 1, text["prompt_embeds"].shape[1]),
             **extra,
         ).sample
-        return unpack_tokens(tokens, noisy.shape[2])
+        return unpack_tokens(tokens[:, : len(ids)], noisy.shape[2])
 
     def auto_mu(self, tokens: int) -> float:
         home = importlib.import_module(import_pipeline_class(self.pipeline_class).__module__)

@@ -93,7 +93,8 @@ def _family_of_adapter(source: AdapterFile, families: Sequence[Any], name: str |
         if str(name) not in by_name:
             raise InputError(f"There is no model family {name!r}. The families are {', '.join(by_name)}.")
         return by_name[name]
-    if len(found := [family for family in by_name.values() if family.kohya.recognises(source, trained_with)]) == 1:
+    found = [family for family in by_name.values() if family.kohya.recognises(source, trained_with)]
+    if found and all(issubclass(family, found[0]) for family in found):  # an editing model has its parent's layers
         return found[0]
     raise InputError(
         f"{source.path} adapts {first_few(list(source.alphas), 1)}, which does not show its model family. If it is "

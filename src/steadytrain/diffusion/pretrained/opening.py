@@ -45,7 +45,9 @@ def open_pipeline(model: Family, families: Collection[type[Family]]) -> Pretrain
     pipeline = PretrainedPipeline(options, source, role, model.separate_vae(), file)
     # The class does not matter to a run that began on this model, or to a script that fills its further channels.
     is_meant = family.fits(pipeline.classes) and (
-        options.base_is_recorded or (model.extra_channels and _takes_extra_channels(pipeline))
+        options.base_is_recorded
+        or pipeline.index.get("_class_name") in family.other_pipelines
+        or (model.extra_channels and _takes_extra_channels(pipeline))
     )
     if not is_meant and not _is_of(family, pipeline):
         other = next((other for other in families if _is_of(other, pipeline)), None)
@@ -62,7 +64,9 @@ def family_of_base(options: BaseModelOptions, families: Collection[type[Family]]
     source = locate_model(options.pretrained_model_name_or_path, MODEL_FLAG)
     if isinstance(source, Path) and source.is_file():
         file = SingleFile(source)
-        if family := _family_of_file(file, families):
+        family = _family_of_file(file, families)
+        # A lone transformer does not show whether it is an editing model. Its config does.
+        if family and (family.single_file.parts or not options.single_file_config):
             return family
         if not options.single_file_config:
             raise InputError(_unknown_layout(file))

@@ -16,6 +16,7 @@ from steadytrain.core.options.fields import Ignored, option
 from steadytrain.core.options.shared import MOST_STEPS
 from steadytrain.diffusion.class_images import ClassImages
 from steadytrain.diffusion.data.check import check_images
+from steadytrain.diffusion.data.columns import ExtraColumns
 from steadytrain.diffusion.data.opening import open_training_set
 from steadytrain.diffusion.data.sources import ImageSet
 from steadytrain.diffusion.data.splits import ImageData, split_image_data
@@ -91,7 +92,7 @@ class DreamBoothOptions(TextEncoderOptions, ImageAdapterOptions, ImageOptions):
             raise InputError("--with_prior_preservation needs --num_class_images of at least 1.")
 
     @property
-    def subject_prompt(self) -> str:
+    def subject_prompt(self) -> str | None:
         return self.instance_prompt
 
     @property
@@ -107,11 +108,11 @@ class DreamBoothOptions(TextEncoderOptions, ImageAdapterOptions, ImageOptions):
         return decay | super().group_settings(role)
 
 
-def open_dreambooth_data(run: Run, model: Family) -> ImageData:
+def open_dreambooth_data(run: Run, model: Family, extra: ExtraColumns = ImageSet.extra) -> ImageData:
     """Open and check the subject's images. With prior preservation, generate the class images that are missing."""
     options: DreamBoothOptions = model.options
     sizes = model.training_sizes(options)
-    images = open_training_set(options, options.instance_data_dir, "--instance_data_dir", options.class_data_dir)
+    images = open_training_set(options, options.instance_data_dir, "--instance_data_dir", options.class_data_dir, extra)
     images = check_images(images, options, caption_limit(model), needs_a_mask=True)
     prior = (lambda: open_class_images(run, model)) if options.with_prior_preservation else None
     return split_image_data(images, options, sizes, options.repeats, prior, options.prior_loss_weight)

@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
-from PIL import Image, ImageColor
+from PIL import Image
 
 from steadytrain.core.errors import InputError
 from steadytrain.core.options.fields import option
 from steadytrain.diffusion.data.crops import choose_view
-from steadytrain.diffusion.data.decode import BadImageError, decode_hint, decode_image
+from steadytrain.diffusion.data.decode import read_given_image
 from steadytrain.diffusion.families.family import Family
 from steadytrain.diffusion.generation import SampleSettings
 from steadytrain.diffusion.options import TextToImageOptions
@@ -30,11 +29,7 @@ class PairedImageOptions(TextToImageOptions):
         images, prompts = len(self.validation_image or ()), len(self._prompts)
         if bool(images) != bool(prompts):
             raise InputError("Give --validation_image and --validation_prompt together: a sample needs one of each.")
-        if images != prompts and min(images, prompts) > 1:
-            raise InputError(
-                f"There are {images} of --validation_image and {prompts} of --validation_prompt. Give as many of "
-                "each, or only one of either. A prompt of several words needs quotes."
-            )
+        require_matching_counts(images, prompts)
         if self.conditioning_image_column == self.caption_column:
             raise InputError("--conditioning_image_column and --caption_column name the same column.")
 
@@ -51,22 +46,23 @@ class PairedImageOptions(TextToImageOptions):
         return (self.validation_prompt or []) + (self.validation_prompts or [])
 
 
+def require_matching_counts(images: int, prompts: int) -> None:
+    if images != prompts and min(images, prompts) > 1:
+        raise InputError(
+            f"There are {images} of --validation_image and {prompts} of --validation_prompt. Give as many of "
+            "each, or only one of either. A prompt of several words needs quotes."
+        )
+
+
 def open_validation_images(model: Family) -> list[Image.Image]:
     """Read `--validation_image`: one for each prompt, cropped in the middle to the samples' size.
 
     Without one, that is the training size nearest in shape.
     """
     options: PairedImageOptions = model.options
-    red, green, blue, *_ = ImageColor.getrgb(options.background_color)
     images = []
     for name in options.validation_image or ():
-        try:
-            data = Path(name).expanduser().read_bytes()
-            image = (
-                decode_hint(data, name) if options.hint_column else decode_image(data, name, (red, green, blue), False)
-            )
-        except (OSError, BadImageError) as error:
-            raise InputError(f"--validation_image: {error}.") from error
+        image = read_given_image(name, "--validation_image", None if options.hint_column else options.background_color)
         _, size = min(
             (abs(math.log(width / height * image.height / image.width)), (width, height))
             for width, height in model.training_sizes(options)
