@@ -54,7 +54,6 @@ def write_samples(options: SampleOptions) -> None:
     output = _checked_output(options.output)
     sources = _open_sources(options)
     runtime, settings = _runtime(options, sources[0]), _settings(options, sources[0])
-    hint = _open_image(options, sources, settings)
     groups: list[tuple[Family, dict[int, SavedWeights]]] = []
     for place, saved in enumerate(sources):
         family, base = find_base_model(saved, options.model_options())
@@ -64,10 +63,10 @@ def write_samples(options: SampleOptions) -> None:
                 model.pipeline.take_from("tokenizer", str(tokenizer), f"The --tokenizer_name of {saved.label}")
             model.sample_arguments = stock_arguments(model, settings, "--")
             groups.append((model, {}))
-        if hint and saved.kind != "controlnet" and getattr(family, "source_mark", None) is None:
-            raise InputError(f"--image is for a ControlNet or an editing model, and {family.title} is neither.")
+        _require_fitting_image(options, saved, family)
         groups[-1][1][place] = replace(saved, adapter=saved.adapter and fitted_adapter(model, saved.adapter))
     del model  # or it would stay in memory beside the others
+    hint = _open_image(options, sources, settings)
     steps = (
         options.steps
         or sources[0].recorded("validation_inference_steps", SampleOptions, "steps")
@@ -169,22 +168,26 @@ def _usual_steps(model: Family) -> int:
     return int(inspect.signature(call).parameters["num_inference_steps"].default)
 
 
+def _require_fitting_image(options: SampleOptions, saved: SavedWeights, family: type[Family]) -> None:
+    if options.image and saved.kind != "controlnet" and getattr(family, "source_mark", None) is None:
+        raise InputError(f"--image is for a ControlNet or an editing model. {family.title}'s other weights take none.")
+    if not options.image and saved.kind == "controlnet":
+        raise InputError("--image gives a ControlNet its hint. A ControlNet needs it.")
+    if not options.image and (saved.options.get("cond_image_column") or saved.options.get("cond_data_dir")):
+        raise InputError(f"{saved.label} was trained to edit an image. Give one with --image.")
+
+
 def _open_image(
     options: SampleOptions, sources: Sequence[SavedWeights], settings: SampleSettings
 ) -> Image.Image | None:
     """A hint is cropped in the middle to the size asked for, or else to the square that the run trained at."""
-    are_controlnets = {saved.kind == "controlnet" for saved in sources}
-    if True in are_controlnets and (False in are_controlnets or not options.image):
-        raise InputError("--image gives a ControlNet its hint. A ControlNet needs it, and other weights take none.")
     if not options.image:
-        for saved in sources:
-            if saved.options.get("cond_image_column") or saved.options.get("cond_data_dir"):
-                raise InputError(f"{saved.label} was trained to edit an image. Give one with --image.")
         return None
-    if False in are_controlnets:
-        return read_given_image(
-            options.image, "--image", sources[0].recorded("background_color", ImageOptions) or "white"
-        )
+    if len({saved.kind == "controlnet" for saved in sources}) > 1:
+        raise InputError("--image cannot be both a ControlNet's hint and an image to edit. Draw them apart.")
+    if sources[0].kind != "controlnet":
+        background = sources[0].recorded("background_color", ImageOptions) or "white"
+        return read_given_image(options.image, "--image", background)
     image = read_given_image(options.image, "--image", None)
     size = settings.size or ((sources[0].recorded("resolution", ImageOptions) or 512) // 8 * 8,) * 2
     interpolation = sources[0].recorded("image_interpolation_mode", ImageOptions) or "bilinear"
