@@ -35,7 +35,14 @@ TABLE_ROWS = {
     "Qwen-Image LoRA": ("Qwen-Image", "dreambooth.train_dreambooth_lora_qwen_image", 1024),
     "Z-Image LoRA": ("Z-Image", "dreambooth.train_dreambooth_lora_z_image", 1024),
 }
-SHORT_NAMES = {"gradient_checkpointing": "C", "use_8bit_adam": "A", "quantize_base": "{}", "resolution": "{} px"}
+SHORT_NAMES = {
+    "gradient_checkpointing": "C",
+    "gradient_checkpointing_fraction": "C {}",
+    "offload_modulation": "M",
+    "use_8bit_adam": "A",
+    "quantize_base": "{}",
+    "resolution": "{} px",
+}
 
 
 def table_cell(advice: Advice | None) -> str:

@@ -3,6 +3,8 @@
 from typing import Any
 
 FIRST_WITH_BF16, FIRST_WITH_FP8 = (8, 0), (8, 9)
+# Beside tensors, a card holds CUDA's context, the kernels' workspaces and the allocator's gaps.
+CUDA_CONTEXT_BYTES, GAPS_SHARE = 0.6e9, 0.08
 CARDS_WITHOUT_BF16 = "a T4, a V100, an RTX 20 or an older card"
 CARDS_WITH_FP8 = "compute capability 8.9 or later (RTX 40, L4, H100)"
 

@@ -65,7 +65,7 @@ class TrainingState:
         if accelerator.ddp_handler and weights.extra_tensors():
             accelerator.ddp_handler.find_unused_parameters = True  # a script's own modules may sit out a batch
         self.models = TrainedModels(weights.models, accelerator)
-        self.engine = create_engine(accelerator, self.models, optimizer, options.max_grad_norm, weights, runtime, extra)
+        self.engine = create_engine(accelerator, self.models, optimizer, options, weights, runtime, extra)
         self.parameters = dict(zip(self.parameters, self.engine.parameters, strict=True))  # it may have replaced them
         self._names = {parameter: name for name, parameter in self.parameters.items()}
         if moments:

@@ -20,6 +20,11 @@ Loaded = TypeVar("Loaded")
 
 def resolve_engine_config(accelerator: Accelerator, runtime: Runtime, options: RunOptions) -> dict[str, Any]:
     """Refuse the flags that do not work with the engine, and return the options that its config sets."""
+    if options.gradient_checkpointing_fraction == "auto" and (uses_deepspeed(accelerator) or runtime.fsdp):
+        raise InputError(
+            f"--gradient_checkpointing_fraction auto does not work under {'FSDP2' if runtime.fsdp else 'DeepSpeed'}, "
+            "where a rank that runs out of memory cannot make its pass again. Give a number from 0 to 1."
+        )
     if uses_deepspeed(accelerator):
         from steadytrain.core.engine.deepspeed import resolve_deepspeed_config
 
@@ -43,12 +48,14 @@ def create_engine(
     accelerator: Accelerator,
     models: TrainedModels,
     optimizer: torch.optim.Optimizer,
-    max_grad_norm: float,
+    options: RunOptions,
     weights: Weights,
     runtime: Runtime,
     extra: Mapping[str, ExtraOptimizer],
 ) -> Engine:
-    if extra:
+    max_grad_norm = options.max_grad_norm
+    # DDP exchanges gradients during the backward pass, so that no rank could make one twice. This engine does so after.
+    if extra or (options.gradient_checkpointing_fraction == "auto" and runtime.ranks.count > 1):
         return SeveralOptimizersEngine(accelerator, models, optimizer, max_grad_norm, extra, runtime.ranks)
     if uses_deepspeed(accelerator):
         from steadytrain.core.engine.deepspeed import DeepSpeedEngine

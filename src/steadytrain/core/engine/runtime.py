@@ -1,5 +1,6 @@
 """Where and how models compute. It knows nothing of steps, checkpoints or output folders."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -36,6 +37,7 @@ class Runtime:
     cpu_kernels: bool = True  # whether layers on a CPU may use our kernels rather than torch's
     fsdp: FsdpConfig | None = None
     to_shard: list[torch.nn.Module] = field(default_factory=list)  # they wait on the host for `run.prepare`
+    placed: weakref.WeakSet[torch.nn.Module] = field(default_factory=weakref.WeakSet)  # all the large models
     _has_sharded: bool = field(default=False, init=False)
 
     @classmethod
@@ -48,6 +50,7 @@ class Runtime:
 
     def place(self, model: LargeModel) -> LargeModel:
         """Move a large model to the device. Under FSDP2 it stays on the host, until `run.prepare` shards it."""
+        self.placed.add(model)
         if self.fsdp is None:
             return model.to(self.device)
         if self._has_sharded:

@@ -40,6 +40,7 @@ from steadytrain.core.loop.edits import EditWatch
 from steadytrain.core.loop.evaluation import evaluation_mode, held_out_batches, held_out_sums, in_dealt_order
 from steadytrain.core.loop.loader import load_steps
 from steadytrain.core.loop.losses import LossFunction, mean_losses, named_losses
+from steadytrain.core.loop.passes import Passes
 from steadytrain.core.loop.resolve import resolve_length, resolve_options
 from steadytrain.core.loop.same_run import describe_inputs, require_same_start, review_changes
 from steadytrain.core.loop.saving import Saver
@@ -88,6 +89,7 @@ class Run:
     progress: Progress = set_by("run.plan(samples)")
     state: TrainingState = set_by("run.prepare(weights, optimizer)")
     _best: BestStep = set_by("run.prepare(weights, optimizer)")
+    _passes: Passes = set_by("run.prepare(weights, optimizer)")
     _saver: Saver = set_by("run.prepare(weights, optimizer)")
     _kept: KeptState = set_by(ENTERING_THE_RUN)
     _reporter: Reporter = set_by(ENTERING_THE_RUN)
@@ -248,6 +250,7 @@ class Run:
             self.accelerator, weights, optimizer, self.progress, self.resumed, self.runtime, self._kept, extra
         )
         self._signals.immediate = False
+        self._passes = Passes(state, self.runtime, settings)
         self.state, self._updater = state, Updater(state, self.runtime, self.checkpoints, self._edits)
 
         if has_own_optimizer:
@@ -310,9 +313,9 @@ class Run:
     @stage("the forward and backward pass")
     def backward(self, loss_of: LossFunction, batch: Any) -> None:
         """Compute `loss_of(batch)` in the run's precision, and add its share to the step's gradient."""
-        engine, (seed, share, is_last) = self.state.engine, self._step.next_pass()
+        passes, (seed, share, is_last) = self._passes, self._step.next_pass()
 
-        def compute() -> Losses:
+        def compute(batch: Any) -> Losses:
             seed_globally(seed)  # dropout draws from the global generators
             with self._saver.unkept.noting_calls(self._saver.body.is_watched):
                 losses = named_losses(loss_of(batch), self._edits.loss_keys[1:])
@@ -322,8 +325,7 @@ class Run:
 
         # Until the update, the state is still that of the last step, so a lone process can drop this one and save.
         with self._stops.interruptible(self.ranks.count == 1), self._edits.one_batch():
-            losses = engine.backward(compute, share, is_last)
-        self._step.passes.append((compute, {name: value.detach() for name, value in losses.items()}))
+            passes.make(self._step, compute, batch, share, is_last)
 
     def track(self, values: Mapping[str, float]) -> None:
         """Send further values of the step under way to the trackers, from any rank."""

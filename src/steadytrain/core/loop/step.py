@@ -31,6 +31,8 @@ class Step(Generic[BatchType]):
     def __init__(self, number: int, loaded: LoadedStep, dropout_seed: int, started: float, waited: float) -> None:
         self.number, self.loaded = number, loaded
         self.details: dict[str, float] = {}
+        self.figures: dict[str, float] = {}  # further ones for its row of metrics
+        self.earlier_peak_gb = 0.0  # which the device has been told to forget
         self.waited = waited  # seconds, for its data
         self._dropout_seed, self._started = dropout_seed, started
         self._has_ended = False

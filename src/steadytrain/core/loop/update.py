@@ -24,7 +24,7 @@ class Updater:
     def update(self, step: Step[Any], stops: Stops, reporter: Reporter) -> None:
         state, progress, runtime = self._state, self._state.progress, self._runtime
         wishes = stops.signals.received, not stops.time_limit.allows_steps_of(step.seconds)
-        usage = step.waited, peak_memory_gb(runtime.device)
+        usage = step.waited, max(peak_memory_gb(runtime.device), step.earlier_peak_gb)
         reports = runtime.ranks.gather(RankReport(step.loss_sums(), step.details, *wishes, *usage))
         losses = mean_losses([report.losses for report in reports])
         for key in self._edits.loss_keys:
@@ -40,7 +40,7 @@ class Updater:
         state.engine.clear_gradients()
         progress.step, progress.position = step.number, step.loaded.end
 
-        row = losses | {"lr": rate, "grad_norm": norm, **state.engine.figures, "seconds": step.seconds}
+        row = losses | {"lr": rate, "grad_norm": norm, **state.engine.figures, **step.figures, "seconds": step.seconds}
         row["data_wait_seconds"] = max(report.data_wait_seconds for report in reports)
         row["peak_memory_gb"] = max(report.peak_memory_gb for report in reports)
         if progress.epochs_done is not None:

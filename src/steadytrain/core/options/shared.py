@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from steadytrain.core.console import say
 from steadytrain.core.errors import InputError
 from steadytrain.core.options.fields import BaseOptions, Ignored, option
-from steadytrain.core.options.memory import Cost, Saver
+from steadytrain.core.options.memory import Cost, Saver, read_fraction
 from steadytrain.core.options.optimizer import OptimizerOptions
 from steadytrain.core.options.quantization import QUANTIZED_KINDS, Quantization
 from steadytrain.core.text import require_text_encoding
@@ -47,6 +47,7 @@ class RunOptions(CacheOptions, OptimizerOptions):
     MEMORY_SAVERS: ClassVar[tuple[Saver, ...]] = (
         Saver("train_batch_size", 1, Cost.TIME),
         Saver("gradient_checkpointing", True, Cost.TIME),
+        Saver("gradient_checkpointing_fraction", 1, Cost.TIME),
         Saver("use_8bit_adam", True, Cost.RESULT),
         Saver("quantize_base", "fp8", Cost.RESULT),
         Saver("quantize_base", "nf4", Cost.RESULT),
@@ -135,6 +136,9 @@ class RunOptions(CacheOptions, OptimizerOptions):
         group="Speed and memory",
         per_launch=True,
     )
+    gradient_checkpointing_fraction: str | None = option(
+        None, "Recompute only this share of the blocks, from 0 to 1, or with 'auto' the fewest that fit the GPU."
+    )
     allow_tf32: bool = option(False, "Let float32 matrix products use TF32 on NVIDIA GPUs that have it.")
     deterministic: bool = option(
         False, "Use only reproducible GPU kernels, and encode each image and caption alone. Slower."
@@ -153,6 +157,9 @@ class RunOptions(CacheOptions, OptimizerOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_text_encoding(self.text_encoding)
+        if self.gradient_checkpointing_fraction is not None:
+            self.gradient_checkpointing_fraction = read_fraction(self.gradient_checkpointing_fraction)
+            self.gradient_checkpointing = True
         if self.max_train_steps is not None and self.max_train_steps > 0:
             self.note_unused(f"beside {self.flag('max_train_steps')}", "num_train_epochs")
         if self.load_best_model_at_end is None and self.early_stopping_patience is not None:

@@ -1,16 +1,17 @@
 """Find the least costly flags with which a run fits a card. Every answer has been simulated."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from steadytrain.core.errors import InputError
+from steadytrain.core.gpu import CUDA_CONTEXT_BYTES, GAPS_SHARE
 from steadytrain.diffusion.forecast.simulation import CLASS_STAGE, STEP_STAGE, Forecast
 from steadytrain.diffusion.options import ImageOptions
 
-# Beside tensors, a card holds CUDA's context, the kernels' workspaces and the allocator's gaps.
-CUDA_CONTEXT_BYTES, GAPS_SHARE = 0.6e9, 0.08
 LEAST_SAVING = 0.01  # as a share of a stage's peak
+FRACTION, FRACTION_STEPS, MOST_FRACTIONS_TRIED = "gradient_checkpointing_fraction", 20, 3
 
 FlagValues = dict[str, Any]
 
@@ -64,9 +65,13 @@ class SaverSearch:
             self._climb(*self._savers.pop(0))
         last = next(place for place, rung in enumerate(self._rungs) if rung.forecast.peak <= room)
         flags, forecast = self._rungs[last][:2]
-        for rung in reversed(self._rungs[1 : last + 1]):
-            if lighter := self._without(rung, rung is self._rungs[last], flags, forecast, room):
-                flags, forecast = lighter
+        batch_rungs = [rung for rung in self._rungs[1 : last + 1] if rung.added == "train_batch_size"]
+        for rung in reversed([rung for rung in self._rungs[1 : last + 1] if rung not in batch_rungs]):
+            flags, forecast = self._without(rung, rung is self._rungs[last], flags, forecast, room) or (flags, forecast)
+        # A model that needs recomputing keeps a card busy at any batch size, so room goes first to recomputing less.
+        flags, forecast = self._least_recomputing(flags, forecast, room)
+        for rung in batch_rungs:
+            flags, forecast = self._without(rung, rung is self._rungs[last], flags, forecast, room) or (flags, forecast)
         return Advice(self._with_accumulation(flags), forecast.peak)
 
     def _climb(self, name: str, value: Any) -> None:
@@ -95,6 +100,35 @@ class SaverSearch:
         fitting = ((trial, found) for trial in trials if (found := self._try(trial)) and found.peak <= room)
         return next(fitting, None)
 
+    def _least_recomputing(self, flags: FlagValues, now: Forecast, room: float) -> tuple[FlagValues, Forecast]:
+        """A step's peak falls about evenly with the fraction, so each try is aimed between the two nearest."""
+        settings = vars(self._options) | flags
+        if not settings["gradient_checkpointing"] or settings[FRACTION] == "auto":
+            return flags, now
+
+        def recomputing(steps: int) -> FlagValues:
+            others = {name: value for name, value in flags.items() if name != "gradient_checkpointing"}
+            if not steps and not self._options.gradient_checkpointing:
+                return others
+            return others | {FRACTION: f"{steps / FRACTION_STEPS:g}"}
+
+        low, high, tight = 0, math.floor(float(settings[FRACTION] or 1) * FRACTION_STEPS), self._try(recomputing(0))
+        if not high or tight is None:
+            return flags, now
+        if tight.peak <= room:
+            return recomputing(0), tight
+        best = flags
+        for _ in range(MOST_FRACTIONS_TRIED):
+            over, under = tight.peaks[STEP_STAGE] - room, room - now.peaks[STEP_STAGE]
+            steps = low + math.ceil((high - low) * over / (over + under)) if over > 0 else high
+            if steps >= high or not (found := self._try(recomputing(steps))):
+                break
+            if found.peak <= room:
+                high, best, now = steps, recomputing(steps), found
+            else:
+                low, tight = steps, found
+        return best, now
+
     def _with_accumulation(self, flags: FlagValues) -> FlagValues:
         """A smaller batch keeps the size of the step, and so the result."""
         options, whole = self._options, FlagValues()
@@ -112,7 +146,7 @@ class SaverSearch:
             try:
                 options = dataclasses.replace(self._options, **changes)
                 options.given = self._options.given | set(changes)
-                if all(getattr(options, name) == value for name, value in changes.items()):
+                if all(str(getattr(options, name)) == str(value) for name, value in changes.items()):
                     self._known[key] = self._forecast(options)
             except InputError:
                 return None

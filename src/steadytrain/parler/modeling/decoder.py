@@ -3,6 +3,7 @@
 Nothing on the training path logs, branches on a tensor's value or keeps a cache, so it compiles as one graph.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -85,6 +86,7 @@ class CodeDecoderStack(nn.Module):
         super().__init__()
         self.config = config
         self.gradient_checkpointing = False
+        self._gradient_checkpointing_func = functools.partial(checkpoint, use_reentrant=False)  # as in diffusers
         self.embed_tokens = nn.ModuleList(
             nn.Embedding(config.vocab_size + 1, config.hidden_size) for _ in range(config.num_codebooks)
         )
@@ -122,7 +124,7 @@ class CodeDecoderStack(nn.Module):
 
     def run_layer(self, layer: nn.Module, tokens: Tensor, context: AttentionContext) -> Tensor:
         if self.gradient_checkpointing and self.training:
-            output = checkpoint(layer, tokens, context, use_reentrant=False)
+            output = self._gradient_checkpointing_func(layer, tokens, context)
         else:
             output = layer(tokens, context)
         if self.training and self.config.layerdrop > 0:
