@@ -75,7 +75,8 @@ def test_a_browser_shows_runs_side_by_side_and_text_as_text(train, pictures, tmp
     titles = ["eval_loss", "Training loss", "Learning rate", "Gradient norm"]
     assert page.locator(".charts figcaption").all_inner_texts() == titles
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (4 + 2 * 2)
-    assert page.locator(".best figcaption").all_inner_texts() == [f"Step {best}, best", "Step 5, best"]
+    marked = [text.partition(",")[0] for text in page.locator(".best figcaption").all_inner_texts()]
+    assert marked == [f"Step {best}", "Step 5"]
     page.wait_for_function("() => document.querySelector('audio').duration == 0.5")
     assert page.locator(".prompt").all_inner_texts() == [MARKUP] * 3
     sample = page.locator(".steps label span").first

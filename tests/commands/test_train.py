@@ -65,7 +65,7 @@ def test_under_the_launcher_it_has_the_scripts_cache_and_result(flags, tmp_path)
 
 @pytest.mark.slow
 def test_a_spawned_forecast_finds_the_script(flags):
-    program = "import multiprocessing as m; get = m.get_context; m.get_context = lambda _=None: get('spawn')\n"
-    program += "from steadytrain.__main__ import main; main()"
+    """A fork would not need to, but beside a GPU there is none."""
+    program = "import steadytrain.__main__ as m, torch; torch.accelerator.is_available = lambda: True; m.main()"
     printed = run_command([sys.executable, "-c", program, "train", "text_to_image_lora", *flags(dry_run=True)]).stdout
     assert "48 GB" in printed
