@@ -50,7 +50,7 @@ def test_compiling_by_block(device, train, one_graph, trainer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.parametrize("trainer", [*TRAINERS, *FLOW_TRAINERS])
 def test_the_launchers_dynamo_settings_compile_whole_models(device, train, one_graph, trainer):
     assert_compiled_run_continues_the_eager_one(train, trainer, lambda: one_graph("eager"))
 

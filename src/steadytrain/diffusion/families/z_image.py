@@ -39,6 +39,12 @@ class ZImage(FlowFamily):
     def input_channels(self) -> int:
         return self.space.channels
 
+    def load_denoiser(self, *arguments: Any, **named: Any) -> Any:
+        """The model would build its table of rotations in its first call, in a way that cannot be compiled."""
+        rope = super().load_denoiser(*arguments, **named).rope_embedder
+        rope.freqs_cis = rope.precompute_freqs_cis(rope.axes_dims, rope.axes_lens, theta=rope.theta)
+        return self.denoiser
+
     def text_encoders(self) -> list[CachedTextEncoder]:
         length = self.options.max_sequence_length
         return [ChatTextEncoder(self.runtime, self.pipeline, "text_encoder", [-2], length, thinks=True)]
