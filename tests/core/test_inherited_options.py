@@ -10,6 +10,7 @@ from steadytrain.api import InputError, Run, RunOptions, Weights, option, parse_
 from steadytrain.core.options.resuming import resume_records
 from tests.support.training import (
     DREAMBOOTH_TRAINERS,
+    EDITING_TRAINERS,
     SCRIPTS,
     as_flags,
     assert_identical,
@@ -24,6 +25,8 @@ LATEST = {"resume_from_checkpoint": "latest"}
 def required(trainer):
     if trainer == "parler":
         return {"model_name_or_path": "m", "train_dataset_name": "d"}
+    if trainer in EDITING_TRAINERS:
+        return {"pretrained_model_name_or_path": "m", "dataset_name": "d", "cond_image_column": "source"}
     subject = {"instance_data_dir": "d", "instance_prompt": "p"}
     return {"pretrained_model_name_or_path": "m"} | (
         subject if trainer in DREAMBOOTH_TRAINERS else {"dataset_name": "d"}

@@ -21,6 +21,7 @@ FEATURES = {
     "sdxl": {"train_text_encoder": True, "prediction_type": "v_prediction", "debug_loss": True},
     "sd3": {"train_text_encoder": True, "with_prior_preservation": True, "class_prompt": "y", "num_class_images": 1},
     "controlnet": {"validation_image": ROOT / "docs/demo.png"},
+    "flux_kontext": {"validation_image": ROOT / "docs/demo.png"},
     "sdxl_dreambooth": {"do_edm_style_training": True},
     **{name: {"caption_column": "text", "timestep_shift": "auto"} for name in FLOW_TRAINERS},
 }

@@ -23,7 +23,7 @@ from tests.core.edits.conftest import patched
 from tests.diffusion.test_single_file import Release
 from tests.support.files import snapshot
 from tests.support.image_models import sd_pipeline
-from tests.support.training import ROOT, SCRIPTS, run_command, script_module, script_path
+from tests.support.training import EDITING_TRAINERS, ROOT, SCRIPTS, run_command, script_module, script_path
 
 pytestmark = pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="needs a newer torch")
 OTHER_TRAINERS = [name for name in SCRIPTS if name not in ("parler", "flux")]
@@ -67,7 +67,7 @@ def test_a_dry_run_forecasts_without_weights_and_leaves_only_its_sheet(options, 
 
 @pytest.mark.parametrize("trainer", ["flux", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_TRAINERS)])
 def test_each_trainer_is_simulated_from_its_encoders_to_its_samples(forecast, train, pairs, trainer, capsys):
-    hint = {"validation_image": next(pairs.rglob("*.png"))} if trainer == "controlnet" else {}
+    hint = {"validation_image": next(pairs.rglob("*.png"))} if trainer in ("controlnet", *EDITING_TRAINERS) else {}
 
     found = forecast(trainer, mixed_precision="fp16", validation_prompt="a thing", **hint)
 

@@ -19,6 +19,7 @@ from steadytrain.diffusion.encoders.latents import CachedVAE
 from steadytrain.diffusion.families.known import known_families
 from steadytrain.diffusion.trainers.editing import open_edit_data
 from steadytrain.diffusion.validation import image_seed
+from tests.core.test_uploads import SAMPLED, assert_drawn_as_sampled, run_the_card
 from tests.diffusion.test_families import difference
 from tests.support.image_data import write_folder
 from tests.support.training import EDITING_TRAINERS, assert_alike, assert_identical, metrics, script_module
@@ -202,6 +203,19 @@ def test_validation_and_the_sample_command_draw_what_the_stock_pipeline_draws(
     for drawn in map(Image.open, (output / "samples/step-000002-prompt-1-0.png", tmp_path / "a.png")):
         assert difference(drawn, stock_edit(stock, source, seed)) <= 1 < difference(drawn, before)
     assert difference(Image.open(output / "samples/step-000002-input-1.png"), source) == 0
+
+
+@pytest.mark.slow
+def test_the_cards_code_draws_the_runs_sample(train, hub, models, tmp_path, monkeypatch):
+    hub.host("someone/model", models[KONTEXT])
+    Image.new("RGB", (16, 16), "grey").save(source := tmp_path / "source.png")
+    run = {"pretrained_model_name_or_path": "someone/model", "validation_image": source, "guidance_scale": 3.5}
+    output = train(KONTEXT, **run, **SAMPLED)
+
+    run_the_card(hub, monkeypatch, tmp_path)
+
+    assert_drawn_as_sampled(tmp_path, output)
+    assert b"pipeline_tag: image-to-image" in hub.uploads["me/out"]["README.md"]
 
 
 @pytest.mark.slow

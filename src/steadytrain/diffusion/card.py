@@ -112,6 +112,7 @@ def _code(options: ImageOptions, model: Family | None, card: CardText, prompt: s
         kind = type(model.pipeline.scheduler()).__name__
         lines.append(f"pipe.scheduler = diffusers.{kind}.from_config(pipe.scheduler.config{_keywords(changes)})")
     arguments = {"num_inference_steps": options.validation_inference_steps} | (_call_arguments(model) if model else {})
+    arguments = {name: value for name, value in arguments.items() if f" {name}=" not in card.more_arguments}
     if "clip_skip" in arguments:
         lines.append(CLIP_SKIP_REPAIR)
     call = f"image = pipe(prompt={prompt!r}{card.more_arguments}{_keywords(arguments)}).images[0]"

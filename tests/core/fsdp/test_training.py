@@ -19,6 +19,7 @@ from steadytrain.core.engine.fsdp import FsdpEngine
 from steadytrain.core.loop.run import Run
 from tests.core.fsdp.conftest import FEW_BLOCKS, FSDP, SHORT, fsdp
 from tests.core.test_many_devices import TRAINERS
+from tests.diffusion.test_adapter_layouts import denoiser_of, write_adapter
 from tests.support.training import (
     FLOW_TRAINERS,
     assert_identical,
@@ -170,6 +171,20 @@ def test_the_frozen_base_of_every_other_family_is_sharded(play, scenario, alone,
     assert_success(outcomes)
     for name, played in plan.items():
         assert_same_run(tmp_path / name, alone(played))
+
+
+@pytest.mark.slow
+def test_pairs_train_under_a_base_lora_on_two_ranks(play, scenario, alone, models, pairs, tmp_path):
+    write_adapter(helper := tmp_path / "helper.safetensors", denoiser_of(models["flux"]).state_dict(), "transformer.")
+    run = SHORT | {"base_lora": helper, "validation_prompt": "x", "validation_image": pairs / "picture-0.png"}
+    run |= {"num_validation_images": 1, "validation_inference_steps": 2, "eval_steps": None, "adam_epsilon": 1e-5}
+    plan = {name: scenario("flux_kontext", name, how, **run) for name, how in (("fsdp", FSDP), ("ddp", {}))}
+
+    assert_success(play(**plan))
+
+    expected = alone(plan["ddp"])
+    for name in plan:
+        assert_same_run(tmp_path / name, expected)
 
 
 ADDITIONS = """

@@ -113,4 +113,5 @@ def editing_card(model: FlowFamily) -> CardText | None:
         f'source = Image.new("RGB", ({size["width"]}, {size["height"]}), "grey")  # put yours here, at about this area',
         adapter_loading(model),
     ]
-    return CardText("A LoRA adapter for editing images", ("lora", EDITING_TAG), "\n".join(lines), ", image=source")
+    given = ", image=source, height=source.height, width=source.width"
+    return CardText("A LoRA adapter for editing images", ("lora", EDITING_TAG), "\n".join(lines), given)
