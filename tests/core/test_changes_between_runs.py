@@ -117,7 +117,7 @@ def test_an_images_side_depends_on_the_image_alone(sides, tmp_path, kind):
         rows = [{"file_name": f"picture-{number}.png", "text": str(number)} for number in numbers]
         if kind == "folder":
             (folder / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
-            return sides(train_data_dir=folder)
+            return sides(train_data_dir=folder, skip_bad_samples=True)  # the first table leaves one out
         rows = [{"image": {"bytes": (folder / row["file_name"]).read_bytes()}, "text": row["text"]} for row in rows]
         datasets.Dataset.from_list(rows).to_parquet(tmp_path / f"{name}-set/train.parquet")
         return sides(train_data_dir=None, dataset_name=tmp_path / f"{name}-set", cache_dir=tmp_path / "cache")

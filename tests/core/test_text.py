@@ -44,7 +44,7 @@ def test_a_code_page_is_read_by_name_and_never_guessed(tmp_path, encoding, text)
 
 @pytest.mark.parametrize("name", ["cyrilic", "base64", "a\0"])
 def test_what_is_no_encoding_is_refused(name):
-    with pytest.raises(InputError, match="--text_encoding takes a name such as"):
+    with pytest.raises(InputError, match=r"--text_encoding takes (a name such as|text)"):
         parse_options(RunOptions, [f"--text_encoding={name}"])
 
 

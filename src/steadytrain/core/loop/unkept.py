@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from steadytrain.core.checkpoints.state import TrainingState
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import CallOrderError
-from steadytrain.core.models.checksums import checksums
+from steadytrain.core.models.checksums import bit_sums, read_sums
 
 Form = tuple[str, torch.dtype, torch.Size]  # a tensor that is cast or repacked cannot be compared
 
@@ -22,7 +22,7 @@ class UnkeptWatch:
         self._state, self._runtime = state, runtime
         self._trained = set(state.parameters.values())
         self._seen: weakref.WeakSet[Module] = weakref.WeakSet()
-        self._first: weakref.WeakKeyDictionary[Module, dict[Form, int]] = weakref.WeakKeyDictionary()
+        self._first: weakref.WeakKeyDictionary[Module, dict[Form, torch.Tensor]] = weakref.WeakKeyDictionary()
         self._hook: Any = None
         for part in state.models.modules():
             if part._compiled_call_impl:  # a global hook would have it compiled again
@@ -39,7 +39,8 @@ class UnkeptWatch:
 
     def check(self) -> None:
         for module, first in list(self._first.items()):
-            changed = [form[0] for form, value in self._checksums(module).items() if first.get(form, value) != value]
+            moves = {form: value - first.get(form, value) for form, value in self._checksums(module).items()}
+            changed = [form[0] for form, move in zip(moves, read_sums([*moves.values()]), strict=True) if move]
             if name := self._first_unsaved(module, changed):
                 raise CallOrderError(self._remedy(module, name))
 
@@ -56,7 +57,7 @@ class UnkeptWatch:
         if not is_sharded and module not in self._runtime.loaded.values():
             self._first[module] = self._checksums(module)
 
-    def _checksums(self, module: Module) -> dict[Form, int]:
+    def _checksums(self, module: Module) -> dict[Form, torch.Tensor]:
         """Subclasses of tensors are quantized, lazy or sharded."""
         parameters = (item for item in module.named_parameters() if type(item[1]) is torch.nn.Parameter)
         tensors = {
@@ -64,7 +65,7 @@ class UnkeptWatch:
             for name, item in (*parameters, *module.named_buffers())
             if item not in self._trained and not (item.is_meta or item.is_sparse or item.is_quantized)
         }
-        return dict(zip(tensors, checksums(tensors.values()), strict=True))
+        return dict(zip(tensors, bit_sums(tensors.values()), strict=True))
 
     def _first_unsaved(self, module: Module, names: list[str]) -> str | None:
         """A buffer that is no part of the `state_dict` is a cache."""
