@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import sys
+import tempfile
 from pathlib import Path
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
@@ -45,11 +46,22 @@ def pytest_runtest_setup(item):
 
 def pytest_collection_finish():
     gc.set_threshold(100_000)  # building a model makes many objects, and hardly any garbage
-    gc.freeze()  # each run collects garbage when it drops a model, and need not search the libraries for it
+
+
+@pytest.fixture(scope="module", autouse=True)
+def little_to_collect():
+    """Each run collects garbage when it drops a model, and need not search the libraries for it."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def caches(tmp_path_factory):
+    return tmp_path_factory.mktemp("caches")
 
 
 @pytest.fixture(autouse=True)
-def isolated_run(monkeypatch, tmp_path_factory):
+def isolated_run(monkeypatch, caches):
     """Give each test its own cache and a new Accelerator, on the CPU unless it asks for `device`."""
     from accelerate.state import AcceleratorState, GradientState
 
@@ -60,7 +72,8 @@ def isolated_run(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(source_key, "_scripts", lambda options: [Path(inspect.getfile(type(options)))])
     monkeypatch.setattr(source_key, "_start_time", lambda: math.inf)
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
-    monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path_factory.mktemp("assets")))
+    monkeypatch.setenv("HF_ASSETS_CACHE", tempfile.mkdtemp(dir=caches))
+    monkeypatch.setattr(os, "fsync", os.fstat)  # no test cuts the power, so none need wait for the disk
     yield
     torch.use_deterministic_algorithms(False)
     AcceleratorState._reset_state(reset_partial_state=True)

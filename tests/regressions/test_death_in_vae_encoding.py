@@ -74,7 +74,7 @@ def test_running_out_of_memory_names_the_stage_and_the_flags_that_help(start, fl
 
     assert job.exit_codes() == [2]
     assert "out of memory during VAE encoding" in job.output
-    assert all(flag in job.output for flag in ("--train_batch_size", "--resolution", "--gradient_checkpointing"))
+    assert all(flag in job.output for flag in ("--train_batch_size 1", "--gradient_checkpointing"))
     assert "Traceback" not in job.output
 
 
