@@ -5,14 +5,14 @@ from steadytrain.diffusion.encoders.vae import encode_safely
 from tests.support.image_models import make_overflow_in_fp16, tiny_vae
 
 
-def limit_memory(vae, most_pixels):
+def limit_memory(vae, most_pixels, error=None):
     """Let the encoder fail as a full GPU would, and return the batch sizes that it was offered."""
     offered = []
 
     def allocate(module, inputs):
         offered.append(len(inputs[0]))
         if inputs[0][:, 0].numel() > most_pixels:
-            raise torch.OutOfMemoryError("CUDA out of memory")
+            raise error or torch.OutOfMemoryError("CUDA out of memory")
 
     vae.encoder.register_forward_pre_hook(allocate)
     return offered
@@ -73,3 +73,48 @@ def test_the_true_gradient_passes_through_after_an_overflow():
 def test_the_vae_is_not_blamed_for_a_nan_that_it_was_given(capsys):
     assert encode_safely(tiny_vae(), torch.full((1, 3, 16, 16), torch.nan), torch.float16).mean.isnan().all()
     assert "overflows" not in capsys.readouterr().err
+
+
+def test_the_chunk_that_fitted_is_tried_first_for_images_of_that_size():
+    vae = tiny_vae()
+    offered = limit_memory(vae, 2 * 16 * 16)
+
+    for side in (16, 16, 8):
+        encode_safely(vae, torch.randn(4, 3, side, side))
+
+    assert offered == [4, 2, 2, 2, 2, 4]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+    ],
+)
+def test_the_allocations_of_cudas_libraries_count_as_memory(message):
+    vae = tiny_vae()
+    offered = limit_memory(vae, 16 * 16, RuntimeError(message))
+
+    encode_safely(vae, torch.randn(2, 3, 16, 16))
+
+    assert offered == [2, 1, 1]
+
+
+def test_a_vae_that_overflows_is_not_tried_in_fp16_at_every_step():
+    vae, types = make_overflow_in_fp16(tiny_vae()).half().requires_grad_(False), []
+    vae.encoder.register_forward_pre_hook(lambda _, inputs: types.append(inputs[0].dtype))
+
+    for _ in range(3):
+        encode_safely(vae, torch.randn(1, 3, 16, 16))
+
+    assert types == [torch.float16, *[torch.float32] * 3]
+
+
+def test_one_image_that_overflows_changes_no_later_one():
+    vae, pixels = tiny_vae().half().requires_grad_(False), torch.randn(1, 3, 16, 16)
+    before = encode_safely(vae, pixels).mean
+
+    assert encode_safely(vae, pixels * 1e5).mean.isfinite().all()
+    assert torch.equal(encode_safely(vae, pixels).mean, before)

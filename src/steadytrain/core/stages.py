@@ -6,6 +6,10 @@ from typing import ParamSpec, TypeVar
 
 StageArguments = ParamSpec("StageArguments")
 StageResult = TypeVar("StageResult")
+OUT_OF_MEMORY_PHRASES = (
+    *("can't allocate memory", "not enough memory", "out of memory"),
+    *("_STATUS_ALLOC_FAILED", "_ALLOCATION_FAILED"),  # cuBLAS and cuDNN also allocate for themselves
+)
 
 
 def stage(name: str) -> Callable[[Callable[StageArguments, StageResult]], Callable[StageArguments, StageResult]]:
@@ -36,9 +40,8 @@ def stage_of(error: BaseException) -> str:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Recognise a failed allocation. torch's OutOfMemoryError is a RuntimeError, and on a CPU it raises a plain one."""
-    phrases = ("can't allocate memory", "not enough memory", "out of memory")
     return (
         isinstance(error, MemoryError)
         or type(error).__name__ == "OutOfMemoryError"  # by name, so that reading options needs no torch
-        or (isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases))
+        or (isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in OUT_OF_MEMORY_PHRASES))
     )

@@ -5,7 +5,9 @@ twice, scales and adds in each layer. Here a model's weights are cast and scaled
 second product. Parameters, their names and peft's switches stay as they are.
 """
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -96,6 +98,16 @@ def fold_adapters(model: nn.Module) -> None:
         layer.__class__, layer.shared_casts = FoldedLoraLinear, casts
     model.register_forward_pre_hook(casts.open)
     model.register_forward_hook(casts.close, always_call=True)
+
+
+@contextlib.contextmanager
+def adapter_casts_kept(part: nn.Module) -> Iterator[None]:
+    """Cast once for many calls of a model's layers, as in generating token by token."""
+    with contextlib.ExitStack() as stack:
+        for casts in {layer.shared_casts for layer in part.modules() if isinstance(layer, FoldedLoraLinear)}:
+            casts.open()
+            stack.callback(casts.close)
+        yield
 
 
 def _scaled_cast(weight: Tensor, scale: float, dtype: torch.dtype) -> Tensor:

@@ -71,7 +71,7 @@ def language_states(model: Any, tokens: Tensor, layers: Sequence[int], skipped: 
 
 
 def padded_conditioning(encoder: CachedTextEncoder, captions: Sequence[str]) -> dict[str, Tensor]:
-    """Encode each caption at its own length, and pad with zeros under a mask."""
+    """Encode each caption at its own length, and pad with zeros under a mask, which stays on the host."""
     rows = [encoder([caption])[0][0] for caption in captions]
-    masks = [row.new_ones(len(row), dtype=torch.bool) for row in rows]
+    masks = [torch.ones(len(row), dtype=torch.bool) for row in rows]
     return {"prompt_embeds": pad_sequence(rows, True), "prompt_embeds_mask": pad_sequence(masks, True)}

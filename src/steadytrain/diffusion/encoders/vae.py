@@ -10,11 +10,13 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from steadytrain.core.console import warn
 from steadytrain.core.models.precision import autocast_to
 from steadytrain.core.models.transfer import swapped_values
+from steadytrain.core.randomness import preserved_randomness, seeded_generator
 from steadytrain.core.stages import is_out_of_memory, stage
 
 # Some kernels index with 32-bit integers, and crash or compute nonsense on a larger tensor.
 MOST_ACTIVATION_ELEMENTS = 2**31 - 1
 TILE_SIZES_TRIED = 3
+TRIAL_SIDE = 32  # pixels
 TILING_WARNING = "The VAE ran out of memory, and encodes in tiles, which changes the latents a little."
 
 
@@ -23,16 +25,16 @@ def encode_safely(vae: Any, pixels: torch.Tensor, dtype: torch.dtype | None = No
 
     Images that overflow fp16 are encoded again in float32. If gradients pass through the VAE, it stays in float32.
     """
-    dtype = dtype or vae.dtype
+    if (dtype := dtype or vae.dtype) != torch.float16:
+        return DiagonalGaussianDistribution(encode_in_chunks(vae, pixels, dtype))
+    if _overflows_readily(vae, pixels):
+        return DiagonalGaussianDistribution(_encode_in_float32(vae, pixels))
     moments = encode_in_chunks(vae, pixels, dtype)
-    if dtype == torch.float16 and (overflowed := ~moments.flatten(1).isfinite().all(dim=1)).any():
+    if (overflowed := ~moments.flatten(1).isfinite().all(dim=1)).any():
         if moments.requires_grad:  # the first attempt would spoil the gradient, even of the rows that it got right
-            moments = encode_in_chunks(vae.float(), pixels, torch.float32)
+            moments = _encode_in_float32(vae, pixels)
         else:
-            with weights_cast_to(vae, torch.float32):
-                moments[overflowed] = encode_in_chunks(vae, pixels[overflowed], torch.float32)
-        if moments.isfinite().all():
-            _warn_once(vae, "The VAE overflows in fp16, so it encodes in float32 wherever it does.")
+            moments[overflowed] = _encode_in_float32(vae, pixels[overflowed])
     return DiagonalGaussianDistribution(moments)
 
 
@@ -40,7 +42,9 @@ def encode_safely(vae: Any, pixels: torch.Tensor, dtype: torch.dtype | None = No
 def encode_in_chunks(vae: Any, pixels: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Return the latents' means and log-variances, from as many images at a time as indices and memory allow."""
     fitting = MOST_ACTIVATION_ELEMENTS // largest_activation(vae, *pixels.shape[-2:])
-    chunk, tiles = max(1, min(fitting, len(pixels))), _tile_sizes(vae, max(pixels.shape[-2:]) // _downscale(vae))
+    fitted = vars(vae).setdefault("_chunks_that_fitted", {})  # tiles change the latents, and are never the first try
+    chunk = max(1, min(fitting, len(pixels), fitted.get(kind := (dtype, *pixels.shape[1:]), len(pixels))))
+    tiles = _tile_sizes(vae, max(pixels.shape[-2:]) // _downscale(vae))
     tile = None if fitting else next(tiles, None)
     parts, done = [], 0
     while done < len(pixels):
@@ -50,7 +54,7 @@ def encode_in_chunks(vae: Any, pixels: torch.Tensor, dtype: torch.dtype) -> torc
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error) or (chunk == 1 and not (tile := next(tiles, None))):
                 raise
-            chunk = max(1, chunk // 2)
+            chunk = fitted[kind] = max(1, chunk // 2)
             _warn_once(vae, TILING_WARNING if tile else "The VAE ran out of memory, and encodes smaller chunks.")
     return torch.cat(parts)
 
@@ -83,6 +87,27 @@ def largest_activation(vae: Any, height: int, width: int) -> int:
         max(channels[max(0, level - 1) : level + 1]) * ((height >> level) + 1) * ((width >> level) + 1)
         for level in range(len(channels))
     )
+
+
+@torch.no_grad()
+def _overflows_readily(vae: Any, like: torch.Tensor) -> bool:
+    """Try white, black and noise once. Going by the images so far, a resumed run could choose another precision."""
+    if "_overflows" not in vars(vae):
+        noise = torch.randn(like.shape[1], TRIAL_SIDE, TRIAL_SIDE, generator=seeded_generator("trial")).clamp(-1, 1)
+        trial = torch.stack([torch.ones_like(noise), -torch.ones_like(noise), noise]).to(like.device)
+        with preserved_randomness():
+            vars(vae)["_overflows"] = not encode_in_chunks(vae, trial, torch.float16).isfinite().all()
+    return vars(vae)["_overflows"]
+
+
+def _encode_in_float32(vae: Any, pixels: torch.Tensor) -> torch.Tensor:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (pixels, *vae.parameters())):
+        vae.float()  # the backward pass needs these weights too
+    with weights_cast_to(vae, torch.float32):
+        moments = encode_in_chunks(vae, pixels, torch.float32)
+    if moments.isfinite().all():
+        _warn_once(vae, "The VAE overflows in fp16, so it encodes in float32 wherever it does.")
+    return moments
 
 
 def _tile_sizes(vae: Any, longer_side: int) -> Iterator[int]:

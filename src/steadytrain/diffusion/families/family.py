@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from os import PathLike
 from typing import Any, ClassVar, Self
 
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -153,6 +154,9 @@ class Family(ABC):
         """Bring what the stock pipeline gave for these arguments into the convention."""
         return output
 
+    def fit_into_fp16(self, denoiser: Any) -> None:  # noqa: B027
+        """Change a denoiser whose activations exceed fp16's range so that they do not, and its output is the same."""
+
     def unused_layers(self) -> dict[str, list[str]]:
         """Name, by role, the modules that cannot reach the loss."""
         return {}
@@ -226,6 +230,8 @@ class Family(ABC):
             self.denoiser = load_trainable(self.runtime, self.pipeline, self.denoiser_role, revision)
         else:
             self.denoiser = load_frozen(self.runtime, self.pipeline, self.denoiser_role, quantize)
+        if self.runtime.dtype == torch.float16:
+            self.fit_into_fp16(self.denoiser)
         if self.input_layer and self.extra_channels:
             widen_input(self.denoiser, self.input_layer, self.input_channels() + self.extra_channels)
         if self._recomputes:

@@ -8,6 +8,7 @@ import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor
 
+from steadytrain.core.models.transfer import to_device
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.chat import ChatTextEncoder, padded_conditioning
 from steadytrain.diffusion.encoders.latents import LatentSpace
@@ -92,11 +93,13 @@ class QwenImage(FlowFamily):
         return padded_conditioning(self.encoders["text_encoder"], captions)
 
     def predict(self, noisy: Tensor, level: Tensor, text: dict[str, Tensor], batch: ImageBatch, **extra: Any) -> Tensor:
+        mask = text["prompt_embeds_mask"]
         tokens = self.denoiser(
             pack_tokens(noisy),
             timestep=level,
             encoder_hidden_states=text["prompt_embeds"],
-            encoder_hidden_states_mask=text["prompt_embeds_mask"],
+            # Even a mask that hides nothing rules out the fastest attention kernel.
+            encoder_hidden_states_mask=None if mask.all() else to_device(mask, noisy.device),
             img_shapes=[[(1, *token_counts(noisy))]] * len(noisy),
             **extra,
         ).sample
@@ -104,7 +107,8 @@ class QwenImage(FlowFamily):
 
     def generation_arguments(self, captions: Sequence[str]) -> dict[str, Any]:
         arguments = super().generation_arguments(captions)
-        return {name: value.bool() if name.endswith("_mask") else value for name, value in arguments.items()}
+        masks = [name for name in arguments if name.endswith("_mask")]
+        return arguments | {name: arguments[name].to(self.runtime.device, torch.bool) for name in masks}
 
     def guidance_argument(self, has_negative_prompt: bool) -> str:
         return "true_cfg_scale"

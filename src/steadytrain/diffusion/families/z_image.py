@@ -1,5 +1,6 @@
 """Z-Image: a flow transformer that reads Qwen3 unpadded, counts time from noise to image, and patches by itself."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,9 @@ from steadytrain.diffusion.families.flow import FlowFamily
 from steadytrain.diffusion.generation import Distillation
 from steadytrain.diffusion.kohya.flow_models import Z_IMAGE_LAYOUT
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
+
+# Powers of two, so that dividing by them rounds nothing.
+ATTENTION_SHRINKING, FEED_FORWARD_SHRINKING = 32, 128
 
 
 class ZImage(FlowFamily):
@@ -45,6 +49,16 @@ class ZImage(FlowFamily):
         rope.freqs_cis = rope.precompute_freqs_cis(rope.axes_dims, rope.axes_lens, theta=rope.theta)
         return self.denoiser
 
+    def fit_into_fp16(self, denoiser: Any) -> None:
+        """Attention and feed-forward outputs overflow. Each goes into an RMS norm, which undoes any scaling of it."""
+        for block in (*denoiser.noise_refiner, *denoiser.context_refiner, *denoiser.layers):
+            block.feed_forward.forward = functools.partial(_shrunk_feed_forward, block.feed_forward)
+            block.ffn_norm2.eps /= FEED_FORWARD_SHRINKING**2
+            if block.attention.norm_q is not None:  # queries and keys are normed too, so only the values shrink
+                block.attention.register_forward_pre_hook(_shrink_attention_input)
+                for norm in (block.attention.norm_q, block.attention.norm_k, block.attention_norm2):
+                    norm.eps /= ATTENTION_SHRINKING**2
+
     def text_encoders(self) -> list[CachedTextEncoder]:
         length = self.options.max_sequence_length
         return [ChatTextEncoder(self.runtime, self.pipeline, "text_encoder", [-2], length, thinks=True)]
@@ -60,3 +74,11 @@ class ZImage(FlowFamily):
     def generation_arguments(self, captions: Sequence[str]) -> dict[str, Any]:
         negative = self.unconditional(len(captions))["prompt_embeds"]
         return self.encode_text(captions) | {"negative_prompt_embeds": negative} | self.sample_size()
+
+
+def _shrink_attention_input(_: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return inputs[0] / ATTENTION_SHRINKING, *inputs[1:]
+
+
+def _shrunk_feed_forward(layers: Any, states: Tensor) -> Tensor:
+    return layers.w2(torch.nn.functional.silu(layers.w1(states)) * layers.w3(states / FEED_FORWARD_SHRINKING))

@@ -1,15 +1,17 @@
 """DreamBooth: a subject's pictures under one prompt, and pictures of its class so that the class is not forgotten."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any, ClassVar
 
 import torch
+from diffusers.training_utils import free_memory
 from PIL import Image
 
-from steadytrain.core.console import say
-from steadytrain.core.errors import InputError
+from steadytrain.core.console import say, warn
+from steadytrain.core.errors import InputError, NumericalError
 from steadytrain.core.loop.run import Run
 from steadytrain.core.models.precision import COMPUTE_DTYPES
 from steadytrain.core.options.fields import Ignored, option
@@ -135,10 +137,21 @@ def open_class_images(run: Run, model: Family) -> ImageSet | None:
     usual = torch.float16 if run.dtype == torch.float32 and run.device.type != "cpu" else run.dtype
     dtype = COMPUTE_DTYPES.get(options.prior_generation_precision or "", usual)
 
-    def load() -> Callable[..., list[Image.Image]]:
+    def load(dtype: torch.dtype) -> Callable[..., list[Image.Image]]:
         encode_captions_ahead(model.encoders.values(), [options.class_prompt or "", ""])
         denoiser = load_quantized(model.pipeline, model.denoiser_role, dtype, options.quantization, run.device)
-        generate, distilled = functools.partial(model.generate_with, run.runtime.place(denoiser)), model.distillation
-        return lambda prompt, seeds, steps: generate(prompt, seeds, distilled.steps if distilled else steps)
+        if dtype == torch.float16:
+            model.fit_into_fp16(denoiser)
+        return functools.partial(model.generate_with, run.runtime.place(denoiser))
 
-    return folder.open() if folder.fill(run, load, dtype, options.sample_batch_size) else present
+    def fill(dtype: torch.dtype) -> ImageSet | None:
+        has_added = folder.fill(run, functools.partial(load, dtype), dtype, options.sample_batch_size)
+        return folder.open() if has_added else present
+
+    if dtype != torch.float16:
+        return fill(dtype)
+    with contextlib.suppress(NumericalError):
+        return fill(dtype)
+    warn("The model overflows in fp16, so the other class images are generated in float32.")
+    free_memory()
+    return fill(torch.float32)

@@ -6,8 +6,15 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from steadytrain.parler.modeling.config import DecoderConfig
+
+# cuDNN's kernel makes a plan for each new shape, which can take a second. Here most batches and every token bring one.
+KERNELS_WITHOUT_PLANS = [
+    *(SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION),
+    *(SDPBackend.MATH, SDPBackend.OVERRIDEABLE),
+]
 
 
 class TokenGrid(NamedTuple):
@@ -127,9 +134,10 @@ class GroupedAttention(nn.Module):
             queries = context.rotation.turn(queries)
         if self.group_size > 1:  # CUDA's fused kernels do not take `enable_gqa` together with a mask
             keys, values = keys.repeat_interleave(self.group_size, 1), values.repeat_interleave(self.group_size, 1)
-        attended = F.scaled_dot_product_attention(
-            queries, keys, values, mask, dropout_p=self.dropout if self.training else 0.0, is_causal=mask is None
-        )
+        with sdpa_kernel(KERNELS_WITHOUT_PLANS):
+            attended = F.scaled_dot_product_attention(
+                queries, keys, values, mask, dropout_p=self.dropout if self.training else 0.0, is_causal=mask is None
+            )
         return self.out_proj(context.grid.pack(attended.transpose(1, 2).flatten(2)))
 
 

@@ -1,5 +1,6 @@
 """Parler-TTS: T5 reads a description of the voice, and a decoder turns the words to speak into a codec's codes."""
 
+import contextlib
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -7,11 +8,14 @@ from typing import Any, NamedTuple, Self
 import numpy
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForTextEncoding
 
 from steadytrain.core.console import warn, with_progress
 from steadytrain.core.errors import InputError
+from steadytrain.core.lora.forward import adapter_casts_kept
+from steadytrain.core.models.precision import casts_kept
 from steadytrain.core.models.recompute import recompute_activations
 from steadytrain.parler.modeling.assets import (
     PLAIN_DESCRIPTION,
@@ -21,7 +25,7 @@ from steadytrain.parler.modeling.assets import (
     network_tensors,
     uncompiled_names,
 )
-from steadytrain.parler.modeling.attention import SinusoidalPositions, sinusoid_table
+from steadytrain.parler.modeling.attention import KERNELS_WITHOUT_PLANS, SinusoidalPositions, sinusoid_table
 from steadytrain.parler.modeling.decoder import CodeDecoder, TextConditioning, steps_without_padding
 from steadytrain.parler.modeling.delay_pattern import (
     codebook_cross_entropy,
@@ -56,7 +60,10 @@ def encode_description(text_encoder: nn.Module, input_ids: Tensor, attention_mas
     """Run T5, but never under float16 autocast, whose range its activations exceed."""
     device = input_ids.device.type
     keep_autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != torch.float16
-    with torch.autocast(device, dtype=torch.bfloat16, enabled=keep_autocast):
+    # What is recomputed in the backward pass, outside this block, must meet the same kernel there.
+    recomputes = torch.is_grad_enabled() and text_encoder.is_gradient_checkpointing
+    kernels = contextlib.nullcontext() if recomputes else sdpa_kernel(KERNELS_WITHOUT_PLANS)
+    with torch.autocast(device, dtype=torch.bfloat16, enabled=keep_autocast), kernels:
         return text_encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
 
 
@@ -234,7 +241,8 @@ class ParlerTTS(nn.Module):
         """
         settings = SamplingSettings.choose(self.assets.generation_config, sampling)
         text = self.condition(input_ids, attention_mask, prompt_input_ids, prompt_attention_mask, description_states)
-        delayed = generate_delayed_codes(self.decoder, text, self.config, settings, generator)
+        with casts_kept(), adapter_casts_kept(self.decoder):
+            delayed = generate_delayed_codes(self.decoder, text, self.config, settings, generator)
         codes = undelay_codes(delayed[..., 1:], frames=delayed.shape[-1] - delayed.shape[-2])
         waveforms = [self.codec.decode(clip) for clip in codes]
         speech = GeneratedSpeech(pad_sequence(waveforms, batch_first=True), list(map(len, waveforms)), codes, delayed)
