@@ -163,13 +163,13 @@ def test_a_model_that_lacks_weights_is_refused_rather_than_filled_at_random(trai
 def test_only_a_gpu_gets_pinned_batches_tf32_and_channels_last_weights(device, train, monkeypatch, precision):
     passes, updates = watch_passes(monkeypatch), watch_updates(monkeypatch)
     try:
-        train(mixed_precision=precision, allow_tf32=True, max_train_steps=1)
+        train(mixed_precision=precision, allow_tf32=True, max_train_steps=1, no_cache=True)
         uses_tf32 = torch.get_float32_matmul_precision() == "high"
     finally:
         torch.set_float32_matmul_precision("highest")
 
     on_gpu, weight = device == "cuda", passes[0].model.conv_in.weight
-    assert (passes[0].batch.pixels.is_pinned(), uses_tf32) == (on_gpu, on_gpu)
+    assert (passes[0].batch.fresh_pixels.is_pinned(), uses_tf32) == (on_gpu, on_gpu)
     assert weight.is_contiguous(memory_format=torch.channels_last) == (on_gpu and precision == "bf16")
     assert updates[0].groups[0]["fused"]
 

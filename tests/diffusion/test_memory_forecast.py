@@ -111,9 +111,18 @@ def test_a_run_that_trains_calls_main_once_and_imports_no_forecast(options, monk
     assert len(runs) == 1
 
 
-@pytest.mark.parametrize(("mishap", "cause"), [(lambda: 1 / 0, "ZeroDivision"), (lambda: os._exit(1), "process ended")])
-def test_a_forecast_that_fails_says_why(options, capsys, mishap, cause):
-    with_memory_forecast(lambda given: given.dry_run or mishap())(options(dry_run=True))
+def divide_by_zero(given):
+    """Beside a GPU the forecast's process is spawned, and a lambda could not be sent to it."""
+    return given.dry_run or 1 / 0
+
+
+def end_the_process(given):
+    return given.dry_run or os._exit(1)
+
+
+@pytest.mark.parametrize(("main", "cause"), [(divide_by_zero, "ZeroDivision"), (end_the_process, "process ended")])
+def test_a_forecast_that_fails_says_why(options, capsys, main, cause):
+    with_memory_forecast(main)(options(dry_run=True))
 
     assert re.search(f"cannot be forecast: .*{cause}", capsys.readouterr().err)
     assert not [child for child in multiprocessing.active_children() if child.daemon]

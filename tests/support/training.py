@@ -56,6 +56,7 @@ def as_flags(settings):
 def make_cuda_reproducible():
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.allow_tf32 = False  # on by default, and too coarse for the tests' tolerances
 
 
 def train_in_process(trainer, arguments):

@@ -80,6 +80,7 @@ def without_engine(
     if runtime.fsdp and models:
         from steadytrain.core.engine.shards import ShardedModels
 
+        runtime.ranks.gather(None)  # a rank that is still downloading must not keep the others waiting inside NCCL
         lockstep = ShardedModels(models, runtime.fsdp, runtime.ranks, runtime.device).in_lockstep(check_for_stop)
     with runtime.ranks.together(), lockstep:
         yield loaded
