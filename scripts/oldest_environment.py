@@ -27,7 +27,8 @@ def oldest_releases() -> list[str]:
 
 def torch_folders() -> Iterator[Path]:
     for package in metadata.distributions():
-        if package.name.startswith(BORROWED_PREFIXES):
+        # diffusers imports torchao if it is there, and old releases expect an old one.
+        if package.name.startswith(BORROWED_PREFIXES) and package.name != "torchao":
             tops = {file.parts[0] for file in package.files or ()} - {"..", "__pycache__"}
             yield from (Path(str(package.locate_file(top))) for top in tops)
 

@@ -15,6 +15,7 @@ from steadytrain.api.images import (
     FlowDreamBoothOptions,
     Flux1,
     ImageBatch,
+    ModulationOptions,
     Validator,
     compute_loss_weighting_for_sd3,
     draw_flow_levels,
@@ -27,7 +28,7 @@ from steadytrain.api.images import (
 
 
 @dataclass(kw_only=True)
-class Options(FlowDreamBoothOptions):
+class Options(FlowDreamBoothOptions, ModulationOptions):
     """This trainer."""
 
     output_dir: str = "flux-dreambooth-lora"

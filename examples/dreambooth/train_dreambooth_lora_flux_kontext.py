@@ -19,6 +19,7 @@ from steadytrain.api.images import (
     Flux1Kontext,
     Flux1KontextOptions,
     ImageBatch,
+    ModulationOptions,
     Validator,
     compute_loss_weighting_for_sd3,
     draw_flow_levels,
@@ -33,7 +34,7 @@ from steadytrain.api.images import (
 
 
 @dataclass(kw_only=True)
-class Options(EditingOptions, Flux1KontextOptions):
+class Options(EditingOptions, Flux1KontextOptions, ModulationOptions):
     """This trainer."""
 
     output_dir: str = "flux-kontext-lora"

@@ -14,6 +14,7 @@ from steadytrain.api import Ignored, Run, run_script
 from steadytrain.api.images import (
     FlowDreamBoothOptions,
     ImageBatch,
+    ModulationOptions,
     QwenImage,
     Validator,
     compute_loss_weighting_for_sd3,
@@ -27,7 +28,7 @@ from steadytrain.api.images import (
 
 
 @dataclass(kw_only=True)
-class Options(FlowDreamBoothOptions):
+class Options(FlowDreamBoothOptions, ModulationOptions):
     """This trainer."""
 
     IGNORED_FLAGS = dict.fromkeys(

@@ -16,6 +16,7 @@ from steadytrain.api.images import (
     DreamBoothOptions,
     FlowOptions,
     ImageBatch,
+    ModulationOptions,
     SD3Options,
     Validator,
     compute_loss_weighting_for_sd3,
@@ -29,7 +30,7 @@ from steadytrain.api.images import (
 
 
 @dataclass(kw_only=True)
-class Options(FlowOptions, DreamBoothOptions, SD3Options):
+class Options(FlowOptions, DreamBoothOptions, SD3Options, ModulationOptions):
     """Flow matching."""
 
     precondition_outputs: int = option(1, "1 measures the error in the clean latents, 0 in the velocity.")

@@ -202,7 +202,7 @@ def test_listed_buckets_and_a_bitsandbytes_file_take_effect(train, tmp_path, mon
         ({"timestep_shift": "nan"}, "--timestep_shift takes a number"),
         ({"aspect_ratio_buckets": "16x16"}, "height,width"),
         ({"aspect_ratio_buckets": "18,16"}, "multiples of 4"),
-        ({"do_fp8_training": True}, "--do_fp8_training is not supported"),
+        ({"do_fp8_training": True, "quantize_base": "fp8"}, "Drop it, or the quantizing"),
         ({"bnb_quantization_config_path": "absent.json"}, "cannot read"),
         ({"train_text_encoder": True}, "no text encoder that can be adapted"),
     ],

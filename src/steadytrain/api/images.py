@@ -39,6 +39,7 @@ from steadytrain.diffusion.options import (
     TextEncoderOptions,
     TextToImageOptions,
 )
+from steadytrain.diffusion.pretrained.modulation import ModulationOptions
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
 from steadytrain.diffusion.trainers.controlnet import ControlNetOptions, ControlNetSource
 from steadytrain.diffusion.trainers.dreambooth import DreamBoothOptions, open_dreambooth_data
@@ -77,6 +78,7 @@ __all__ = [
     "KohyaNames",
     "LatentSpace",
     "ModelWeights",
+    "ModulationOptions",
     "OriginalLayer",
     "PairedImageOptions",
     "PipelineWeights",

@@ -1,4 +1,4 @@
-"""Keep the import of bitsandbytes, which diffusers makes whenever it is installed, from calling the Hub."""
+"""diffusers imports bitsandbytes and torchao whenever they are installed. Keep that off the Hub and the terminal."""
 
 import logging
 import sys
@@ -27,3 +27,10 @@ class WithoutHubKernel(SourceFileLoader):
             del sys.modules["kernels"]
             if kernels:
                 sys.modules["kernels"] = kernels
+
+
+def hush_torchao() -> None:
+    """These notices concern parts of torchao that nothing here uses."""
+    logging.getLogger("torch.utils._pytree").addFilter(lambda record: "is an Enum subclass" not in record.getMessage())
+    quantizer = logging.getLogger("diffusers.quantizers.torchao.torchao_quantizer")
+    quantizer.addFilter(lambda record: "`torchao` Tensor objects" not in record.getMessage())

@@ -102,6 +102,7 @@ class ImageOptions(RunOptions, BaseModelOptions):
         Saver("sample_batch_size", 1, Cost.NONE, beside="with_prior_preservation"),
         Saver("foreach_ema", False, Cost.TIME),
         Saver("offload_ema", True, Cost.TIME, beside="use_ema"),
+        Saver("offload_modulation", True, Cost.TIME),
         Saver("resolution", 768, Cost.RESULT),
         Saver("resolution", 512, Cost.RESULT),
     )

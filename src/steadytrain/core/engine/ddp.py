@@ -46,6 +46,9 @@ class Engine:
         self.parameters = optimized_parameters(optimizer)
         self.optimizer = optimizer
         self.max_grad_norm = max_grad_norm
+        # DDP takes one kind of device, and frozen layers may have been left on the host.
+        away = [name for name, item in models.named_parameters() if item.device.type != accelerator.device.type]
+        vars(models)["_ddp_params_and_buffers_to_ignore"] = away
         self.module = accelerator.prepare(models)
         self._scaler = loss_scaler(accelerator)
 

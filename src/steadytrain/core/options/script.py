@@ -44,6 +44,8 @@ def run_script(
 def _memory_advice(options: RunOptions) -> str:
     is_sharded = launcher_uses("DEEPSPEED") or launcher_uses("FSDP")
     refused = {"use_8bit_adam": is_sharded, "quantize_base": launcher_uses("FSDP")}
+    refused["quantize_base"] |= getattr(options, "do_fp8_training", False)
+    refused["offload_modulation"] = is_sharded or getattr(options, "train_text_encoder", False)
     lines = [
         spelled(options.flag(name), value)
         + (f", with a higher {options.flag('gradient_accumulation_steps')}" if name == "train_batch_size" else "")

@@ -33,6 +33,7 @@ from steadytrain.diffusion.kohya.export import export_each_checkpoint
 from steadytrain.diffusion.kohya.importing import in_diffusers_names
 from steadytrain.diffusion.kohya.names import KohyaLayout
 from steadytrain.diffusion.options import BaseModelOptions, ImageAdapterOptions, ImageOptions
+from steadytrain.diffusion.pretrained.modulation import require_unadapted_modulation
 from steadytrain.diffusion.pretrained.opening import open_pipeline, require_input_channels
 from steadytrain.diffusion.pretrained.placement import load_frozen, load_trainable
 from steadytrain.diffusion.pretrained.single_file import SingleFileLayout
@@ -214,6 +215,8 @@ class Family(ABC):
         adapters.require_roles([self.denoiser_role, *self.adapted_encoders], self.clip_roles)
         self.adapted_blocks()
         adapters.check_fit(self.denoiser_role, self.pipeline.on_meta, split_commas(adapters.options.lora_layers))
+        if getattr(self.options, "offload_modulation", False):
+            require_unadapted_modulation(self.pipeline.on_meta(self.denoiser_role), self.denoiser_role, adapters)
         for role in self.adapted_encoders:
             adapters.check_fit(role, self.pipeline.on_meta)
         return adapters

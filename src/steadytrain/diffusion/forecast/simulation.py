@@ -39,7 +39,7 @@ CLASS_STAGE = "class images"
 STEPS_SEARCHED = 1000  # for the largest batch
 FEWEST_SAMPLING_STEPS = 2  # that every scheduler can take
 SIMULATION_SETTINGS = {
-    **dict.fromkeys(["dry_run", "push_to_hub", "compile"], False),
+    **dict.fromkeys(["dry_run", "push_to_hub", "compile", "do_fp8_training"], False),
     **dict.fromkeys(["resume_from_checkpoint", "max_train_minutes"]),
     "report_to": "none",
     "logging_dir": "logs",

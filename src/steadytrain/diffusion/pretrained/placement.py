@@ -8,9 +8,11 @@ from diffusers.training_utils import free_memory
 from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.models.cpu_kernels import use_cpu_kernels
 from steadytrain.core.models.divisors import skip_divisions_by_one
+from steadytrain.core.models.fp8_products import multiply_in_fp8
 from steadytrain.core.models.half_norms import keep_norms_in_half
 from steadytrain.core.models.quantize import quantize_blocks
 from steadytrain.core.options.quantization import Quantization
+from steadytrain.diffusion.pretrained.modulation import keep_modulation_on_host, modulation_layers
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
 
 
@@ -42,10 +44,18 @@ def load_quantized(
     pipeline: PretrainedPipeline, role: str, dtype: torch.dtype, kind: str | Quantization | None, device: torch.device
 ) -> Any:
     """Load a frozen component. Each layer goes quantized to `device` as soon as it is read; the rest is on the CPU."""
-    if not kind:
-        return pipeline.load(role, dtype)
-    model = pipeline.load(role, dtype, shrink=lambda empty, read: quantize_blocks(empty, kind, device, read))
-    quantize_blocks(model, kind, device)  # for files that could only be read whole, such as pickles
+    offloads = role == pipeline.denoiser and getattr(pipeline.options, "offload_modulation", False)
+
+    def quantize(model: Any, read: Any = None) -> None:
+        settings = Quantization(kind) if isinstance(kind, str) else kind
+        if settings:
+            on_host = modulation_layers(model) if offloads else ()
+            quantize_blocks(model, settings._replace(skipped=(*settings.skipped, *on_host)), device, read)
+
+    model = pipeline.load(role, dtype, shrink=quantize) if kind else pipeline.load(role, dtype)
+    quantize(model)  # for files that could only be read whole, such as pickles
+    if offloads:
+        keep_modulation_on_host(model)
     return model
 
 
@@ -56,6 +66,8 @@ def load_frozen(
     model = load_quantized(pipeline, role, runtime.dtype, quantize, runtime.device)
     skip_divisions_by_one(model)
     keep_norms_in_half(model, runtime.dtype)
+    if role == pipeline.denoiser and getattr(pipeline.options, "do_fp8_training", False):
+        multiply_in_fp8(model, skipped=modulation_layers(model))  # on one row, the casts would cost more
     runtime.place(model)
     if runtime.device.type == "cuda" and runtime.dtype != torch.float32:
         model.to(memory_format=torch.channels_last)  # the layout in which tensor cores convolve

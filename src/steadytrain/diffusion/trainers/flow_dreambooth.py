@@ -23,7 +23,6 @@ class FlowDreamBoothOptions(FlowOptions, DreamBoothOptions, FlowModelOptions):
         ("offload", "fsdp_text_encoder"), Ignored("the encoders leave memory once their work is cached")
     )
     REFUSED_FLAGS: ClassVar[Mapping[str, str]] = {
-        "do_fp8_training": "nothing here multiplies in fp8. To halve the base model's memory, use --quantize_base fp8",
         "enable_npu_flash_attention": "nothing here runs on an NPU",
     }
 
@@ -39,6 +38,9 @@ class FlowDreamBoothOptions(FlowOptions, DreamBoothOptions, FlowModelOptions):
     )
     skip_final_inference: bool = option(False, "Make no samples of the finished adapter.", per_launch=True)
     bnb_quantization_config_path: str | None = option(None, "A JSON file of bitsandbytes' settings for the base.")
+    do_fp8_training: bool = option(
+        False, "Multiply in 8-bit floats in the frozen blocks. Needs torchao and an RTX 40 or later."
+    )
 
     lora_alpha: float | None = option(
         None, "The update is scaled by alpha / rank. Equals the rank if unset.", above=0, formerly=4
@@ -52,6 +54,8 @@ class FlowDreamBoothOptions(FlowOptions, DreamBoothOptions, FlowModelOptions):
         self.quantize_base = self._bnb_config.kind if path else self.quantize_base
         self.aspect_buckets = self.aspect_buckets or self.use_aspect_ratio_buckets or bool(self.bucket_list)
         super().__post_init__()
+        if self.do_fp8_training and self.quantize_base:
+            raise InputError("--do_fp8_training needs the base model's own weights. Drop it, or the quantizing.")
         if self.skip_final_inference:
             self.note_unused("beside --skip_final_inference", "final_validation_prompt")
 
