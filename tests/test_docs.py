@@ -1,8 +1,10 @@
 """The manual's commands and code run, with tiny models in place of the published ones."""
 
+import itertools
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from steadytrain.__main__ import main as steadytrain_command
 from steadytrain.core.errors import InputError
 from tests.support.image_models import make_overflow_in_fp16
 from tests.support.speech import tiny_parler, write_clips
-from tests.support.training import DREAMBOOTH_TRAINERS, ROOT, SCRIPTS, as_flags, script_path, train_in_process
+from tests.support.training import DREAMBOOTH_TRAINERS, ROOT, SCRIPTS, as_flags, train_in_process
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -29,12 +31,11 @@ def commands(page):
 
 def training_commands(page):
     """Yield the trainer, the launcher's words and the script's."""
+    trainers = {Path(script).name.removeprefix("train_"): trainer for trainer, script in SCRIPTS.items()}
     for words in commands(page):
-        for trainer in SCRIPTS:
-            names = (f"examples/{SCRIPTS[trainer]}.py", "steadytrain.examples." + SCRIPTS[trainer].replace("/", "."))
-            place = next((place for place, word in enumerate(words) if word in names), None)
-            if place:
-                yield trainer, words[:place], words[place + 1 :]
+        for place, pair in enumerate(itertools.pairwise(words)):
+            if pair == ("steadytrain", "train"):
+                yield trainers[words[place + 2]], words[:place], words[place + 3 :]
 
 
 @pytest.mark.slow
@@ -43,12 +44,14 @@ def test_the_training_commands_run(page, models, pictures, pairs, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     shutil.copytree(pictures, "photos")
     shutil.copytree(pairs, "pairs")
-    shutil.copy(pairs / "hints/picture-0.png", "edges.png")
+    for name in ("before", "after"):
+        shutil.copytree(pictures, name)
+    for name in ("edges.png", "house.png"):
+        shutil.copy(pairs / "hints/picture-0.png", name)
     for trainer, launcher, arguments in training_commands(page):
         precision = None
-        if launcher[0].endswith("accelerate"):
-            settings = [word if not word.startswith("$") else "0" for word in launcher[2:]]
-            precision = launch_command_parser().parse_args([*settings, str(script_path(trainer))]).mixed_precision
+        if launcher:
+            precision = launch_command_parser().parse_args([*launcher[2:], "steadytrain"]).mixed_precision
         monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision or "no")
 
         if trainer == "parler":
@@ -76,8 +79,8 @@ def test_the_export_and_sample_commands_run(train, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     for words in commands(ROOT / "docs/export.md") + commands(ROOT / "docs/sampling.md"):
-        if words[2] == "steadytrain":
-            steadytrain_command(words[3:] + ["--steps=1"] * ("sample" in words))
+        if words[1] != "train":
+            steadytrain_command(words[1:] + ["--steps=1"] * ("sample" in words))
 
     written = ["my-run/kohya/my-run.safetensors", "style.safetensors", "my-model", "my-other-model", "strengths.png"]
     assert all((tmp_path / name).exists() for name in written)

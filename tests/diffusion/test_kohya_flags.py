@@ -1,4 +1,4 @@
-"""One table answers kohya's flags on the command line, and is what the manual shows."""
+"""One table answers kohya's flags on the command line, and the manual shows a part of it."""
 
 import json
 import re
@@ -8,7 +8,7 @@ import pytest
 from steadytrain.core.errors import InputError
 from steadytrain.core.options.fields import option_types
 from steadytrain.core.options.parser import parse_options
-from steadytrain.diffusion.kohya.flags import KOHYA_FLAGS
+from steadytrain.diffusion.kohya.flags import KOHYA_ANSWERS, KOHYA_FLAGS
 from tests.support.training import ROOT, SCRIPTS, script_module
 
 ROWS = [row for rows in KOHYA_FLAGS.values() for row in rows]
@@ -19,21 +19,16 @@ def flags_of(trainer):
     return {options.flag(name).removeprefix("--") for name in option_types(options)} | {"config"}
 
 
-def page_row(row):
-    theirs, ours = ([f"`--{name}`" for name in names.split()] for names in (row.theirs, row.ours))
-    note = re.sub(r"--\w+", r"`\g<0>`", row.note)
-    return f"| {', '.join(theirs)} | {' or '.join(ours)} | {note} |"
-
-
 def refusal(trainer, *words):
     with pytest.raises(InputError) as caught:
         parse_options(script_module(trainer).Options, list(map(str, words)))
     return str(caught.value)
 
 
-def test_the_page_shows_the_table():
-    section = (ROOT / "docs/kohya.md").read_text().partition("\n## Flags with other names\n")[2]
-    assert [line for line in section.splitlines() if line.startswith("| `")] == list(map(page_row, ROWS))
+def test_the_page_agrees_with_the_table():
+    pairs = re.findall(r"^\| `--(\w+)` \| `--(\w+)` \|$", (ROOT / "docs/kohya.md").read_text(), re.MULTILINE)
+    assert pairs
+    assert [(theirs, ours) for theirs, ours in pairs if ours not in KOHYA_ANSWERS[theirs][0].split()] == []
 
 
 def test_the_table_names_our_flags_and_denies_none_of_them():
@@ -41,8 +36,6 @@ def test_the_table_names_our_flags_and_denies_none_of_them():
     for row in ROWS:
         assert {*row.ours.split(), *re.findall(r"--(\w+)", row.note)} <= ours, row
         assert set(row.theirs.split()) & ours <= set(row.ours.split()), row
-    same = (ROOT / "docs/kohya.md").read_text().partition("\n## Flags with the same names\n")[2].partition("\n## ")[0]
-    assert set(re.findall(r"`--(\w+)", same)) <= ours
 
 
 @pytest.mark.parametrize("trainer", ["lora", "flux"])

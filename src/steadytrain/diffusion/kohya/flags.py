@@ -1,4 +1,4 @@
-"""The flags of kohya's sd-scripts, and what does their job here. docs/kohya.md shows this table."""
+"""The flags of kohya's sd-scripts, and what does their job here. docs/kohya.md shows the commonest."""
 
 from typing import NamedTuple
 
@@ -63,6 +63,7 @@ KOHYA_FLAGS = {
         KohyaFlag("network_dropout", "lora_dropout", "It drops the adapter's inputs, not its inner values."),
         KohyaFlag("network_args", "lora_layers", "For conv_dim, give it the value all; convolutions get --rank too."),
         KohyaFlag("network_weights", "init_lora"),
+        KohyaFlag("base_weights", "base_lora", "It takes one file, and samples are drawn without it."),
         KohyaFlag("dim_from_weights", "", "Not needed: --init_lora takes the rank from its file."),
         KohyaFlag("network_train_unet_only", "", "Not needed: text encoders train only with --train_text_encoder."),
     ),
@@ -136,7 +137,7 @@ KOHYA_FLAGS = {
         ),
         KohyaFlag(
             "use_lion_optimizer fused_backward_pass lr_scheduler_args lr_decay_steps lr_scheduler_timescale "
-            "lr_scheduler_min_lr_ratio scale_weight_norms network_train_text_encoder_only base_weights "
+            "lr_scheduler_min_lr_ratio scale_weight_norms network_train_text_encoder_only "
             "base_weights_multiplier blocks_to_swap cpu_offload_checkpointing lowram highvram",
             "",
             "This way of training is not offered.",
