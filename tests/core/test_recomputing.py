@@ -16,13 +16,19 @@ from steadytrain.core.loop import fitting
 from steadytrain.core.models import recompute
 from steadytrain.core.options.parser import parse_options
 from tests.core import recomputing_toy as toy
+from tests.core.edits.conftest import patched
 from tests.support.small_card import SmallCard, claim_endless_room
 from tests.support.speech import tiny_parler, train_parler, write_clips
-from tests.support.training import as_flags, assert_identical, metrics, run_main
+from tests.support.training import as_flags, assert_identical, metrics, run_file, run_main, script_path
 
 FRACTION = "gradient_checkpointing_fraction"
 USUAL = {"max_train_steps": 4, "train_batch_size": 2, "gradient_accumulation_steps": 2, "learning_rate": 0.01}
 USUAL |= {"seed": 1, "report_to": "none", "dataloader_num_workers": 0}
+REFERENCE = """
+ noisy = torch.lerp(...
++with adapters.disabled():
++    noisy = noisy + 0.1 * model.predict(model.encode_images(batch).requires_grad_(True), sigmas, text, batch)
+"""
 
 
 @pytest.fixture
@@ -111,6 +117,37 @@ def test_a_pass_that_runs_out_is_undone_with_all_that_it_changed(play, capsys, p
 
     assert "Memory ran out in step 2." in capsys.readouterr().out
     assert result(broken) == result(play("plain", critic=True))
+
+
+@pytest.mark.slow
+def test_a_real_pass_is_repeated_exactly_beside_a_reference_without_the_adapter(flags, tmp_path, monkeypatch, capsys):
+    script, passes = tmp_path / "referring.py", []
+    script.write_text(patched(script_path("flux").read_text(), REFERENCE))
+    run = {"lora_dropout": 0.2, "mixed_precision": "fp16", "gradient_accumulation_steps": 2, "offload_modulation": True}
+    run_file(script, flags("flux", "plain", **run))
+    backward = torch.Tensor.backward
+
+    def run_out_at_the_end(loss):
+        passes.append(backward(loss))
+        if len(passes) == 2:
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch.Tensor, "backward", run_out_at_the_end)
+    monkeypatch.setattr(fitting, "card_memory", lambda device: SmallCard())
+    run_file(script, flags("flux", "auto", **run, **{FRACTION: "auto"}))
+
+    assert "Memory ran out in step 1." in capsys.readouterr().out
+    assert_identical(tmp_path / "plain", tmp_path / "auto")
+
+
+@pytest.mark.cuda
+def test_auto_measures_a_real_card(train, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "false")
+    run = {"deterministic": True, "max_train_steps": 3, "train_batch_size": 5}
+    output = train("flux", **run, **{FRACTION: "auto"})
+
+    assert list(metrics(output, "recomputed_fraction").values()) == [1, 0, 0]
+    assert_identical(output, train("flux", "plain", **run))
 
 
 def test_a_resume_may_take_another_fraction(play):

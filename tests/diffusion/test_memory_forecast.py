@@ -19,6 +19,8 @@ from steadytrain.diffusion.dry_run import with_memory_forecast
 from steadytrain.diffusion.forecast.fake_gpu import FakeGpu
 from steadytrain.diffusion.forecast.gpu_kernels import register_fake_gpu
 from steadytrain.diffusion.forecast.process import simulations
+from steadytrain.diffusion.forecast.savers import SaverSearch
+from steadytrain.diffusion.forecast.simulation import STEP_STAGE, Forecast, StepMemory
 from tests.core.edits.conftest import patched
 from tests.diffusion.test_single_file import Release
 from tests.support.files import snapshot
@@ -26,6 +28,7 @@ from tests.support.image_models import sd_pipeline
 from tests.support.training import EDITING_TRAINERS, ROOT, SCRIPTS, run_command, script_module, script_path
 
 pytestmark = pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="needs a newer torch")
+FRACTION = "gradient_checkpointing_fraction"
 OTHER_TRAINERS = [name for name in SCRIPTS if name not in ("parler", "flux")]
 
 
@@ -98,6 +101,28 @@ def test_a_card_that_emulates_bf16_is_forecast_with_its_scores_and_advised_fp16(
         advice = forecaster.least_costly(0.8 * emulated)
 
     assert advice.flags == {"mixed_precision": "fp16"}
+
+
+@pytest.mark.parametrize(
+    ("given", "room", "advised"),
+    [
+        ({}, 50, {}),
+        ({}, 37, {FRACTION: "0.5"}),
+        ({}, 22, {"offload_modulation": True, FRACTION: "0.95"}),
+        ({"gradient_checkpointing": True}, 50, {FRACTION: "0"}),
+        ({FRACTION: 0.1}, 37, {FRACTION: "0.5"}),
+        ({FRACTION: "auto"}, 37, {}),
+    ],
+)
+def test_the_advice_recomputes_no_more_than_it_must(options, given, room, advised):
+    def simulated(run):
+        fraction = {None: run.gradient_checkpointing, "auto": 1}.get(value := vars(run)[FRACTION], value)
+        step = StepMemory(24 - 6 * run.offload_modulation, 0, 0, 23 - 20.5 * float(fraction))
+        return Forecast({STEP_STAGE: sum(step)}, step, 1, "bf16")
+
+    search = SaverSearch(options("flux", mixed_precision="bf16", train_batch_size=1, **given), simulated, "bf16")
+
+    assert search.least_costly(room).flags == advised
 
 
 def test_a_run_that_trains_calls_main_once_and_imports_no_forecast(options, monkeypatch):
