@@ -1,6 +1,7 @@
 """Measure steadytrain and its peers side by side, on models with random weights and real shapes.
 
     python scripts/benchmark.py --diffusers ~/diffusers --sd_scripts ~/sd-scripts --parler_tts ~/parler-tts
+    python scripts/benchmark.py --table --diffusers ~/diffusers
 
 Each peer is a checkout that you have set up, with its interpreter named by --diffusers_python and so on. A peer that is
 not named is left out. Nothing is downloaded.
@@ -19,11 +20,12 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from benchmark_contenders import OURS, PEERS, VARIANTS, Contender, contenders
+from benchmark_contenders import OURS, PEERS, TABLE_ROWS, VARIANTS, Contender, contenders
 
 SCRIPTS = Path(__file__).resolve().parent
 WORKLOADS = ("sd", "sd3", "parler")
 ALL_WORKLOADS = (*WORKLOADS, "flux")  # which needs a smaller --size than the others
+FRACTION_FOR_48_GB = 0.0  # what the forecast asks of FLUX.1 at 1024 px, as in docs/memory.md
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
 
 
@@ -46,11 +48,20 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(
             f"{flag}_python", type=existing_path, default=sys.executable, metavar="PYTHON", help="default: this one"
         )
+    parser.add_argument(
+        "--table", nargs="*", choices=TABLE_ROWS, help="measure the README's table of speeds, or these rows of it"
+    )
     parser.add_argument("--workloads", nargs="+", choices=ALL_WORKLOADS, default=WORKLOADS)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["plain"], help="of our runs")
     parser.add_argument("--batch_size", type=int, choices=(1, 2, 4), help="default: 1 image, or 4 clips")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--precision", choices=("no", "bf16"), default="no", help="mixed precision, for all contenders")
+    parser.add_argument("--precision", choices=("no", "bf16", "fp16"), default="no", help="for all contenders")
+    parser.add_argument(
+        "--fraction",
+        type=float,
+        default=FRACTION_FOR_48_GB,
+        help="of its blocks that the variant 'fraction' recomputes",
+    )
     parser.add_argument("--size", choices=("toy", "tenth", "quarter", "full"), default="quarter", help="of all but SD")
     parser.add_argument("--sd_resolution", type=positive, default=256)
     parser.add_argument("--sd3_resolution", type=positive, default=512)
@@ -59,6 +70,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--untimed_steps", type=positive, default=4, help="before them; by default the first epoch")
     parser.add_argument("--rounds", type=positive, default=2, help="runs of each contender")
     parser.add_argument("--work_dir", type=Path, help="keep the models (14 GB) and logs here, and reuse the models")
+    parser.add_argument("--build_only", action="store_true", help="write the models to --work_dir, and time nothing")
     return parser.parse_args()
 
 
@@ -183,9 +195,7 @@ def print_report(results: dict[str, Measurement], present: dict[str, Contender])
 
 
 def choose_contenders(options: argparse.Namespace, folders: dict[str, Path]) -> dict[str, Contender]:
-    everyone = contenders(
-        options, folders, options.untimed_steps + options.steps + 1
-    )  # in the last, operators are counted
+    everyone = contenders(options, folders)
     chosen = [
         item for item in everyone.values() if item.workload in options.workloads and item.variant in options.variants
     ]
@@ -201,26 +211,62 @@ def choose_contenders(options: argparse.Namespace, folders: dict[str, Path]) -> 
     return present
 
 
-def run_benchmark(options: argparse.Namespace, work_dir: Path) -> None:
-    folders = {workload: work_dir / f"{workload}-{options.size}" for workload in ALL_WORKLOADS}
-    present = choose_contenders(options, folders)
-    for workload in options.workloads:
-        build_workload(workload, options.size, folders[workload])
+def workload_folders(options: argparse.Namespace, work_dir: Path) -> dict[str, Path]:
+    return {workload: work_dir / f"{workload}-{options.size}" for workload in ALL_WORKLOADS}
 
+
+def measure_in_turn(
+    present: dict[str, Contender], options: argparse.Namespace, work_dir: Path
+) -> dict[str, Measurement]:
     runs: dict[str, list[Measurement]] = {name: [] for name in present}
-    for workload, number in itertools.product(options.workloads, range(options.rounds)):
+    for workload in dict.fromkeys(contender.workload for contender in present.values()):
+        build_workload(workload, options.size, workload_folders(options, work_dir)[workload])
         names = [name for name in present if present[name].workload == workload]
-        # Every other round runs backwards, so that a machine that drifts favours nobody.
-        for name in reversed(names) if number % 2 else names:
-            runs[name].append(measure(name, present[name], options, work_dir))
-            print(f"Round {number + 1}:", *contender_row(name, runs[name][-1]), sep="  ", file=sys.stderr)
-    print_report({name: combined(measurements) for name, measurements in runs.items()}, present)
+        for number in range(options.rounds):
+            # Every other round runs backwards, so that a machine that drifts favours nobody.
+            for name in reversed(names) if number % 2 else names:
+                runs[name].append(measure(name, present[name], options, work_dir))
+                print(f"Round {number + 1}:", *contender_row(name, runs[name][-1]), sep="  ", file=sys.stderr)
+    return {name: combined(measurements) for name, measurements in runs.items()}
+
+
+def run_table(options: argparse.Namespace, work_dir: Path) -> None:
+    """Set each row's peer beside our run with torch's kernels and with ours. A row without its peer is left out."""
+    results, compared, speeds = {}, {}, []
+    for key in options.table or TABLE_ROWS:
+        row = TABLE_ROWS[key]
+        own = argparse.Namespace(**vars(options) | row.settings)
+        own.size = "toy" if options.size == "toy" else own.size
+        everyone = contenders(own, workload_folders(own, work_dir))
+        ours, peer = everyone[row.contender], everyone[everyone[row.contender].against or ""]
+        if not checkout_and_python(peer.tool, options)[0]:
+            continue
+        theirs, ours = f"{key}, {peer.tool}", ours._replace(against=f"{key}, {peer.tool}")
+        runs = {f"{key} no_cpu_kernels": ours._replace(flags=[*ours.flags, "--no_cpu_kernels"])}
+        runs |= {key: ours} if row.meets_cpu_kernels else {}
+        results |= measure_in_turn({theirs: peer} | runs, own, work_dir)
+        compared |= runs
+        cells = [ratios(results[name], results[theirs])[0] for name in runs]
+        speeds.append([row.title, peer.tool, *[*cells, "they do not apply"][:2]])
+    if not speeds:
+        sys.exit("error: --table compares with peers. Name a checkout, as with --diffusers.")
+    print_report(results, compared)
+    print_markdown(["Work", "Against", "With torch's own kernels", "With ours"], speeds)
 
 
 def main() -> None:
     options = parse_arguments()
     with tempfile.TemporaryDirectory() as temporary:
-        run_benchmark(options, (options.work_dir or Path(temporary)).expanduser().absolute())
+        work_dir = (options.work_dir or Path(temporary)).expanduser().absolute()
+        folders = workload_folders(options, work_dir)
+        if options.build_only:
+            for workload in options.workloads:
+                build_workload(workload, options.size, folders[workload])
+        elif options.table is not None:
+            run_table(options, work_dir)
+        else:
+            present = choose_contenders(options, folders)
+            print_report(measure_in_turn(present, options, work_dir), present)
 
 
 if __name__ == "__main__":

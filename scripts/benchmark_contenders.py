@@ -8,11 +8,33 @@ OURS = "steadytrain"
 PEERS = ("diffusers", "sd-scripts", "parler-tts")
 # sd-scripts cannot narrow its choice of layers to ours, so ours is widened to match.
 SD_SCRIPTS_LAYERS = "to_q,to_k,to_v,to_out.0,proj_in,proj_out,ff.net.0.proj,ff.net.2"
-PARLER_DTYPES = {"no": "float32", "bf16": "bfloat16"}
+PARLER_DTYPES = {"no": "float32", "bf16": "bfloat16", "fp16": "float16"}
 VARIANTS = (
     *("plain", "no_cpu_kernels", "no_cache", "compile", "nf4", "fp8"),
-    *("wide", "random_crops", "phone_photos", "validation", "class_images"),
+    *("wide", "random_crops", "phone_photos", "validation", "class_images", "fraction", "varied_clips"),
 )
+# A run is planned as long as a real one, as that decides what it caches. The probe ends it.
+PLANNED_STEPS = 1000
+FLUX_ON_A_CPU = {"size": "tenth", "precision": "bf16", "steps": 3}
+
+
+class TableRow(NamedTuple):
+    title: str
+    contender: str
+    settings: dict[str, object]  # they replace those of the command line
+    meets_cpu_kernels: bool = True  # in bf16 they serve only convolutions
+
+
+TABLE_ROWS = {
+    "sd": TableRow("SD 1.5 LoRA, default settings", "sd random_crops", {}),
+    "sd-center": TableRow("SD 1.5 LoRA, `--center_crop`", "sd", {}),
+    "sd-bf16": TableRow("SD 1.5 LoRA in bf16, default crops", "sd random_crops", {"precision": "bf16"}),
+    "sd-wide": TableRow("SD 1.5 LoRA, the same layers, centre crops", "sd wide", {}),
+    "sd3": TableRow("SD3 LoRA, centre crops", "sd3", {"steps": 3}),
+    "flux": TableRow("FLUX.1 LoRA in bf16", "flux", FLUX_ON_A_CPU, False),
+    "flux-48gb": TableRow("FLUX.1 LoRA in bf16, recomputing as for 48 GB", "flux fraction", FLUX_ON_A_CPU, False),
+    "parler": TableRow("Parler-TTS", "parler", {}),
+}
 
 
 class Contender(NamedTuple):
@@ -24,8 +46,9 @@ class Contender(NamedTuple):
     against: str | None = None
 
 
-def contenders(options: Namespace, folders: dict[str, Path], steps: int) -> dict[str, Contender]:
+def contenders(options: Namespace, folders: dict[str, Path]) -> dict[str, Contender]:
     """Wherever a peer takes the same flags as we do, both get the very same list."""
+    steps = max(PLANNED_STEPS, options.untimed_steps + options.steps + 1)  # in the last, operators are counted
     image_flags = {
         "train_batch_size": options.batch_size or 1,
         "max_train_steps": steps,
@@ -109,7 +132,14 @@ def contenders(options: Namespace, folders: dict[str, Path], steps: int) -> dict
     wide = [*sd, f"--lora_layers={SD_SCRIPTS_LAYERS}"]
     samples = as_flags(validation_prompt="a", validation_steps=3, num_validation_images=1, validation_inference_steps=2)
     prior = as_flags(with_prior_preservation=True, class_prompt="a", class_data_dir="class", num_class_images=1)
+    fraction = [*flux, f"--gradient_checkpointing_fraction={options.fraction}"]
+    recomputing = [*flux, "--gradient_checkpointing"]
+    varied = [*parler, f"--save_to_disk={folders['parler'] / 'varied_clips'}"]
     return everyone | {
+        "flux fraction": Contender(OURS, "flux", flux_script, fraction, "fraction", "flux recomputing, diffusers"),
+        "flux recomputing, diffusers": Contender("diffusers", "flux", flux_script, recomputing),
+        "parler varied": Contender(OURS, "parler", parler_script, varied, "varied_clips", "parler varied, parler-tts"),
+        "parler varied, parler-tts": everyone["parler, parler-tts"]._replace(flags=varied),
         "flux validation": Contender(OURS, "flux", flux_script, [*flux, *samples], "validation", "flux"),
         "flux class_images": Contender(OURS, "flux", flux_script, [*flux, *prior], "class_images"),
         "parler nf4": Contender(OURS, "parler", parler_script, [*parler, "--use_lora", "--quantize_base=nf4"], "nf4"),

@@ -6,6 +6,8 @@ This file runs under each contender's own interpreter, so it imports nothing but
 import contextlib
 import json
 import os
+import platform
+import re
 import resource
 import runpy
 import sys
@@ -41,6 +43,13 @@ def reset_peak(on_gpu: bool) -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
+def describe_cpu() -> str:
+    facts = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", facts.read_text()) if facts.exists() else None
+    instructions, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+    return f"CPU: {name[1] if name else platform.machine()} with {instructions}, {threads} threads"
+
+
 def main(report: str, steps: str, script: str, *flags: str) -> None:
     """Time `steps` steps, and count the operators of one more."""
     step_ends: list[float] = []
@@ -68,7 +77,7 @@ def main(report: str, steps: str, script: str, *flags: str) -> None:
             step_ends=step_ends,
             training_bytes=peak_bytes(on_gpu),
             trained=sum(tensor.numel() for tensor in trained),
-            device=torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads",
+            device=torch.cuda.get_device_name() if on_gpu else describe_cpu(),
             torch=torch.__version__,
         )
         if "--compile" not in flags:  # a compiled kernel is no operator

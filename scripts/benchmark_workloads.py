@@ -27,6 +27,7 @@ from steadytrain.parler import ParlerTTS
 PICTURES = 4
 PHONE_PHOTO = (4032, 3024)
 CLIP_SECONDS = (3.0, 3.3, 3.7, 4.0)  # close together, as in a batch that was grouped by length
+VARIED_CLIP_SECONDS = np.linspace(2, 15, 96).tolist()  # nearly every batch of them has a shape of its own
 DESCRIPTION_TOKENS = 40
 PROMPT_TOKENS_A_SECOND = 4
 T5_VOCABULARY = 32_128
@@ -143,7 +144,8 @@ def write_parler(folder: Path, size: str) -> None:
         sizes = {"hidden_size": scale.width(1024), "ffn_dim": scale.width(4096), "num_hidden_layers": scale.depth(24)}
         model = ParlerTTS.from_parts(t5_folder, codec_folder, **sizes)  # type: ignore[arg-type]
         model.save_pretrained(folder / "model")
-    write_clips(folder / "clips", pyarrow.Table.from_pylist([random_clip(model, length) for length in CLIP_SECONDS]))
+    for name, lengths in (("clips", CLIP_SECONDS), ("varied_clips", VARIED_CLIP_SECONDS)):
+        write_clips(folder / name, pyarrow.Table.from_pylist([random_clip(model, length) for length in lengths]))
 
 
 def write_clips(folder: Path, clips: pyarrow.Table) -> None:

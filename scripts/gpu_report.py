@@ -1,10 +1,11 @@
 """Test and time steadytrain on this machine's GPU, and write one Markdown report.
 
     python scripts/gpu_report.py
-    python scripts/gpu_report.py --parts failures sd-plain --diffusers ~/diffusers
+    python scripts/gpu_report.py --parts first --diffusers ~/diffusers --parler_tts ~/parler-tts
 
 It runs from a bare checkout, with a Python that has the dependencies, pytest and hypothesis. Nothing is installed or
-downloaded. Each part ends within nine minutes. The same command again takes up what has not passed.
+downloaded. The first part takes five minutes and tells the most; each other ends within nine. The same command again
+takes up what has not passed.
 """
 
 import argparse
@@ -18,25 +19,33 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmark import OFFLINE, SCRIPTS, WORKLOADS, existing_path
+from benchmark import ALL_WORKLOADS, OFFLINE, SCRIPTS, existing_path
 from gpu_report_results import SETTLED, Results, describe_machine, markdown_report
 
 ROOT = SCRIPTS.parent
 TEST_PARTS = {
     "failures": ["tests/regressions"],
     "tests": ["tests"],  # those that no other part has
-    "ranks": ["tests/core/test_many_devices.py", "tests/parler/test_many_ranks.py"],
+    "ranks": ["tests/core/test_many_devices.py", "tests/parler/test_many_ranks.py", "tests/core/fsdp"],
     "compiling": ["tests/core/test_compile.py"],
 }
-BENCHMARK_PARTS = [f"{workload}-{variant}" for workload in WORKLOADS for variant in ("plain", "compile", "nf4")]
+# A job on two ranks takes half a minute, so each engine and each kind of model is tried once.
+RANKS_TESTS = "cuda-lora-ddp or cuda-flux-deepspeed or cuda-ddp-whole or in_fp16 or fsdp"
+# One test for each reported failure. The part `failures` has the others.
+FIRST_TESTS = "reporters_command or reporter_stops or resumes_with_that_vae or (reported_command and aot_eager)"
+FIRST_MINUTES = 5
+FIRST_SIZES = {"sd": "full", "flux": "tenth", "parler": "quarter"}  # built in under a minute
+BENCHMARK_PARTS = [f"{workload}-{variant}" for workload in ALL_WORKLOADS for variant in ("plain", "compile", "nf4")]
+BENCHMARK_PARTS += ["sd-fp16", "flux-fraction", "parler-varied_clips"]
 MEMORY_PARTS = ["sd-memory", "sd3-memory", "flux-memory"]
-PARTS = [*TEST_PARTS, *BENCHMARK_PARTS, *MEMORY_PARTS]
+PARTS = ["first", *TEST_PARTS, *BENCHMARK_PARTS, *MEMORY_PARTS]
 UNCHUNKED_BATCH = "the SIGSEGV report's batch, unchunked"
 BENCHMARK_SIZES = {
-    "full": ["--sd_resolution=512", "--sd3_resolution=1024", "--steps=20"],
-    "toy": ["--sd_resolution=128", "--sd3_resolution=32", "--steps=1"],
+    "full": ["--sd_resolution=512", "--sd3_resolution=1024", "--flux_resolution=1024", "--steps=20"],
+    "toy": ["--sd_resolution=128", "--sd3_resolution=32", "--flux_resolution=32", "--steps=1"],
 }
 LAST_START = 0.65  # the share of a part's time after which it begins nothing new
 
@@ -48,6 +57,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--work_dir", type=Path, help="keep the benchmark's models (40 GB) here, and reuse them")
     parser.add_argument("--diffusers", type=existing_path, metavar="FOLDER", help="holds diffusers' examples/")
     parser.add_argument("--diffusers_python", type=existing_path, default=sys.executable, metavar="PYTHON")
+    parser.add_argument("--parler_tts", type=existing_path, metavar="FOLDER", help="a checkout of parler-tts")
+    parser.add_argument("--parler_tts_python", type=existing_path, default=sys.executable, metavar="PYTHON")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--size", choices=BENCHMARK_SIZES, default="full", help="toy only checks the set-up")
     parser.add_argument("--minutes", type=float, default=8.5, help="the most that a part may take")
@@ -57,11 +68,14 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--device cpu needs --size toy: the full size would exhaust its memory.")
     if options.diffusers and not (options.diffusers / "examples" / "text_to_image").is_dir():
         parser.error(f"--diffusers: {options.diffusers} holds no examples/text_to_image.")
-    for library in ("torch", "pytest", "hypothesis") if TEST_PARTS.keys() & options.parts else ("torch",):
+    for library in ("torch", "pytest", "hypothesis") if {"first", *TEST_PARTS} & {*options.parts} else ("torch",):
         if not importlib.util.find_spec(library):
             parser.error(f"{sys.executable} has no {library}. `make setup` creates a .venv with all that is needed.")
     if options.device == "cuda" and not importlib.import_module("torch").cuda.is_available():
         parser.error("torch sees no CUDA device. `--device cpu --size toy` checks the set-up without one.")
+    # An older card only emulates bf16.
+    is_old = options.device == "cuda" and importlib.import_module("torch").cuda.get_device_capability() < (8, 0)
+    options.precision = "fp16" if is_old else "bf16"
     options.output_dir = options.output_dir.expanduser().absolute()
     return options
 
@@ -71,24 +85,38 @@ class Part:
 
     def __init__(self, name: str, options: argparse.Namespace, results: Results, scratch: Path) -> None:
         self.name, self.options, self.results, self.scratch = name, options, results, scratch
-        self.last_start = time.time() + 60 * options.minutes * LAST_START
-        self.deadline = time.time() + 60 * options.minutes
+        self.seconds = 60 * (min(options.minutes, FIRST_MINUTES) if name == "first" else options.minutes)
+        self.last_start, self.deadline = time.time() + self.seconds * LAST_START, time.time() + self.seconds
 
     def run(self) -> None:
         if self.name == "failures":
             trial = [SCRIPTS / "gpu_report_vae.py", self.options.device, self.options.size]
             self.check(UNCHUNKED_BATCH, trial, any_outcome=True)
-        if self.name in TEST_PARTS:
-            self.run_tests()
+        if self.name == "first":
+            self.run_first()
+        elif self.name in TEST_PARTS:
+            self.run_tests(self.name, RANKS_TESTS if self.name == "ranks" else "")
         elif self.name in MEMORY_PARTS:
             self.compare_memory()
         else:
             self.run_benchmarks()
 
-    def run_tests(self) -> None:
-        paths = TEST_PARTS[self.name]
+    def run_first(self) -> None:
+        """The five failures, while the host builds the models. Then a few timed steps of each, beside its peer."""
+        commands = {workload: self.benchmark(workload, size) for workload, size in FIRST_SIZES.items()}
+        with ThreadPoolExecutor() as pool:
+            pool.map(self.child, ([*command, "--build_only"] for command in commands.values()))
+            self.last_start = self.deadline - self.seconds * LAST_START
+            self.run_tests("failures", FIRST_TESTS)
+        self.last_start = self.deadline
+        for workload, command in commands.items():
+            self.check(f"{workload} in {self.options.precision}", [*command, "--untimed_steps=2", "--steps=3"])
+
+    def run_tests(self, source: str, chosen: str) -> None:
+        """Run the tests of the part `source` that match `chosen`, unless -k chooses others."""
+        paths, keywords = TEST_PARTS[source], self.options.keywords or chosen
         others = [path for name in TEST_PARTS if name != "tests" for path in TEST_PARTS[name] if path not in paths]
-        command = ["-m", "pytest", *paths, *(f"--ignore={path}" for path in others), "-k", self.options.keywords]
+        command = ["-m", "pytest", *paths, *(f"--ignore={path}" for path in others), "-k", keywords]
         command += ["-p", "gpu_report_plugin", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
         plan = {"results": str(self.results.path), "part": self.name, "device": self.options.device}
         crashed: list[str] = []
@@ -108,16 +136,24 @@ class Part:
         elif "pytest" in outcomes:
             self.results.record(self.name, "pytest", "passed")
 
-    def run_benchmarks(self) -> None:
-        options, (workload, variant) = self.options, self.name.split("-")
+    def benchmark(self, workload: str, size: str) -> list[object]:
+        options = self.options
         work_dir = (options.work_dir or self.scratch).expanduser().absolute()
-        command = [SCRIPTS / "benchmark.py", f"--workloads={workload}", f"--variants={variant}", "--precision=bf16"]
-        command += [f"--device={options.device}", f"--size={options.size}", *BENCHMARK_SIZES[options.size]]
-        command += ["--rounds=1", f"--work_dir={work_dir}"]
-        if options.diffusers:
-            command += [f"--diffusers={options.diffusers}", f"--diffusers_python={options.diffusers_python}"]
-        for batch in (1, 4):
-            name = f"{self.name} in bf16, batch {batch}"
+        command = [SCRIPTS / "benchmark.py", f"--workloads={workload}", f"--precision={options.precision}"]
+        command += [f"--device={options.device}", f"--size={'toy' if options.size == 'toy' else size}"]
+        command += [*BENCHMARK_SIZES[options.size], "--rounds=1", f"--work_dir={work_dir}"]
+        for peer in ("diffusers", "parler_tts"):
+            if checkout := getattr(options, peer):
+                command += [f"--{peer}={checkout}", f"--{peer}_python={getattr(options, f'{peer}_python')}"]
+        return [*command]
+
+    def run_benchmarks(self) -> None:
+        workload, variant = self.name.split("-")
+        precision, variant = ("fp16", "plain") if variant == "fp16" else (self.options.precision, variant)
+        command = self.benchmark(workload, "quarter" if workload == "flux" else "full")  # whole, it fits few cards
+        command += [f"--variants={variant}", f"--precision={precision}"]
+        for batch in (1,) if workload == "flux" else (1, 4):
+            name = f"{self.name} in {precision}, batch {batch}"
             if variant == "nf4" and not importlib.util.find_spec("bitsandbytes"):
                 self.results.record(self.name, name, "skipped", "needs bitsandbytes")
             else:
@@ -159,7 +195,8 @@ class Part:
         environment = os.environ | OFFLINE | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
         # DeepSpeed looks for the ninja that it installed.
         environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
-        streams = self.scratch / "stdout", self.scratch / "stderr"
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        streams = folder / "stdout", folder / "stderr"
         with streams[0].open("w") as output, streams[1].open("w") as errors:
             command = [sys.executable, *map(str, arguments)]
             process = subprocess.Popen(

@@ -50,3 +50,24 @@ def test_contenders_alternate_and_are_compared(benchmark_script, monkeypatch, ca
 
     assert order == ["steadytrain", "diffusers", "diffusers", "steadytrain"]
     assert "| sd3 | sd3, diffusers | 1.50x | 0.75x | 0.70x |" in capsys.readouterr().out
+
+
+def test_the_table_sets_both_kinds_of_kernels_beside_the_same_run_of_the_peer(benchmark_script, monkeypatch, capsys):
+    flags = {}
+
+    def measure(name, contender, options, work_dir):
+        flags[name] = set(contender.flags)
+        step = 6 if contender.tool == "diffusers" else 4 if "--no_cpu_kernels" in contender.flags else 3
+        return benchmark_script.Measurement([step], 20.0, 1, 100, 10, "a machine")
+
+    monkeypatch.setattr(benchmark_script, "measure", measure)
+    monkeypatch.setattr(benchmark_script, "build_workload", lambda *_: None)
+    monkeypatch.setattr(sys, "argv", ["benchmark.py", "--table", "--fraction=0.25", f"--diffusers={ROOT}"])
+    benchmark_script.main()
+
+    report = capsys.readouterr().out
+    assert "| SD 1.5 LoRA, default settings | diffusers | 1.50x | 2.00x |" in report
+    assert "Parler" not in report
+    assert flags["sd"] == flags["sd, diffusers"] == flags["sd-center"] - {"--center_crop"}
+    assert flags["flux-48gb, diffusers"] - flags["flux-48gb no_cpu_kernels"] == {"--gradient_checkpointing"}
+    assert {"--gradient_checkpointing_fraction=0.25", "--mixed_precision=bf16"} < flags["flux-48gb no_cpu_kernels"]

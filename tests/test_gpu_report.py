@@ -2,9 +2,11 @@
 
 import argparse
 import importlib
+import re
 import sys
 
 import pytest
+from _pytest.mark.expression import Expression
 
 from tests.support.environments import Environment
 from tests.support.training import ROOT, run_command
@@ -69,6 +71,25 @@ def test_a_part_outlives_crashes_keeps_its_time_and_takes_up_what_is_left(monkey
     (tmp_path / "mended").touch()
     assert run() == ["crashed", "passed", "passed", "skipped", "passed", "passed"]
     assert (tmp_path / "passes").read_text() == "x"
+
+
+def test_the_first_part_tries_each_failure_and_times_three_models_beside_their_peers(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    script, commands = importlib.import_module("gpu_report"), []
+    monkeypatch.setattr(sys, "argv", ["gpu_report.py", *ON_A_CPU, f"--diffusers={ROOT}", f"--parler_tts={ROOT}"])
+    monkeypatch.setattr(script.Part, "child", lambda _, command: commands.append(command) or (0, "a table", ""))
+    results = script.Results(tmp_path / "results.jsonl")
+
+    part = script.Part("first", script.parse_arguments(), results, tmp_path)
+    part.run()
+
+    assert part.seconds == 300
+    assert results.outcomes("first") == {f"{name} in bf16": "measured" for name in ("sd", "flux", "parler")}
+    assert all({f"--diffusers={ROOT}", f"--parler_tts={ROOT}"} < set(command) for command in commands[-3:])
+    chosen = Expression.compile(next(command[command.index("-k") + 1] for command in commands if "-k" in command))
+    for path in (ROOT / "tests" / "regressions").glob("test_*.py"):
+        names = re.findall(r"def (test_\w+)", path.read_text(encoding="utf-8"))
+        assert any(chosen.evaluate(f"{name}[cuda-aot_eager]".__contains__) for name in names), path.name
 
 
 @pytest.mark.parametrize(
