@@ -11,17 +11,19 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from steadytrain.__main__ import main as steadytrain_command
+from steadytrain.core.engine.runtime import Runtime
 from steadytrain.core.errors import InputError
 from steadytrain.core.lora.base_lora import hook_base_lora, without_base_lora
 from steadytrain.core.lora.format import read_adapter
 from steadytrain.core.models.quantize import quantize_blocks
+from steadytrain.core.options.parser import parse_options
 from steadytrain.diffusion.card import _call_arguments
 from steadytrain.diffusion.families.known import known_families
 from steadytrain.diffusion.validation import image_seed
 from tests.diffusion.test_adapter_layouts import denoiser_of, write_adapter
 from tests.diffusion.test_families import SMALL, difference
 from tests.support.original_layout import flow_tensors, unet_tensors
-from tests.support.training import assert_alike, assert_identical, metrics, trained_weights
+from tests.support.training import assert_alike, assert_identical, metrics, script_module, trained_weights
 
 SAMPLE = {"validation_prompt": "a cat", "num_validation_images": 1}
 # The file that tells, what it then says, and the settings with which the model's makers draw.
@@ -67,6 +69,13 @@ def test_a_distilled_model_is_drawn_with_its_own_steps_and_guidance(name, models
     family = known_families()[name]
     assert _call_arguments(family.from_pretrained(base)).get("guidance_scale", guidance) == guidance
     assert family.from_pretrained(models[name]).distillation is None
+
+
+def test_given_steps_win_over_a_distilled_models_own(models, flags, tmp_path):
+    base = distilled("z_image", models, tmp_path / "base")
+    words = flags("z_image", pretrained_model_name_or_path=base, validation_inference_steps=50)
+    known_families()["z_image"](Runtime.local(), options := parse_options(script_module("z_image").Options, words))
+    assert options.validation_inference_steps == 50
 
 
 @pytest.mark.parametrize(

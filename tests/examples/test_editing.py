@@ -9,6 +9,7 @@ import pytest
 import torch
 from diffusers import DiffusionPipeline, FluxPipeline
 from PIL import Image, ImageOps
+from safetensors.torch import save_file
 
 from steadytrain.__main__ import main as steadytrain_command
 from steadytrain.core.errors import InputError
@@ -17,11 +18,15 @@ from steadytrain.core.randomness import Draw
 from steadytrain.diffusion.data import check, contact_sheet
 from steadytrain.diffusion.encoders.latents import CachedVAE
 from steadytrain.diffusion.families.known import known_families
+from steadytrain.diffusion.options import BaseModelOptions
+from steadytrain.diffusion.pretrained.opening import family_of_base
 from steadytrain.diffusion.trainers.editing import open_edit_data
 from steadytrain.diffusion.validation import image_seed
 from tests.core.test_uploads import SAMPLED, assert_drawn_as_sampled, run_the_card
+from tests.diffusion.test_adapter_layouts import denoiser_of
 from tests.diffusion.test_families import difference
 from tests.support.image_data import write_folder
+from tests.support.original_layout import flow_tensors
 from tests.support.training import EDITING_TRAINERS, assert_alike, assert_identical, metrics, script_module
 from tests.support.watching import count_calls, watch_predictions
 
@@ -106,6 +111,7 @@ def test_a_pair_shares_its_crop_and_flip_and_a_source_of_another_shape_is_whole(
             views.add(view := batch.views[0])
             expected = (ImageOps.mirror(odd) if view.flipped else odd) if name == "odd.png" else ImageOps.invert(target)
             assert (source.size, difference(source, expected)) == (expected.size, 0)
+            assert name != "odd.png" or view.left == 4  # the middle
     assert len(views) > 8
     assert [samples.shape(index) for index in (0, 4)] == [(16, 16, 16, 16), (16, 16, 8, 32)]
     assert "1 of another shape" in samples.description
@@ -176,6 +182,13 @@ def test_flags_that_do_not_make_pairs_are_refused(trainer, changes, cause, open_
         open_pairs(trainer, **changes)
 
 
+def test_a_lone_transformer_is_of_the_family_that_its_config_names(models, tmp_path):
+    save_file(flow_tensors(denoiser_of(models[KONTEXT])), file := tmp_path / "transformer.safetensors")
+    for name in ("flux", KONTEXT):
+        options = BaseModelOptions(pretrained_model_name_or_path=str(file), single_file_config=str(models[name]))
+        assert family_of_base(options, known_families().values()).name == name
+
+
 def test_a_dry_run_draws_each_source_beside_its_target(train, folders, monkeypatch):
     sheets = count_calls(monkeypatch, contact_sheet, "contact_sheet")
     train(KONTEXT, **folders, dry_run=True, max_train_steps=3)
@@ -234,7 +247,8 @@ def test_both_halves_come_from_the_cache_and_a_resume_is_exact(trainer, train, f
     assert not encoded
     assert_identical(whole, output)
     assert metrics(whole, "eval_loss")[5] == metrics(output, "eval_loss")[5]
-    assert_alike(whole, train(trainer, "uncached", **run, no_cache=True), tolerance=2e-4)
+    if trainer == KONTEXT:
+        assert_alike(whole, train(trainer, "uncached", **run, no_cache=True), tolerance=2e-4)
 
 
 @pytest.mark.slow

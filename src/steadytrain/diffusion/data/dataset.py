@@ -97,7 +97,7 @@ class TrainingImages(Samples[ImageBatch]):
         self._shapes: Sequence[tuple[int, ...]] = sizes  # by bucket
         if sources := images.extra.sources:
             assigned = assign_pair_shapes(images, sources, list(sizes), self._buckets, options.skip_bad_samples)
-            self._shapes, self._buckets, self._whole_sources = assigned
+            self._shapes, self._buckets, self._has_whole_source = assigned
 
     @property
     def description(self) -> str:  # type: ignore[override]
@@ -108,7 +108,7 @@ class TrainingImages(Samples[ImageBatch]):
             repeats = f", {shown:,} an epoch with their repeats"
         prior = f", paired with {len(self.class_images):,} class images" if self.class_images else ""
         if self.images.extra.sources:
-            whole = self._whole_sources
+            whole = self._has_whole_source.sum()
             prior = ", each with its source" + f" ({whole:,} of another shape, and so not cropped)" * bool(whole)
         return f"{len(self.images):,} images from {self.images.description} at {sizes}{repeats}{prior}"
 
@@ -251,7 +251,9 @@ class TrainingImages(Samples[ImageBatch]):
         """Choose the view, and count those that it was chosen from."""
         options, target = self.options, self._size(draw)
         flipped = options.random_flip and draw.rng("flip").random() < 0.5
-        if options.has_fixed_crops:
+        if self.images.extra.sources and self._has_whole_source[index]:  # which could not tell where a crop lies
+            view, crops = choose_view(original, target, None, flipped), 1
+        elif options.has_fixed_crops:
             rng = None if options.center_crop else Draw(index, derive_seed(options.seed or 0, index)).rng("crop")
             view, crops = choose_view(original, target, rng, flipped), 1
         else:

@@ -44,16 +44,16 @@ def source_view(target: View, source: Size, multiple: int) -> View:
 
 def assign_pair_shapes(
     images: ImageSet, sources: EditSources, sizes: list[Size], buckets: np.ndarray, skips_bad: bool
-) -> tuple[list[PairShape], np.ndarray, int]:
-    """Split the targets' buckets by their sources' sizes. Also count the sources that are seen whole."""
+) -> tuple[list[PairShape], np.ndarray, np.ndarray]:
+    """Split the targets' buckets by their sources' sizes. Also tell which sources are seen whole."""
     shapes: dict[PairShape, int] = {}
-    places, whole = np.zeros(len(images), dtype=np.int32), 0
+    places, whole = np.zeros(len(images), dtype=np.int32), np.zeros(len(images), dtype=bool)
     for index in with_progress(range(len(images)), "Measuring pairs"):
         size = source_size = sizes[buckets[index]]
         try:
             target = View(images.size(index), size, 0, 0, False)
             view = source_view(target, images.paired_size(index, sources.column), sources.multiple)
-            source_size, whole = view.target, whole + (view is not target)
+            source_size, whole[index] = view.target, view is not target
         except BadImageError as error:  # of a set too large to have been checked
             if not skips_bad:
                 raise InputError(f"{error}. Repair or remove it, or pass --skip_bad_samples.") from error
