@@ -159,7 +159,8 @@ def test_whole_models_and_adapters_match_one_process_survive_a_kill_and_move_to_
 
 @pytest.mark.slow
 def test_the_frozen_base_of_every_other_family_is_sharded(play, scenario, alone, tmp_path):
-    extras = {name: {"gradient_checkpointing": True} for name in ("sdxl", "flux", "z_image")}
+    extras = {name: {"gradient_checkpointing": True} for name in ("sdxl", "z_image")}
+    extras["flux"] = {"gradient_checkpointing_fraction": 0.5}
     extras |= {"sd3": {"use_dora": True}, "flux2_klein": {"optimizer": "prodigy", "learning_rate": 1}}
     plan = {
         name: scenario(name, name, FSDP, demand_shards, **TRAINERS[name] | extras.get(name, {}) | SHORT)

@@ -46,7 +46,7 @@ def checkpointed_blocks(models: Iterable[Module]) -> list[Module]:
     for model in models:
         kinds = defaultdict(list)
         for owner in filter(_is_checkpointing, model.modules()):
-            function = owner._gradient_checkpointing_func
+            function = vars(owner)["_gradient_checkpointing_func"]
             if getattr(function, "func", None) is not _run_block:
                 vars(owner)["_gradient_checkpointing_func"] = functools.partial(_run_block, owner, function)
             for block in _blocks_of(owner):
