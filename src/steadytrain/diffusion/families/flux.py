@@ -1,7 +1,7 @@
 """FLUX.1: a flow transformer that reads T5's tokens and CLIP's pooled vector, and may be told a guidance."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -22,7 +22,7 @@ class Flux1(FlowFamily):
     pipeline_class, denoiser_class = "FluxPipeline", "FluxTransformer2DModel"
     text_encoder_roles, clip_roles = ("text_encoder", "text_encoder_2"), ("text_encoder",)
     kohya = FLUX_LAYOUT
-    lora_layers = (
+    lora_layers: ClassVar[tuple[str, ...]] = (
         *("attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0", "ff.net.0.proj", "ff.net.2"),  # the image's stream
         *("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj", "attn.to_add_out"),  # the text's
         *("ff_context.net.0.proj", "ff_context.net.2"),
