@@ -60,9 +60,9 @@ def encode_description(text_encoder: nn.Module, input_ids: Tensor, attention_mas
     """Run T5, but never under float16 autocast, whose range its activations exceed."""
     device = input_ids.device.type
     keep_autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != torch.float16
-    # What is recomputed in the backward pass, outside this block, must meet the same kernel there.
-    recomputes = torch.is_grad_enabled() and text_encoder.is_gradient_checkpointing
-    kernels = contextlib.nullcontext() if recomputes else sdpa_kernel(KERNELS_WITHOUT_PLANS)
+    # A trained encoder may be recomputed in the backward pass, outside this block, and must meet the same kernel there.
+    is_trained = torch.is_grad_enabled() and next(text_encoder.parameters()).requires_grad
+    kernels = contextlib.nullcontext() if is_trained else sdpa_kernel(KERNELS_WITHOUT_PLANS)
     with torch.autocast(device, dtype=torch.bfloat16, enabled=keep_autocast), kernels:
         return text_encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
 
