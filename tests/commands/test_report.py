@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -14,7 +15,10 @@ from steadytrain.commands.report.runs import read_run
 from steadytrain.commands.report.samples import MOST_STEPS_SHOWN, read_samples
 from steadytrain.core.errors import InputError
 from steadytrain.core.loop.evaluation import in_dealt_order
+from steadytrain.core.options.parser import parse_options
 from steadytrain.core.tracking.eval_parts import EVAL_PARTS_FILE, eval_parts_row
+from steadytrain.parler.data.dataset import SpeechSamples
+from steadytrain.parler.options.trainer import ParlerOptions
 from tests.support.training import metrics, run_command
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"></td> {{ 7*7 }} $\\frac$ &amp; café 猫"
@@ -108,6 +112,16 @@ def test_a_loss_on_training_images_gives_no_verdict(train, capsys):
     assert read_run(str(output)).best_step is None
     (output / EVAL_PARTS_FILE).unlink()  # as in a run of an earlier release
     assert "No step can be recommended: eval_loss was measured on training images" in report_of(output)
+
+
+def test_clips_of_the_training_split_do_not_count_as_held_out():
+    def count(*flags):
+        given = ["--model_name_or_path=m", "--output_dir=o", "--train_dataset_name=d", "--do_train", "--do_eval"]
+        clips = MagicMock(options=parse_options(ParlerOptions, [*given, *flags]), **{"__len__.return_value": 3})
+        return SpeechSamples.held_out_count(clips)
+
+    assert count("--eval_split_name=train") == count("--eval_split_name=train", "--eval_dataset_name=d") == 0
+    assert count() == count("--eval_split_name=train", "--eval_dataset_name=other") == 3
 
 
 def test_steps_are_told_apart_by_paired_differences(tmp_path):
