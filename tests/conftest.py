@@ -37,6 +37,13 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail the CUDA cases without a GPU, rather than skip")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "start" in getattr(item, "fixturenames", ()):  # real processes have to import the libraries again
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         if item.config.getoption("--require-gpu"):
@@ -134,6 +141,13 @@ def pictures(tmp_path_factory):
     from tests.support.image_models import write_pictures
 
     return write_pictures(tmp_path_factory.mktemp("pictures"))
+
+
+@pytest.fixture(scope="session")
+def unseen_pictures(tmp_path_factory):
+    from tests.support.image_models import write_pictures
+
+    return write_pictures(tmp_path_factory.mktemp("unseen"), seed=100)
 
 
 @pytest.fixture(scope="session")

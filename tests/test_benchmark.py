@@ -16,6 +16,7 @@ def benchmark_script(monkeypatch):
     return importlib.import_module("benchmark")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "workload", ["sd3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sd", "flux", "parler"))]
 )

@@ -52,11 +52,10 @@ def page():
 
 
 @pytest.mark.slow
-def test_a_browser_shows_runs_side_by_side_and_text_as_text(train, pictures, tmp_path, page):
+def test_a_browser_shows_runs_side_by_side_and_text_as_text(train, unseen_pictures, tmp_path, page):
     validation = {"validation_prompt": MARKUP, "validation_steps": 2, "validation_inference_steps": 2}
-    images = train(
-        eval_data_dir=pictures, eval_steps=2, max_train_steps=4, keep_best=True, num_validation_images=2, **validation
-    )
+    evaluation = {"eval_data_dir": unseen_pictures, "eval_steps": 2, "keep_best": True}
+    images = train(max_train_steps=4, num_validation_images=2, **evaluation, **validation)
     losses = metrics(images, "eval_loss")
     best = min(losses, key=losses.get)
     (images / "options.json").write_text((images / "options.json").read_text().replace("onerror", "changed since"))
@@ -112,6 +111,10 @@ def test_a_loss_on_training_images_gives_no_verdict(train, capsys):
     assert read_run(str(output)).best_step is None
     (output / EVAL_PARTS_FILE).unlink()  # as in a run of an earlier release
     assert "No step can be recommended: eval_loss was measured on training images" in report_of(output)
+
+
+def test_the_training_folder_is_not_held_out_under_another_flag(train, pictures):
+    assert read_run(str(train(eval_steps=1, max_train_steps=1, eval_data_dir=pictures))).held_out == 0
 
 
 def test_clips_of_the_training_split_do_not_count_as_held_out():

@@ -33,10 +33,10 @@ def report_the_curve(assign=setattr):
 
 
 @pytest.fixture
-def curved(train, pictures, monkeypatch):
+def curved(train, unseen_pictures, monkeypatch):
     """Train for real, but report a known curve."""
     report_the_curve(monkeypatch.setattr)
-    return lambda name="out", **changes: train("lora", name, **{"eval_data_dir": pictures} | changes)
+    return lambda name="out", **changes: train("lora", name, **{"eval_data_dir": unseen_pictures} | changes)
 
 
 def best_step(output):

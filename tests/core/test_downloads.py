@@ -126,6 +126,7 @@ def test_a_silent_hub_does_not_hold_up_the_start_of_a_run_that_uploads(train, hu
     assert "me/out" in hub.uploads
 
 
+@pytest.mark.slow
 def test_a_local_run_contacts_nobody(flags, pictures, tmp_path, monkeypatch):
     for name in ("HF_HUB_DISABLE_TELEMETRY", "HF_UPDATE_DOWNLOAD_COUNTS"):
         monkeypatch.delenv(name)

@@ -59,6 +59,7 @@ def make_the_third_step_endless():
     UNet2DConditionModel.forward = slow
 
 
+@pytest.mark.slow
 def test_a_step_longer_than_the_launchers_patience_is_dropped(start, flags, tmp_path):
     job = start("lora", flags(**ENDLESS), prelude=make_the_third_step_endless)
     wait_for_step(job, tmp_path / "out", 2)

@@ -341,7 +341,8 @@ def test_three_commands_lead_from_a_recording_to_speech(tmp_path):
     assert 0 < scores["WER"] < 20
 
     places = {"model_name_or_path": GOLDEN / "v1", "train_dataset_name": tmp_path / "clips", "cache_dir": tmp_path}
-    assert column_of(train_parler(**places, output_dir=tmp_path / "voice", max_steps=1, max_duration_in_seconds=2.5))
+    short = {"max_duration_in_seconds": 2.5, "skip_bad_samples": True}  # the tiny model has few positions
+    assert column_of(train_parler(**places, **short, output_dir=tmp_path / "voice", max_steps=1))
     main(["speak", str(tmp_path / "voice"), "Hello.", "--max_length=30", f"--output={tmp_path / 'hello.wav'}"])
     assert soundfile.info(tmp_path / "hello.wav").frames > 0
 

@@ -84,6 +84,7 @@ def test_the_curly_quote_in_the_posted_path_is_pointed_at(train, pictures, flag)
         train("full", **{flag: f"{pictures}\u201d"})
 
 
+@pytest.mark.slow
 def test_the_reporters_command_trains(device, models, pictures, tmp_path):
     reported = f"""--pretrained_model_name_or_path={models["full"]} --train_data_dir={pictures} --use_ema
         --train_batch_size=1 --gradient_accumulation_steps=4 --gradient_checkpointing --max_train_steps=4

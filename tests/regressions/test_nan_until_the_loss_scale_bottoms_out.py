@@ -80,6 +80,7 @@ def assert_sound_run(output):
     assert np.asarray(Image.open(output / "samples" / "step-000004-prompt-0-0.png")).std() > 1
 
 
+@pytest.mark.slow
 def test_the_sdxl_script_trains_with_that_vae_as_a_separate_model(device, flags, overflowing_vae, tmp_path):
     arguments = flags("sdxl", pretrained_vae_model_name_or_path=overflowing_vae, **FP16_RUN)
 

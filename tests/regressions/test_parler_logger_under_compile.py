@@ -132,6 +132,7 @@ def test_the_forward_pass_is_one_graph_with_a_trained_text_encoder_and_layerdrop
     assert compiler.frame_count == 1
 
 
+@pytest.mark.slow
 def test_lengths_vary_without_recompiling_and_checkpoints_pass_between_compiled_and_eager(
     device, tmp_path, monkeypatch
 ):

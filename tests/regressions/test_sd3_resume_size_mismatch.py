@@ -44,6 +44,7 @@ def test_hooks_that_go_by_class_load_one_encoders_adapter_into_the_other(device,
         accelerator.load_state(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_reporter_stops_with_ctrl_c_adds_a_validation_prompt_and_resumes(
     device, models, pictures, tmp_path, monkeypatch, capsys
 ):

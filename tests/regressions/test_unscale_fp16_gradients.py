@@ -22,6 +22,7 @@ def test_an_adapter_left_in_the_frozen_weights_precision_cannot_be_unscaled(devi
         scaler.step(optimizer)
 
 
+@pytest.mark.slow
 def test_the_reporters_command_trains(device, models, pictures, tmp_path):
     config = tmp_path / "accelerate.yaml"
     config.write_text("compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\nmixed_precision: fp16\n")

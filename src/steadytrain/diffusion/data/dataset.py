@@ -370,11 +370,12 @@ class EvaluationImages(TrainingImages):
 
     is_evaluation = True
 
-    def __init__(self, images: ImageSet, options: ImageOptions, sizes: Sequence[Size]) -> None:
+    def __init__(self, images: ImageSet, options: ImageOptions, sizes: Sequence[Size], is_held_out: bool) -> None:
         super().__init__(images, options, sizes, repeats=max(2, -(-LEAST_EVALUATION_SAMPLES // len(images))))
+        self._is_held_out = is_held_out
 
     def held_out_count(self) -> int:
-        return len(self.images) if self.options.eval_data_dir or self.options.eval_fraction else 0
+        return len(self.images) if self._is_held_out else 0
 
     def batch(self, draws: Sequence[Draw]) -> ImageBatch:
         return replace(super().batch(draws), fixed_levels=[(draw.sample + 0.5) / len(self) for draw in draws])

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
@@ -60,10 +61,12 @@ def split_image_data(
     """Choose the images on which `eval_loss` is measured, and give each image one of the sizes."""
     if options.folder_repeats and all(images.repeats(index) == 1 for index in range(len(images))):
         say("--folder_repeats repeats nothing, as no folder's name has a count above 1, as 10_name does.")
-    held_out = None
+    held_out, is_unseen = None, bool(options.eval_fraction)
     if options.eval_data_dir:
         held_out = open_image_folder(options.eval_data_dir, "--eval_data_dir", options, images.extra)
         held_out = check_images(held_out, options)
+        if not (is_unseen := _count_shared(held_out, images) < len(held_out) / 2):
+            say("Most images of --eval_data_dir are also trained on, so eval_loss will not show overfitting.")
     elif options.eval_fraction:
         held = np.sort(_held_out_rows(images, options.eval_fraction, options.eval_split == "position"))
         held_out, images = images.select(held), images.select(np.delete(np.arange(len(images)), held))
@@ -74,9 +77,17 @@ def split_image_data(
 
     if options.cache_latents and not options.center_crop:
         say("--cache_latents: each image keeps one crop for the whole run, which trades variety for speed.")
-    evaluation = EvaluationImages(held_out, options, sizes) if held_out else None
+    evaluation = EvaluationImages(held_out, options, sizes, is_unseen) if held_out else None
     class_images = open_class_images() if open_class_images else None  # last, as it may have to generate them
     return ImageData(TrainingImages(images, options, sizes, repeats, class_images, prior_weight), evaluation)
+
+
+def _count_shared(few: ImageSet, many: ImageSet) -> int:
+    """Count the images that both have. Only those with the same file name are read."""
+    by_name = {PurePath(few.name(index)).name: index for index in range(len(few))}
+    twins = ((by_name.get(PurePath(many.name(index)).name), index) for index in range(len(many)))
+    ours, theirs = unless_bad(few.identity), unless_bad(many.identity)
+    return len({one for one, other in twins if one is not None and ours(one) == theirs(other)})
 
 
 def _held_out_rows(images: ImageSet, fraction: float, by_position: bool) -> np.ndarray:
