@@ -15,7 +15,8 @@ VARIANTS = (
 )
 # A run is planned as long as a real one, as that decides what it caches. The probe ends it.
 PLANNED_STEPS = 1000
-FLUX_ON_A_CPU = {"size": "tenth", "precision": "bf16", "steps": 3}
+FEW_STEPS: dict[str, object] = {"untimed_steps": 4, "steps": 2}
+FLUX_ON_A_CPU = FEW_STEPS | {"size": "tenth", "precision": "bf16"}
 
 
 class TableRow(NamedTuple):
@@ -30,7 +31,7 @@ TABLE_ROWS = {
     "sd-center": TableRow("SD 1.5 LoRA, `--center_crop`", "sd", {}),
     "sd-bf16": TableRow("SD 1.5 LoRA in bf16, default crops", "sd random_crops", {"precision": "bf16"}),
     "sd-wide": TableRow("SD 1.5 LoRA, the same layers, centre crops", "sd wide", {}),
-    "sd3": TableRow("SD3 LoRA, centre crops", "sd3", {"steps": 3}),
+    "sd3": TableRow("SD3 LoRA, centre crops", "sd3", FEW_STEPS),
     "flux": TableRow("FLUX.1 LoRA in bf16", "flux", FLUX_ON_A_CPU, False),
     "flux-48gb": TableRow("FLUX.1 LoRA in bf16, recomputing as for 48 GB", "flux fraction", FLUX_ON_A_CPU, False),
     "parler": TableRow("Parler-TTS", "parler", {}),

@@ -110,7 +110,7 @@ class Part:
             self.run_tests("failures", FIRST_TESTS)
         self.last_start = self.deadline
         for workload, command in commands.items():
-            self.check(f"{workload} in {self.options.precision}", [*command, "--untimed_steps=2", "--steps=3"])
+            self.check(f"{workload} in {self.options.precision}", [*command, "--untimed_steps=4", "--steps=2"])
 
     def run_tests(self, source: str, chosen: str) -> None:
         """Run the tests of the part `source` that match `chosen`, unless -k chooses others."""

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 
 class KeepsHalf(nn.Module):
-    def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        inputs = args[0] if args else next(iter(kwargs.values()))
         # A weight of another type, such as one that a script trains, needs autocast.
         if inputs.dtype == torch.float32 or any(weight.dtype != inputs.dtype for weight in self.parameters()):
-            return super().forward(inputs, *args, **kwargs)
+            return super().forward(*args, **kwargs)
         with torch.autocast(inputs.device.type, enabled=False):
-            return super().forward(inputs, *args, **kwargs)
+            return super().forward(*args, **kwargs)
 
 
 class HalfGroupNorm(KeepsHalf, nn.GroupNorm): ...
