@@ -21,15 +21,14 @@ demo: $(READY)
 	$(BIN)/python -m steadytrain demo --output_dir "$(OUT)"
 
 test: $(READY)
-	$(BIN)/python -m pytest -n $(JOBS) -m "not slow and not cuda"
+	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal -m "not slow and not cuda"
 
 test-slow: $(READY)
-	$(BIN)/python -m pytest -n $(JOBS) -m "slow and not cuda"
+	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal -m "slow and not cuda"
 	$(MAKE) test-oldest test-old-check
 
 OLDEST_TESTS := \
-	tests/core/test_adapters.py::test_stock_diffusers_reproduces_the_trained_model \
-	tests/core/test_adapters.py::test_every_trainable_tensor_gets_a_gradient \
+	tests/core/test_adapters.py::test_every_tensor_learns_and_stock_diffusers_reproduces_the_model \
 	tests/core/test_resume.py::test_workers_validation_and_an_empty_cache_change_nothing \
 	tests/examples/test_run_parler_tts_training.py::test_a_model_comes_from_the_hub_and_the_result_goes_back_whole \
 	tests/core/test_downloads.py::test_a_cached_run_outlasts_any_fault_of_the_hub \

@@ -42,6 +42,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "start" in getattr(item, "fixturenames", ()):  # real processes have to import the libraries again
             item.add_marker(pytest.mark.slow)
+        if quick := item.get_closest_marker("slow_except"):
+            words = item.callspec.id.split("-")
+            if not any(name in words for name in quick.args):
+                item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

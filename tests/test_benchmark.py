@@ -17,9 +17,7 @@ def benchmark_script(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "workload", ["sd3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sd", "flux", "parler"))]
-)
+@pytest.mark.parametrize("workload", ["sd3", "sd", "flux", "parler"])
 def test_it_measures_our_trainer_without_a_peer(workload, device, tmp_path):
     flags = [f"--workloads={workload}", f"--device={device}", f"--work_dir={tmp_path}"]
     report = run_command([*BENCHMARK, *TINY_PICTURES, *flags]).stdout

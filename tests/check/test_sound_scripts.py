@@ -5,7 +5,7 @@ import pytest
 from steadytrain.check.report import KINDS
 from tests.support.image_models import make_overflow_in_fp16, tiny_vae
 from tests.support.speech import parler_arguments, tiny_parler, write_clips
-from tests.support.training import EDITING_TRAINERS, SCRIPTS, script_path
+from tests.support.training import script_path
 
 SOUND = {
     "LoRA with warm-up from zero, accumulation and EMA": """
@@ -189,14 +189,8 @@ def test_trying_a_checkpoint_leaves_the_run_as_it_was(check_text, capfd):
     assert tried == untouched
 
 
-@pytest.mark.parametrize(
-    "trainer",
-    [
-        name if name == "lora" else pytest.param(name, marks=pytest.mark.slow)
-        for name in SCRIPTS
-        if name not in EDITING_TRAINERS
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", ["lora", "full", "sdxl", "sd3", "flux", "controlnet", "parler"])
 def test_our_own_trainers(check, flags, tmp_path, trainer):
     if trainer == "parler":
         model, clips = tiny_parler(tmp_path / "model"), write_clips(tmp_path / "clips")

@@ -18,6 +18,7 @@ def required(folder):
     return set(names)
 
 
+@pytest.mark.slow
 def test_a_copy_has_only_what_its_script_needs(tmp_path):
     images, speech = copy("train_controlnet", tmp_path / "a"), copy("run_parler_tts_training.py", tmp_path / "b")
 

@@ -75,6 +75,7 @@ def test_a_checkpoint_of_0_1_is_not_shortened_either(train, tmp_path, count, ste
     assert max(metrics(output)) == steps
 
 
+@pytest.mark.slow_except("lora")
 @pytest.mark.parametrize(("trainer", "extra"), [("lora", {}), ("full", {"use_ema": True}), ("sd3", {})])
 def test_a_finished_run_can_be_extended(train, monkeypatch, trainer, extra):
     output = train(trainer, seed=None, **extra)

@@ -42,9 +42,8 @@ def assert_compiled_run_continues_the_eager_one(train, trainer, compile_now, **c
     assert_alike(eager, output, tolerance=1e-3 if trainer == "full" else 1e-4)
 
 
-@pytest.mark.parametrize(
-    "trainer", ["lora", *(pytest.param(name, marks=pytest.mark.slow) for name in [*TRAINERS, *FLOW_TRAINERS][1:])]
-)
+@pytest.mark.slow_except("lora")
+@pytest.mark.parametrize("trainer", [*TRAINERS, *FLOW_TRAINERS])
 def test_compiling_by_block(device, train, one_graph, trainer):
     assert_compiled_run_continues_the_eager_one(train, trainer, lambda: one_graph("aot_eager"), compile=True)
 

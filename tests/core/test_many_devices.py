@@ -54,8 +54,14 @@ def die_before_the_fourth_update():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["ddp", "deepspeed"])
-@pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.parametrize(
+    ("trainer", "backend"),
+    [
+        *((name, "ddp") for name in TRAINERS),
+        # DeepSpeed wraps what is trained: an adapter, a whole model, several models, and one beside a frozen one.
+        *((name, "deepspeed") for name in ("lora", "full", "sd3", "flux", "controlnet")),
+    ],
+)
 def test_train_validate_save_kill_resume(device, start, flags, train, tmp_path, trainer, backend):
     run = {"max_train_steps": 5, "checkpointing_steps": 2, "eval_steps": 5, "max_grad_norm": 0.01, **TRAINERS[trainer]}
     run |= {"lr_scheduler": "linear", "lr_warmup_steps": 1, "gradient_accumulation_steps": 2}

@@ -27,6 +27,7 @@ FEATURES = {
 }
 
 
+@pytest.mark.slow_except("lora")
 @pytest.mark.parametrize(
     ("trainer", "precision"),
     [
@@ -34,7 +35,7 @@ FEATURES = {
         ("full", "fp16"),
         ("sdxl", "bf16"),
         ("sd3", "no"),
-        *(pytest.param(name, "no", marks=pytest.mark.slow) for name in list(FEATURES)[4:]),
+        *((name, "no") for name in list(FEATURES)[4:]),
     ],
 )
 def test_an_image_run_trains_validates_and_resumes(train, monkeypatch, tmp_path, capsys, trainer, precision):
@@ -86,6 +87,7 @@ def waits_by_pass(monkeypatch, gpu):
     return passes
 
 
+@pytest.mark.slow_except("lora", "flux", "qwen_image")
 @pytest.mark.parametrize("trainer", FEATURES)
 def test_a_pass_over_cached_images_never_waits_for_the_device(train, monkeypatch, trainer):
     with pretend_gpu(monkeypatch) as gpu:

@@ -172,6 +172,7 @@ CARD_RUNS = {
 }
 
 
+@pytest.mark.slow_except("lora", "flux")
 @pytest.mark.parametrize("trainer", CARD_RUNS)
 def test_the_cards_code_draws_the_runs_sample(train, hub, models, tmp_path, monkeypatch, trainer):
     hub.host("someone/model", models[trainer], CARD_RUNS[trainer].get("revision", "main"))

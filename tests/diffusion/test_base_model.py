@@ -56,7 +56,6 @@ def published(models, tmp_path, trainer, unet=None, **changes):
         ("lora", {"_class_name": "StableDiffusionInstructPix2PixPipeline"}),
         ("sdxl", {"_class_name": "StableDiffusionXLImg2ImgPipeline", "text_encoder": [None, None]}),  # the refiner
         ("sdxl", {"text_encoder": ["kolors", "ChatGLMModel"], "text_encoder_2": [None, None]}),  # it calls itself SDXL
-        ("flux", {"_class_name": "FluxKontextPipeline"}),
         ("flux", {"_class_name": "FluxControlPipeline"}),
         ("qwen_image", {"_class_name": "QwenImageEditPlusPipeline"}),
     ],
@@ -66,6 +65,11 @@ def test_a_model_for_another_task_is_sent_to_no_script(models, tmp_path, trainer
     for family in (SD, SDXL, Flux1, QwenImage):
         with pytest.raises(InputError, match=f"It is a {index.get('_class_name', '')}.* no trainer here"):
             family.from_pretrained(base)
+
+
+def test_kontext_is_sent_to_its_own_script(models, tmp_path):
+    with pytest.raises(InputError, match="use train_dreambooth_lora_flux_kontext"):
+        Flux1.from_pretrained(published(models, tmp_path, "flux", _class_name="FluxKontextPipeline"))
 
 
 def test_a_run_that_began_on_a_model_of_another_class_resumes(train, models, tmp_path):

@@ -26,6 +26,7 @@ def entries():
     return [path for path in Path(os.environ["HF_ASSETS_CACHE"]).rglob("*") if path.is_file()]
 
 
+@pytest.mark.slow_except("lora")
 @pytest.mark.parametrize("trainer", ["lora", "sdxl", "sd3"])
 def test_no_cache_gives_the_same_adapter_and_writes_nothing(device, train, trainer):
     run = {"max_train_steps": 6, "center_crop": True, "random_flip": True}
@@ -218,6 +219,7 @@ def test_one_pass_over_a_large_set_stores_no_latents(train, monkeypatch):
     assert len(entries()) == 5  # the captions
 
 
+@pytest.mark.slow
 def test_a_run_with_few_crops_to_choose_from_can_be_extended_exactly(train, tmp_path):
     run = {"train_data_dir": write_pictures(tmp_path / "data", 3, [(18, 16), (18, 16), (16, 16)])}
     run |= {"train_batch_size": 3, "checkpointing_steps": 2}

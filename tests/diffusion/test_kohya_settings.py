@@ -147,6 +147,7 @@ def test_prodigy_logs_the_rate_that_it_found(train):
     assert (metrics(output, "lr")[1], metrics(output, "lr")[5]) == (2e-6, 2 * found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["lora", *slow("full", "sdxl", "controlnet", "flux")])
 def test_adafactor_takes_the_rate_and_all_the_settings_resume_exactly(train, trainer):
     run = {"optimizer": "Adafactor", "max_train_steps": 3, "min_timestep": 100, "max_timestep": 900}

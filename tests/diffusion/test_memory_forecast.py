@@ -82,6 +82,7 @@ def test_each_trainer_is_simulated_from_its_encoders_to_its_samples(forecast, tr
     assert all(found.peaks[stage] for stage in ("text encoding", "VAE encoding", "a step", "sample images"))
 
 
+@pytest.mark.slow
 def test_the_advised_flags_fit_and_keep_the_size_of_the_step(options, forecast):
     large = {"resolution": 64, "train_batch_size": 4}
     with simulations(script_module("lora").main, options(**large)) as forecaster:

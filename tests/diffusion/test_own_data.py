@@ -15,6 +15,7 @@ from tests.support.training import ADAPTER, assert_identical, checkpoint_names, 
 from tests.support.watching import count_calls, watch_passes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["lora", "sdxl", "sd3"])
 def test_phone_photos_with_text_files_train_in_their_own_shapes(train, tmp_path, monkeypatch, trainer):
     folder = tmp_path / "pics [v2]" / "\u00e9t\u00e9"

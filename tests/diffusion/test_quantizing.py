@@ -102,6 +102,7 @@ def test_fp8_has_a_linear_layers_gradients_and_keeps_no_wide_weight_for_them(dev
     assert sum(tensor.nbytes for tensor in saved) == 6 * 8 + 6 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["fp8", "nf4"])
 def test_validation_leaves_a_quantized_run_as_it_is(train, kind):
     pytest.importorskip("torch" if kind == "fp8" else "bitsandbytes")

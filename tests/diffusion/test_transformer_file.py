@@ -75,6 +75,7 @@ def test_every_form_gives_the_weights_that_it_means(release, name):
         assert_same(release.load(stored, "model.diffusion_model."), release.load(meant))
 
 
+@pytest.mark.slow_except("z_image")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_it_trains_and_merges_as_the_folder_does(release, train, tmp_path, name):
     release = release(name)
@@ -100,6 +101,7 @@ def test_it_is_quantized_sampled_and_copied(release, train, tmp_path):
     assert_same(copied, model.load_denoiser().state_dict())
 
 
+@pytest.mark.slow
 def test_it_is_forecast_as_the_folder_is(release, flags):
     release = release("z_image")
     release.open(in_fp8(release.tensors, "weight_scale")[0])

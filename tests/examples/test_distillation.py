@@ -34,6 +34,7 @@ def test_a_perfect_prediction_splits_into_the_latents_and_the_noise(kind):
     torch.testing.assert_close(split_prediction(scheduler, noisy, perfect, timesteps), (latents, noise))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", SETTINGS)
 def test_a_copy_resumes_exactly_and_samples_as_its_adapter_needs(flags, tmp_path, monkeypatch, method):
     copy_script(f"train_{method}", tmp_path)

@@ -35,6 +35,7 @@ def stock_pipeline(models, trainer):
     return DiffusionPipeline.from_pretrained(models[trainer])
 
 
+@pytest.mark.slow_except("qwen_image")
 @each_trainer
 @pytest.mark.parametrize("precision", ["fp16", pytest.param("bf16", marks=pytest.mark.slow)])
 def test_half_precision_from_the_launcher_validates_and_resumes_mid_epoch(
@@ -57,6 +58,7 @@ def test_half_precision_from_the_launcher_validates_and_resumes_mid_epoch(
     assert max(filter(None, metrics(whole, "grad_norm").values())) < 100  # no scaled gradient is counted
 
 
+@pytest.mark.slow_except("z_image", "sdxl_dreambooth")
 @each_trainer
 @pytest.mark.parametrize("captions", [None, "text"], ids=["one prompt", "captions"])
 def test_each_image_keeps_its_prompt_and_size_and_all_class_images_are_used(
@@ -79,6 +81,7 @@ def test_each_image_keeps_its_prompt_and_size_and_all_class_images_are_used(
     assert len(used) == 7
 
 
+@pytest.mark.slow_except("flux")
 @each_trainer
 def test_no_image_is_dropped_from_a_small_set_or_bucket_and_crops_vary(train, tmp_path, monkeypatch, trainer):
     folder = write_pictures(tmp_path / "few", 3, [(90, 16), (16, 16), (16, 40)])
@@ -135,6 +138,7 @@ def test_the_shift_is_the_schedulers_a_number_or_that_of_sampling(train, models,
     torch.testing.assert_close(numbered, shifted(2.5))
 
 
+@pytest.mark.slow_except("flux")
 @each_flow
 def test_the_adapter_its_checkpoints_and_its_export_have_the_trained_strength(train, models, monkeypatch, trainer):
     seen = watch_predictions(monkeypatch)

@@ -397,6 +397,7 @@ def test_flags_that_do_not_fit_the_model_are_refused_before_it_is_built(flags, m
         train(**flags)
 
 
+@pytest.mark.slow
 def test_a_tiny_model_learns_a_few_clips_by_heart(train, tmp_path):
     few = write_clips(tmp_path / "few", count=3, seconds=0.08, spread=0.02)
     rows = train(

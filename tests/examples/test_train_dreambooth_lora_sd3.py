@@ -99,6 +99,7 @@ def test_at_a_negligible_encoder_rate_the_transformer_learns_as_with_frozen_enco
     torch.testing.assert_close({key: trained[key] for key in frozen}, frozen, atol=2e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variety",
     [{"widths": (32, 32)}, {"with_t5": False}, {"dual_attention_layers": (0,), "qk_norm": "rms_norm"}],
@@ -123,6 +124,7 @@ def test_other_models_are_conditioned_rightly_and_resume(train, tmp_path, monkey
         assert_stock_conditioning(passes[0], tmp_path / "base")
 
 
+@pytest.mark.slow
 def test_eval_loss_clearly_falls(train):
     losses = metrics(
         train("sd3", eval_steps=60, max_train_steps=60, train_batch_size=5, learning_rate=0.02, rank=16), "eval_loss"
@@ -211,6 +213,7 @@ def test_8_bit_adam_is_used(train):
     assert differ(train("sd3", "plain", rank=128), train("sd3", rank=128, use_8bit_adam=True))
 
 
+@pytest.mark.slow
 def test_class_images_are_generated_once_and_an_interrupted_round_goes_on(train, prior, tmp_path, monkeypatch):
     run = prior | {"class_data_dir": tmp_path / "generated", "sample_batch_size": 1, "max_train_steps": 1}
     train("sd3", **run)

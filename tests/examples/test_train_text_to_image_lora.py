@@ -237,6 +237,7 @@ def test_the_resize_filter_and_background_reach_the_model(train, pictures, tmp_p
     assert differ(plain, train(name="nearest", image_interpolation_mode="nearest_exact", **run))
 
 
+@pytest.mark.slow_except("lora")
 @pytest.mark.parametrize("trainer", ["lora", "full", "sdxl"])
 def test_the_unweighted_loss_compares_with_a_run_without_weighting(train, trainer):
     weighted, plain = (train(trainer, str(gamma), snr_gamma=gamma, eval_steps=2) for gamma in (1, None))

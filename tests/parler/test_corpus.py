@@ -281,6 +281,7 @@ def test_interrupted_encoding_continues_where_it_stopped(prepare, tmp_path, enco
     assert len(prepare(folder)) == len(encoded) == len(set(encoded)) == 5
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_amount_of_sound(prepare, tmp_path):
     peaks = []
     for count in (1, 8, 32):  # the first round pays for imports and the codec

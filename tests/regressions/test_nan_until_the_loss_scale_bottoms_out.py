@@ -90,6 +90,7 @@ def test_the_sdxl_script_trains_with_that_vae_as_a_separate_model(device, flags,
     assert_sound_run(tmp_path / "out")
 
 
+@pytest.mark.slow_except("sdxl", "full")
 @pytest.mark.parametrize("trainer", ["lora", "full", "sdxl", "sd3"])
 def test_every_script_trains_with_that_fault_in_the_base_models_own_vae(
     device, train, models, tmp_path, trainer, capsys

@@ -121,7 +121,8 @@ def test_fixed_the_reported_command_runs_as_one_graph_and_matches_eager(backend,
         assert column_of(compiled, name) == pytest.approx(column_of(eager, name), rel=2e-3)
 
 
-@pytest.mark.parametrize("layout", [pytest.param("v1", marks=pytest.mark.slow), "rope_gqa"])
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["v1", "rope_gqa"])
 def test_the_forward_pass_is_one_graph_with_a_trained_text_encoder_and_layerdrop(layout, device, tmp_path):
     model = ParlerTTS.from_pretrained(tiny_parler(tmp_path / "model", layout, dropout=0.1, layerdrop=0.1))
     model.to(device).train().gradient_checkpointing_enable()

@@ -68,6 +68,7 @@ EDITS = {
 UNCACHED = []  # the unedited script's run, which is the same for all edits
 
 
+@pytest.mark.slow_except(*list(EDITS)[::3])
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edit_neither_uses_nor_spoils_the_entries_of_the_unedited_script(edit, run, monkeypatch, name):
     edited, plain, forward = edit(EDITS[name]), edit(""), CLIPTextModel.forward

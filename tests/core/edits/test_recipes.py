@@ -156,6 +156,7 @@ def test_a_widened_result_samples_and_serves_as_a_base(edit, run, tmp_path):
     assert not differ(first, second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["no", "fp16"])
 def test_a_pixel_loss_changes_what_is_learned(device, follow, run, pairs, precision):
     output = follow("A loss on pixels", center_crop=True, mixed_precision=precision)
@@ -215,6 +216,7 @@ def test_a_sampling_function_makes_the_samples(follow):
     assert Image.open(output / "samples/step-000003-prompt-0-0.png").size == (64, 32)
 
 
+@pytest.mark.slow
 def test_the_restoration_trainer_needs_nothing_but_the_api(device, run_and_resume, pairs):
     script = ROOT / "tests/data/edited/train_controlnet_restore.py"
     hint = pairs / "hints/picture-0.png"
