@@ -15,7 +15,7 @@ VARIANTS = (
 )
 # A run is planned as long as a real one, as that decides what it caches. The probe ends it.
 PLANNED_STEPS = 1000
-FEW_STEPS: dict[str, object] = {"untimed_steps": 4, "steps": 2}
+FEW_STEPS: dict[str, object] = {"untimed_steps": 5, "steps": 2}  # between the checksums of steps 4 and 8
 FLUX_ON_A_CPU = FEW_STEPS | {"size": "tenth", "precision": "bf16"}
 
 
