@@ -267,6 +267,8 @@ def test_yaml_guesses_no_types(tmp_path):
 
 
 def test_advice_on_memory_names_the_flags_that_are_not_yet_set(monkeypatch, capsys):
+    monkeypatch.setattr("steadytrain.core.options.script.best_half_precision", lambda: "bf16")  # on any card
+
     def main(options):
         raise MemoryError
 
