@@ -91,6 +91,17 @@ def isolated_run(monkeypatch, caches):
     GradientState._reset_state()
 
 
+@pytest.fixture(autouse=True)
+def less_routine(request, monkeypatch):
+    """Quick tests hash no source of ours for the cache's keys and evaluate fewer samples, unless they are `in_full`."""
+    from steadytrain.core.data import source_key
+
+    if not (request.node.get_closest_marker("slow") or request.node.get_closest_marker("in_full")):
+        files_of = source_key._files_of
+        monkeypatch.setattr(source_key, "_files_of", lambda modules: files_of(set(modules) - {"steadytrain"}))
+        monkeypatch.setattr("steadytrain.diffusion.data.dataset.LEAST_EVALUATION_SAMPLES", 8)
+
+
 @pytest.fixture
 def only_loopback(monkeypatch):
     look_up = socket.getaddrinfo

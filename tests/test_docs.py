@@ -69,6 +69,7 @@ def test_the_training_commands_run(page, models, pictures, pairs, tmp_path, monk
             assert list((tmp_path / arguments[arguments.index("--output_dir") + 1]).glob("**/*.safetensors"))
 
 
+@pytest.mark.slow
 def test_the_export_and_sample_commands_run(train, tmp_path, monkeypatch):
     best = {"keep_best": True, "eval_steps": 2}
     for output in (

@@ -30,6 +30,7 @@ def test_a_copy_has_only_what_its_script_needs(tmp_path):
     assert "soundfile" in required(tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_no_edit_is_ever_replaced(tmp_path, capsys):
     copy("train_controlnet", tmp_path)
     edited = [tmp_path / "train_controlnet.py", tmp_path / "steadytrain/core/errors.py"]

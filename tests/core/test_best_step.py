@@ -133,6 +133,7 @@ def test_pruning_spares_the_best_and_the_last_line_says_where_it_is(curved, caps
     assert capsys.readouterr().out.count("0.5000. Its weights were not kept; --keep_best would keep them.") == 1
 
 
+@pytest.mark.slow
 def test_the_best_of_a_whole_model_is_a_pipeline_with_the_ema(train, pictures):
     settings = {"eval_data_dir": pictures, "use_ema": True, "learning_rate": 1e-4, "max_train_steps": 4}
     output = train("full", **settings, keep_best=True, train_batch_size=4)

@@ -131,6 +131,7 @@ def test_an_images_side_depends_on_the_image_alone(sides, tmp_path, kind):
     assert [text for text in trained_now if text != "30"] == sorted(trained * 2)
 
 
+@pytest.mark.slow
 def test_a_run_of_0_1_keeps_its_split_through_every_resume(sides, tmp_path):
     run = {"train_data_dir": write_pictures(tmp_path / "data", 20), "dry_run": None, "checkpointing_steps": 1}
     released = sides(max_train_steps=1, eval_split="position", **run)

@@ -42,7 +42,7 @@ def assert_compiled_run_continues_the_eager_one(train, trainer, compile_now, **c
     assert_alike(eager, output, tolerance=1e-3 if trainer == "full" else 1e-4)
 
 
-@pytest.mark.slow_except("lora")
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", [*TRAINERS, *FLOW_TRAINERS])
 def test_compiling_by_block(device, train, one_graph, trainer):
     assert_compiled_run_continues_the_eager_one(train, trainer, lambda: one_graph("aot_eager"), compile=True)

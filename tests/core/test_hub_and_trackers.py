@@ -135,6 +135,7 @@ def test_wandb_gets_the_run_and_nothing_gets_the_token(flags, hub, tmp_path, mon
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_a_resume_continues_the_wandb_run(train, tmp_path, monkeypatch):
     started = []
     monkeypatch.setattr(WandBTracker, "start", lambda tracker: started.append(tracker.init_kwargs) or 1 / 0)

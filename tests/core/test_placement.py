@@ -97,6 +97,7 @@ def test_a_pass_over_cached_images_never_waits_for_the_device(train, monkeypatch
     assert passes == [[], []]
 
 
+@pytest.mark.slow
 def test_masks_and_long_captions_reach_the_device_without_waiting(train, pairs, monkeypatch, tmp_path):
     folder = shutil.copytree(pairs, tmp_path / "masked")
     shutil.copy(folder / "picture-0.png", folder / "picture-0-masklabel.png")

@@ -154,6 +154,7 @@ def batch_sizes(calls):
     return [len(call[1]) for call in calls]
 
 
+@pytest.mark.slow
 def test_large_data_fills_the_cache_in_batches_and_resumes_exactly(train, as_if_large, monkeypatch):
     run = THREE_EPOCHS | {"checkpointing_steps": 1}
     loads = count_calls(monkeypatch, PretrainedPipeline, "load")

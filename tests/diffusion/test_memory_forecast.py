@@ -313,6 +313,7 @@ def test_the_forecast_is_near_a_real_run(tmp_path):
     assert abs(float(re.search(r"flux, float32 .*?([+-][0-9.]+)%", printed)[1])) < 15
 
 
+@pytest.mark.slow
 def test_a_model_on_the_hub_is_forecast_without_its_weights(options, hub, models, tmp_path, capsys):
     hub.host("me/base", models["full"])
     base = {"pretrained_model_name_or_path": "me/base", "cache_dir": tmp_path / "cache"}

@@ -99,6 +99,7 @@ def test_a_contact_sheet_that_cannot_be_written_is_a_clear_error(train, monkeypa
         train(dry_run=True)
 
 
+@pytest.mark.slow
 def test_in_a_large_set_a_bad_image_is_named_when_met_and_the_steps_before_it_are_saved(
     train, tmp_path, monkeypatch, capsys
 ):

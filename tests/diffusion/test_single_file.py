@@ -172,6 +172,7 @@ def test_an_sd2_file_must_say_what_it_predicts_or_be_told(sd2):
     assert predicts() == "epsilon"
 
 
+@pytest.mark.slow
 def test_a_run_that_was_never_asked_goes_on_and_is_sampled_as_it_began(sd2, train, tmp_path, monkeypatch, capsys):
     base = {"pretrained_model_name_or_path": sd2.file}
     with monkeypatch.context() as earlier_release:

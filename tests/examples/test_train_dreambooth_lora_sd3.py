@@ -191,6 +191,7 @@ def test_the_encoders_have_their_own_rate_and_decay(train, monkeypatch):
     ]
 
 
+@pytest.mark.slow
 def test_prodigy_gets_its_flags_and_resumes_exactly(train):
     run = {"optimizer": "Prodigy", "learning_rate": 1, "train_text_encoder": True, "prodigy_decouple": "False"}
     unbroken = train("sd3", max_train_steps=22, checkpointing_steps=20, prodigy_beta3=0.9999, **run)
@@ -232,6 +233,7 @@ def test_class_images_are_generated_once_and_an_interrupted_round_goes_on(train,
     assert len(set(contents(complete).values())) == 3
 
 
+@pytest.mark.slow
 def test_only_class_images_of_this_prompt_and_base_and_the_users_own_are_used(train, models, tmp_path, monkeypatch):
     (folder := tmp_path / "class").mkdir()
     for name in ("mine.png", "class-00000.png"):  # the second was generated before there were records

@@ -58,6 +58,7 @@ def test_a_dry_run_on_a_full_disk_says_so(run, tmp_path, monkeypatch):
         train_parler(**run, output_dir=tmp_path, dry_run=True)
 
 
+@pytest.mark.slow
 def test_the_best_weights_become_the_result_and_the_run_goes_on_from_the_last(run, tmp_path, capsys):
     flags = run | {"eval_fraction": 0.3, "eval_steps": 1, "save_steps": 1, "learning_rate": 0.3, "max_steps": 3}
     flags |= {"lr_scheduler_type": "constant", "load_best_model_at_end": True, "metric_for_best_model": "loss"}

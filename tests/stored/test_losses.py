@@ -8,6 +8,8 @@ import pytest
 from tests.stored.runs import RUNS, arguments, write_inputs
 from tests.support.training import ROOT, metrics, run_file
 
+pytestmark = pytest.mark.in_full
+
 LOSSES = json.loads(Path(__file__).with_name("losses.json").read_text())
 
 

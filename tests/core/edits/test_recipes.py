@@ -48,6 +48,7 @@ def test_a_module_has_its_own_rate_and_its_ema_is_the_result(device, follow, mon
     assert load_file(output / EXTRA)["gain.weight"] == live[2]["gain.weight"] != live[0]["gain.weight"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["no", "fp16"])
 def test_an_unfrozen_layer_is_saved_beside_an_adapter_that_diffusers_loads(device, follow, models, precision):
     output = follow("A layer of the base model", mixed_precision=precision)
@@ -74,6 +75,7 @@ def test_the_reference_is_the_base_model_by_either_switch(follow, edit, run, pai
     assert not differ(output, run(edit(by_diffusers), train_data_dir=pairs, max_train_steps=3, **settings))
 
 
+@pytest.mark.slow
 def test_columns_stay_with_their_rows(follow, monkeypatch):
     passes = watch_passes(monkeypatch)
 
@@ -166,6 +168,7 @@ def test_a_pixel_loss_changes_what_is_learned(device, follow, run, pairs, precis
     assert metrics(output, "grad_norm")[1] != pytest.approx(metrics(plain, "grad_norm")[1], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_another_layer_is_what_the_stock_pipeline_gives_for_clip_skip(follow, run, pairs, models, monkeypatch):
     run(script_path("lora"), train_data_dir=pairs)  # fills the cache
     passes = watch_passes(monkeypatch)
