@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import sys
 
@@ -129,7 +130,8 @@ def test_the_demo_teaches_trousers_and_the_installed_wheel_repeats_it(tmp_path, 
     assert last <= 0.9 * first
     assert f"{first:.3f} at step 0, {last:.3f} at step" in printed
     assert str(output / DEMO_PICTURE_NAME) in printed
-    assert f"Take <strong>step {min(losses, key=losses.get)}<" in (output / "report.html").read_text(encoding="utf-8")
+    verdict = re.sub("<.*?>", "", (output / "report.html").read_text(encoding="utf-8"))
+    assert f"step {min(losses, key=losses.get)}, in {output / 'best'}" in verdict  # alone, or the lowest of a tie
     assert "had defaults used instead" not in printed
 
     picture = Image.open(output / DEMO_PICTURE_NAME).copy()
