@@ -21,10 +21,10 @@ demo: $(READY)
 	$(BIN)/python -m steadytrain demo --output_dir "$(OUT)"
 
 test: $(READY)
-	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal -m "not slow and not cuda"
+	$(BIN)/python -m pytest -n $(JOBS) -m "not slow and not cuda"
 
 test-slow: $(READY)
-	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal -m "slow and not cuda"
+	$(BIN)/python -m pytest -n $(JOBS) -m "slow and not cuda"
 	$(MAKE) test-oldest test-old-check
 
 OLDEST_TESTS := \
@@ -41,7 +41,7 @@ OLDEST_TESTS := \
 	touch $@
 
 test-oldest: .venv/oldest/.ready
-	.venv/oldest/bin/python -m pytest -n $(JOBS) -m "not slow and not cuda" $(OLDEST_TESTS)
+	.venv/oldest/bin/python -m pytest -n $(JOBS) -m "(slow_except or not slow) and not cuda" $(OLDEST_TESTS)
 
 # What research repositories pin, and scripts/check.py has to run on.
 .venv/python3.8/.ready: | $(READY)

@@ -78,9 +78,11 @@ def isolated_run(monkeypatch, caches):
 
     from steadytrain.core.data import source_key
 
-    # For the cache's keys, the tests are a library and each script in this process is a program that has just begun.
+    # For the cache's keys, the tests are a library and each script in this process is a program that has just begun,
+    # without the modules that earlier tests imported.
     monkeypatch.setattr(source_key, "INSTALL_FOLDERS", {*source_key.INSTALL_FOLDERS, "tests"})
     monkeypatch.setattr(source_key, "_scripts", lambda options: [Path(inspect.getfile(type(options)))])
+    monkeypatch.setattr(source_key, "GENERATED_MODULES", {*source_key.GENERATED_MODULES, *sys.modules})
     monkeypatch.setattr(source_key, "_start_time", lambda: math.inf)
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     monkeypatch.setenv("HF_ASSETS_CACHE", tempfile.mkdtemp(dir=caches))
@@ -89,17 +91,6 @@ def isolated_run(monkeypatch, caches):
     torch.use_deterministic_algorithms(False)
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
-
-
-@pytest.fixture(autouse=True)
-def less_routine(request, monkeypatch):
-    """Quick tests hash no source of ours for the cache's keys and evaluate fewer samples, unless they are `in_full`."""
-    from steadytrain.core.data import source_key
-
-    if not (request.node.get_closest_marker("slow") or request.node.get_closest_marker("in_full")):
-        files_of = source_key._files_of
-        monkeypatch.setattr(source_key, "_files_of", lambda modules: files_of(set(modules) - {"steadytrain"}))
-        monkeypatch.setattr("steadytrain.diffusion.data.dataset.LEAST_EVALUATION_SAMPLES", 8)
 
 
 @pytest.fixture

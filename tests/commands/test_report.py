@@ -21,8 +21,6 @@ from steadytrain.parler.data.dataset import SpeechSamples
 from steadytrain.parler.options.trainer import ParlerOptions
 from tests.support.training import metrics, run_command
 
-pytestmark = pytest.mark.in_full
-
 MARKUP = "<img src=x onerror=\"document.title='ran'\"></td> {{ 7*7 }} $\\frac$ &amp; café 猫"
 
 

@@ -46,6 +46,7 @@ def with_adapter(base, folder, strength=1):
     return stock
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [name if name == "sd" else pytest.param(name, marks=pytest.mark.slow) for name in TRAINERS]
 )

@@ -48,6 +48,7 @@ def evaluated_steps(output):
     return [row["step"] for row in rows if "eval_loss" in row]
 
 
+@pytest.mark.slow
 def test_a_run_stops_and_keeps_its_best_however_it_is_resumed(curved, capsys, tmp_path):
     whole = curved("whole", **WATCHED)
 
@@ -78,6 +79,7 @@ def test_a_run_stops_and_keeps_its_best_however_it_is_resumed(curved, capsys, tm
     assert [best_step(path.parent) for path in whole.glob("earlier-runs/*/best")] == [9]
 
 
+@pytest.mark.slow
 def test_the_exports_and_the_last_samples_are_of_the_best_step(curved):
     run = STEPS | {"early_stopping_patience": 1, "export_kohya": True, "learning_rate": 0.1, "validation_prompt": "a"}
     run |= {"num_validation_images": 1, "validation_inference_steps": 1}

@@ -18,7 +18,7 @@ DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 SAMPLES = {"validation_prompt": "x", "validation_steps": 1, "num_validation_images": 1, "validation_inference_steps": 1}
 
 
-@pytest.mark.slow_except("lora", "sd3")
+@pytest.mark.slow_except("lora")
 @pytest.mark.parametrize(("precision", "source"), [("fp16", "launcher"), ("bf16", "flag")])
 @pytest.mark.parametrize("trainer", ["lora", "full", "sdxl", "sd3"])
 def test_trained_weights_are_float32_after_validation_and_resume(

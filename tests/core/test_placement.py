@@ -27,7 +27,7 @@ FEATURES = {
 }
 
 
-@pytest.mark.slow_except("lora")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "precision"),
     [
@@ -138,6 +138,7 @@ def test_only_cuda_gets_copies_that_do_not_wait(device_type, waits):
     assert not [path for path in (ROOT / "src").rglob("*.py") if "non_blocking=True" in path.read_text("utf-8")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spread", "least_tokens", "waits"),
     [(0.3, FEWEST_SKIPPED_ON_A_GPU, 0), (0.0, 1, 1), (0.3, 1, 3)],

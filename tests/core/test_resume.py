@@ -40,6 +40,7 @@ def test_every_step_is_a_place_to_resume_from(device, train):
         assert metrics(resumed) == {number: loss for number, loss in metrics(unbroken).items() if number > step}
 
 
+@pytest.mark.slow_except("lora")
 @pytest.mark.parametrize("trainer", EVERY_RANDOM_CHOICE)
 def test_workers_validation_and_an_empty_cache_change_nothing(device, train, tmp_path, trainer):
     run = {"max_train_steps": 5, "random_flip": True, "caption_dropout": 0.3, **EVERY_RANDOM_CHOICE[trainer]}
@@ -54,6 +55,7 @@ def test_workers_validation_and_an_empty_cache_change_nothing(device, train, tmp
     assert metrics(resumed) == metrics(unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "extra", [{"mixed_precision": "fp16"}, {"mixed_precision": "bf16"}, {"use_8bit_adam": True}], ids=str
 )
@@ -126,6 +128,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_with_both_values(train, tmp_p
     assert all(path.read_bytes() == content for path, content in before.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every", [1, 2, 100], ids=["last step saved", "earlier step saved", "no checkpoint"])
 @pytest.mark.parametrize("length", [{"max_train_steps": 3}, {"max_train_steps": None, "num_train_epochs": 1}], ids=str)
 def test_a_finished_run_trains_no_further_step(train, monkeypatch, every, length):

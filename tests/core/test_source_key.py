@@ -11,8 +11,6 @@ import pytest
 from steadytrain.core.data import source_key
 from steadytrain.core.data.source_key import _scripts, _start_time
 
-pytestmark = pytest.mark.in_full
-
 PROGRAM = """
 from dataclasses import dataclass
 from steadytrain.api import AdapterOptions, RunOptions

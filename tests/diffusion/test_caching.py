@@ -196,6 +196,7 @@ def test_crops_that_will_not_recur_pass_the_vae_together_in_the_runs_precision(
     assert {(vae.dtype, pixels.dtype) for vae, pixels in images} == {(torch.bfloat16, torch.bfloat16)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most_ahead", [256, 2])
 def test_crops_come_from_the_cache_in_batches_and_resume_exactly_without_it(train, tmp_path, monkeypatch, most_ahead):
     run = {"train_data_dir": write_pictures(tmp_path / "wide", 3, [(30, 16)]), "train_batch_size": 3}

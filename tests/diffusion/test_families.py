@@ -74,6 +74,7 @@ def test_training_asks_the_denoiser_what_the_stock_pipeline_asks(name, models):
     torch.testing.assert_close(model.predict(noisy, level, text, batch), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @each_family
 def test_it_generates_the_stock_image_with_no_run(name, models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -91,6 +91,7 @@ def weights_by_kohya_rule(base, prefixes, tensors):
     return weights
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The following .*_pattern keys")
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(

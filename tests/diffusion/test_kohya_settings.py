@@ -92,6 +92,7 @@ def test_long_captions_are_read_in_chunks_and_short_ones_as_ever(models, family,
     assert np.abs(ours - stock).max() <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["lora", *slow("sdxl")])
 def test_the_end_of_a_long_caption_counts_only_with_max_token_length(train, tmp_path, trainer):
     for ending in "xy":

@@ -35,9 +35,9 @@ def stock_pipeline(models, trainer):
     return DiffusionPipeline.from_pretrained(models[trainer])
 
 
-@pytest.mark.slow_except("qwen_image")
+@pytest.mark.slow
 @each_trainer
-@pytest.mark.parametrize("precision", ["fp16", pytest.param("bf16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_half_precision_from_the_launcher_validates_and_resumes_mid_epoch(
     device, train, monkeypatch, trainer, precision
 ):

@@ -146,6 +146,7 @@ def test_crops_and_flips_are_drawn_anew_each_epoch_and_each_repeat(train, tmp_pa
     assert {view.flipped for view in views} == {True, False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["no", "fp16"])
 def test_cached_latents_stay_with_their_captions(train, monkeypatch, precision):
     passes = watch_passes(monkeypatch)

@@ -13,6 +13,7 @@ from tests.support.training import assert_identical, metrics, trained_weights
 from tests.support.watching import watch_passes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [{}, {"foreach_ema": True, "offload_ema": True}], ids=str)
 def test_the_result_is_the_moving_average_and_it_resumes_exactly(device, train, kind):
     run = {"use_ema": True, "max_train_steps": 4, **kind}

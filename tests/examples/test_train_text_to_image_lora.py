@@ -176,6 +176,7 @@ def test_bad_input_is_refused_before_any_model_loads(train, models, tmp_path, mo
     assert loads == []
 
 
+@pytest.mark.slow
 def test_eval_loss_depends_only_on_the_weights(train, tmp_path, monkeypatch):
     held_out = write_pictures(tmp_path / "held-out", count=2, seed=9)
     run = {"eval_steps": 2, "eval_data_dir": held_out, "max_train_steps": 3, "lora_dropout": 0.5}

@@ -106,7 +106,8 @@ def test_faulty_a_decoder_that_logs_cannot_be_compiled_whole(device, monkeypatch
         torch.compile(model, backend="aot_eager", fullgraph=True)(**batch)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_fixed_the_reported_command_runs_as_one_graph_and_matches_eager(backend, device, reported_run, capsys):
     dropout = 0.0 if backend == "inductor" or device == "cuda" else 0.1  # their kernels draw numbers of their own
     with warnings.catch_warnings():

@@ -8,8 +8,6 @@ import pytest
 from tests.stored.runs import RUNS, arguments, write_inputs
 from tests.support.training import ROOT, metrics, run_file
 
-pytestmark = pytest.mark.in_full
-
 LOSSES = json.loads(Path(__file__).with_name("losses.json").read_text())
 
 
@@ -18,6 +16,7 @@ def inputs(tmp_path_factory):
     return write_inputs(tmp_path_factory.mktemp("recorded-inputs"))
 
 
+@pytest.mark.slow_except("train_text_to_image_lora", "run_parler_tts_training")
 @pytest.mark.parametrize("script", RUNS)
 def test_a_script_gives_the_recorded_losses(script, inputs, tmp_path):
     (path,) = ROOT.glob(f"examples/*/{script}.py")

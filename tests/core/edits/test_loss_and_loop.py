@@ -74,6 +74,7 @@ def test_a_loader_is_refused_with_the_remedy():
         DatasetSamples(torch.utils.data.DataLoader(Augmenting()))
 
 
+@pytest.mark.slow
 def test_eval_loss_is_constant_without_training(device, edit, run):
     script = edit(f"-noise = ...\n+noise = torch.randn_like(latents) * {ANY_DRAW}")
 

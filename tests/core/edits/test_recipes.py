@@ -63,6 +63,7 @@ def test_an_unfrozen_layer_is_saved_beside_an_adapter_that_diffusers_loads(devic
     assert 0 < (pipe.unet.conv_in.weight - before).abs().max() < 0.01
 
 
+@pytest.mark.slow
 def test_the_reference_is_the_base_model_by_either_switch(follow, edit, run, pairs):
     title, settings = "The base model as a reference", {"gradient_checkpointing": True, "learning_rate": 0.1}
     by_diffusers = RECIPES[title].replace(
@@ -111,6 +112,7 @@ def test_a_second_image_has_the_same_crop_and_flip(device, follow, monkeypatch):
     assert 0 < widened[:, 4:].abs().max() < 0.01
 
 
+@pytest.mark.slow
 def test_what_a_class_of_ones_own_adds_is_trained_beside_the_adapter(device, follow):
     output = follow("A denoiser class of your own", mixed_precision="bf16")
 
@@ -197,6 +199,7 @@ def test_a_learned_token_means_the_same_to_the_stock_pipeline(device, follow, pa
     torch.testing.assert_close(passes[2].args[2].cpu(), expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_dataset_trains_and_is_validated(device, follow):
     output = follow("A torch Dataset", **SAMPLES)
 
