@@ -34,6 +34,7 @@ def test_the_run_stops_with_it_in_place(train, models, tmp_path, trainer, flag, 
     assert contents(tmp_path / "out") == before
 
 
+@pytest.mark.slow
 def test_a_base_beside_the_runs_files_and_an_adapter_among_them_train(train, models, tmp_path):
     base = shutil.copytree(models["lora"], tmp_path / "out" / "base")
     output = train(pretrained_model_name_or_path=base, checkpointing_steps=1)

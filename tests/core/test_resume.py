@@ -202,6 +202,7 @@ def test_going_back_to_an_earlier_step_keeps_the_later_result_and_history(train)
     assert list(metrics(output)) == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_extending_a_run_keeps_its_result_although_the_extension_stops_short_of_it(train):
     output = train(max_train_steps=5, checkpointing_steps=3)
     final = (output / ADAPTER).read_bytes()
@@ -220,6 +221,7 @@ def test_a_result_of_another_tool_is_kept_too_even_by_a_run_that_was_killed(trai
     assert (train(resume_from_checkpoint="latest") / "earlier-runs" / "1" / ADAPTER).read_bytes() == b"theirs"
 
 
+@pytest.mark.slow
 def test_an_earlier_runs_samples_move_away(train):
     (train(**SAMPLES) / "samples" / "mine.png").touch()
     output = train(seed=2)

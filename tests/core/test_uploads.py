@@ -93,6 +93,7 @@ def test_the_destination_is_checked_again_after_training(upload, hub, tmp_path):
     assert hub.revisions["me/out", "main"] == files
 
 
+@pytest.mark.slow
 def test_an_extended_run_replaces_its_own_upload_and_a_new_run_in_its_folder_does_not(train, hub, tmp_path):
     train(push_to_hub=True, max_train_steps=1, export_kohya=True)
     longer = (train(push_to_hub=True, resume_from_checkpoint="latest") / ADAPTER).read_bytes()
@@ -172,7 +173,7 @@ CARD_RUNS = {
 }
 
 
-@pytest.mark.slow_except("lora", "flux")
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", CARD_RUNS)
 def test_the_cards_code_draws_the_runs_sample(train, hub, models, tmp_path, monkeypatch, trainer):
     hub.host("someone/model", models[trainer], CARD_RUNS[trainer].get("revision", "main"))
@@ -187,6 +188,7 @@ def test_the_cards_code_draws_the_runs_sample(train, hub, models, tmp_path, monk
     assert_drawn_as_sampled(tmp_path, output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["lora", "flux2_klein"])
 def test_the_card_loads_a_single_file_as_the_run_did(train, hub, models, tmp_path, monkeypatch, trainer):
     hub.host("someone/model", models[trainer])

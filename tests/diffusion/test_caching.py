@@ -80,6 +80,7 @@ def test_edited_images_and_models_never_meet_old_entries(train, models, pictures
         previous = edited
 
 
+@pytest.mark.slow
 def test_a_full_or_unwritable_cache_costs_only_time(train, tmp_path, capsys):
     run = THREE_EPOCHS | {"deterministic": True}
     reference = train(name="reference", cache_dir=tmp_path / "roomy", **run)

@@ -88,7 +88,7 @@ def test_it_generates_the_stock_image_with_no_run(name, models, tmp_path, monkey
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow_except("sd3", "flux")
+@pytest.mark.slow
 @each_family
 def test_a_run_records_its_family_and_stock_diffusers_draws_its_samples(name, models, train):
     samples = {"validation_prompt": "a cat", "num_validation_images": 1, "validation_inference_steps": 2}

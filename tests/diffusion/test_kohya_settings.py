@@ -167,6 +167,7 @@ def test_adafactor_takes_the_rate_and_all_the_settings_resume_exactly(train, tra
             train(name="other", resume_from_checkpoint=whole / "checkpoint-1", **run | {"optimizer": "AdamW"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["lora", *slow("sdxl", "sd3", *FLOW_TRAINERS)])
 def test_each_preset_adds_a_kind_of_layer_that_learns_and_loads(train, models, trainer):
     presets = ("attention", "all-linear", "all")

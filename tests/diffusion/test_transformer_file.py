@@ -75,7 +75,7 @@ def test_every_form_gives_the_weights_that_it_means(release, name):
         assert_same(release.load(stored, "model.diffusion_model."), release.load(meant))
 
 
-@pytest.mark.slow_except("z_image")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_it_trains_and_merges_as_the_folder_does(release, train, tmp_path, name):
     release = release(name)
@@ -88,6 +88,7 @@ def test_it_trains_and_merges_as_the_folder_does(release, train, tmp_path, name)
     assert_same(*(load_file(run / "merged/transformer/diffusion_pytorch_model.safetensors") for run in runs))
 
 
+@pytest.mark.slow
 def test_it_is_quantized_sampled_and_copied(release, train, tmp_path):
     release = release("z_image")
     model = release.open(in_fp8(release.tensors, "weight_scale")[0])

@@ -58,7 +58,7 @@ def test_half_precision_from_the_launcher_validates_and_resumes_mid_epoch(
     assert max(filter(None, metrics(whole, "grad_norm").values())) < 100  # no scaled gradient is counted
 
 
-@pytest.mark.slow_except("z_image", "sdxl_dreambooth")
+@pytest.mark.slow
 @each_trainer
 @pytest.mark.parametrize("captions", [None, "text"], ids=["one prompt", "captions"])
 def test_each_image_keeps_its_prompt_and_size_and_all_class_images_are_used(

@@ -109,6 +109,7 @@ def test_nan_is_no_success_and_an_fp16_vae_causes_none(device, train, models, tm
         train("controlnet", learning_rate=1e30, max_train_steps=5)
 
 
+@pytest.mark.slow
 def test_every_form_of_the_data_gives_the_same_result(train, table, tmp_path):
     rows = [json.loads(line) for line in table.read_text().splitlines()]
     expected = train("controlnet", "plain")

@@ -77,6 +77,7 @@ def test_revisions_choose_the_trained_unet_and_the_rest(train, hub, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_sharded_variant_on_the_hub_gives_a_pipeline_that_loads_plainly(train, hub, tmp_path):
     sd_pipeline(1).save_pretrained(tmp_path / "base", variant="fp16", max_shard_size="100KB")
     sd_pipeline(2).save_pretrained(tmp_path / "plain")

@@ -228,6 +228,7 @@ def test_the_resolved_options_repeat_the_run(train, tmp_path):
     assert (first / ADAPTER).read_bytes() == (tmp_path / "again" / ADAPTER).read_bytes()
 
 
+@pytest.mark.slow
 def test_the_resize_filter_and_background_reach_the_model(train, pictures, tmp_path):
     folder = shutil.copytree(pictures, tmp_path / "transparent")
     Image.new("RGBA", (20, 20), (255, 0, 0, 0)).save(folder / "picture-0.png")
@@ -238,7 +239,7 @@ def test_the_resize_filter_and_background_reach_the_model(train, pictures, tmp_p
     assert differ(plain, train(name="nearest", image_interpolation_mode="nearest_exact", **run))
 
 
-@pytest.mark.slow_except("lora")
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["lora", "full", "sdxl"])
 def test_the_unweighted_loss_compares_with_a_run_without_weighting(train, trainer):
     weighted, plain = (train(trainer, str(gamma), snr_gamma=gamma, eval_steps=2) for gamma in (1, None))
