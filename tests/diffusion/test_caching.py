@@ -11,7 +11,7 @@ from PIL import Image
 from transformers import CLIPTextModel
 
 from steadytrain.core.loop.run import Run
-from steadytrain.diffusion.data import dataset as image_samples
+from steadytrain.diffusion.data import reader
 from steadytrain.diffusion.data import splits as image_data
 from steadytrain.diffusion.encoders import latents
 from steadytrain.diffusion.pretrained.pipeline import PretrainedPipeline
@@ -41,7 +41,7 @@ def test_each_image_and_caption_is_encoded_once_and_a_second_run_loads_no_encode
         count_calls(monkeypatch, AutoencoderKL, "encode"),
         count_calls(monkeypatch, CLIPTextModel, "forward"),
     )
-    decoded = count_calls(monkeypatch, image_samples, "decode_image")
+    decoded = count_calls(monkeypatch, reader, "decode_image")
     loads = count_calls(monkeypatch, PretrainedPipeline, "load")
     cold = train(**THREE_EPOCHS)
     assert (len(images), len(texts), len(decoded)) == (5, 5, 5)
@@ -236,11 +236,11 @@ def test_a_run_with_few_crops_to_choose_from_can_be_extended_exactly(train, tmp_
 def test_a_large_photo_is_decoded_once_and_its_crops_stay_the_same(train, tmp_path, monkeypatch):
     run = {"train_data_dir": write_pictures(tmp_path / "photos", 2, [(400, 130), (90, 301)]), "max_train_steps": 3}
     run |= {"random_flip": True}
-    decoded = count_calls(monkeypatch, image_samples, "decode_image")
+    decoded = count_calls(monkeypatch, reader, "decode_image")
 
     cached = train(**run)
     assert len(decoded) == 2
-    monkeypatch.setattr(image_samples, "LEAST_SHRINKING_STORED", 10**6)
+    monkeypatch.setattr(reader, "LEAST_SHRINKING_STORED", 10**6)
     assert_identical(cached, train(name="decoded", **run))
     assert len(decoded) == 2 + 6
 

@@ -1,50 +1,34 @@
-"""Turn draws into batches: pick the caption, the crop and the flip, and read pixels or cached latents."""
+"""Turn draws into batches: pick each row's image, caption, crop and flip."""
 
 import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageColor
 
 from steadytrain.core.console import warn
-from steadytrain.core.data.cache import TensorCache, cache_key, cache_root
+from steadytrain.core.data.cache import cache_root
 from steadytrain.core.data.fingerprints import ROW_ORDER
-from steadytrain.core.data.sampler import Samples
 from steadytrain.core.data.source_key import source_key
 from steadytrain.core.errors import InputError
-from steadytrain.core.randomness import Draw, derive_seed, global_random_state
-from steadytrain.diffusion.data.batch import BATCH_SOURCES, ImageBatch, collate_columns, pixel_checksum
+from steadytrain.core.randomness import Draw, derive_seed
+from steadytrain.diffusion.data.batch import BATCH_SOURCES, ImageBatch, collate_columns
 from steadytrain.diffusion.data.buckets import assign_buckets, group_by_bucket
 from steadytrain.diffusion.data.captions import captions_to_draw_from, finished_caption
 from steadytrain.diffusion.data.columns import PairedImage
 from steadytrain.diffusion.data.crops import Size, View, choose_view, crop_offsets
-from steadytrain.diffusion.data.decode import BadImageError, decode_hint, decode_image, image_size
-from steadytrain.diffusion.data.masks import decode_mask, mask_layers
+from steadytrain.diffusion.data.decode import BadImageError, image_size
 from steadytrain.diffusion.data.pairs import assign_pair_shapes, source_view
+from steadytrain.diffusion.data.reader import ImageReader
 from steadytrain.diffusion.data.sources import ImageSet
 from steadytrain.diffusion.options import ImageOptions
 
 MOST_BAD_IMAGES_IN_A_ROW = 100
 MOST_SAMPLES_BY_REPEATS = 100_000_000  # an epoch's order is held in memory
 LEAST_EVALUATION_SAMPLES = 32
-LEAST_SHRINKING_STORED = 2  # by area; a smaller file decodes about as fast as its resized copy is read
-
-
-@dataclass(frozen=True)
-class LatentLookup:
-    """Where loader workers find latents, so that a cached image is not even decoded."""
-
-    cache: TensorCache
-    key: str  # of the program, the VAE and the options by which images are read
-    epochs: float
-    # Whether random crops reach the VAE one at a time. In a batch, a hit would change the others' rounding.
-    crops_come_alone: bool = True
-    # Whether an image with one crop is stored even if the run shows it only once, so that the VAE can leave memory.
-    is_filled_ahead: bool = True
 
 
 class _ImageRow(NamedTuple):
@@ -61,7 +45,7 @@ class _ImageRow(NamedTuple):
     source: "_ImageRow | None" = None
 
 
-class TrainingImages(Samples[ImageBatch]):
+class TrainingImages(ImageReader):
     """With class images for prior preservation, a sample is a pair, and their rows follow the others in a batch."""
 
     noun = "image"
@@ -76,9 +60,9 @@ class TrainingImages(Samples[ImageBatch]):
         class_images: ImageSet | None = None,
         prior_weight: float = 0.0,
     ) -> None:
-        self.images, self.options, self.sizes, self.repeats = images, options, sizes, repeats
+        super().__init__(options)
+        self.images, self.sizes, self.repeats = images, sizes, repeats
         self.class_images, self.prior_weight = class_images, prior_weight
-        self.lookup: LatentLookup | None = None
         self.keeps_pixels = False  # whether rows come as pixels even if their latents are cached
         counted = options.folder_repeats and not self.is_evaluation
         self._counts = np.fromiter(map(images.repeats, range(len(images))), np.int64) if counted else None
@@ -292,77 +276,6 @@ class TrainingImages(Samples[ImageBatch]):
                 seen = choose_view(size, (wanted[0], wanted[1]), None, view.flipped)
             source = row_of(cell, seen, choices if seen is view else min(choices, 2), "picture")
         return row_of(image, view, choices, layer)._replace(columns=columns, mask=mask, source=source)
-
-    def _content(
-        self, images: ImageSet, image: PairedImage, view: View, choices: int, as_pixels: bool, layer: str
-    ) -> tuple[str | None, bool, torch.Tensor, int]:
-        """Give the cache's key, whether it had the moments, those or else the pixels, and the pixels' checksum."""
-        (name, data), key = image, None
-        if self.lookup and self._latents_recur(self.lookup, images, choices):
-            key = cache_key(self.lookup.key, data, tuple(view), layer)
-            if not as_pixels and (found := self.lookup.cache.get(key)):
-                return key, True, found[0], int(found[1])
-        before = key and global_random_state()
-        pixels = self._pixels(images, data, name, view, choices > 2 or as_pixels, layer)
-        if key and global_random_state() != before:
-            key = None  # an edit has made the pixels random, and the cache would freeze them
-        return key, False, pixels, pixel_checksum(pixels) if key else 0
-
-    def _mask(self, images: ImageSet, index: int, image: PairedImage, view: View) -> torch.Tensor:
-        mask = torch.full((1, *view.target[::-1]), 255)
-        for layer, (name, data) in mask_layers(image, images.mask_file(index)).items():
-            mask = mask * self._pixels(images, data, name, view, True, layer) // 255
-        return mask.to(torch.uint8)
-
-    def _columns(self, images: ImageSet, index: int, view: View) -> dict[str, Any]:
-        columns, sources = images.columns(index), images.extra.sources
-        for column in (name for name in images.extra.images if not (sources and name == sources.column)):
-            name, data = columns[column]
-            layer = "hint" if column == self.options.hint_column else "picture"
-            columns[column] = self._pixels(images, data, name, view, True, layer)
-        return columns
-
-    def _pixels(
-        self, images: ImageSet, data: bytes, name: str, view: View, recurs: bool, layer: str = "picture"
-    ) -> torch.Tensor:
-        if recurs and self.lookup and self._visits(self.lookup, images) > 1:
-            image = self._shrunk(self.lookup, data, name, view, layer)
-        else:
-            image = self._layer(data, name, layer)
-        seen = view.render(image, self.options.image_interpolation_mode)
-        return torch.from_numpy(np.atleast_3d(np.array(seen))).permute(2, 0, 1)
-
-    def _visits(self, lookup: LatentLookup, images: ImageSet) -> float:
-        return lookup.epochs * len(self) / len(images)
-
-    def _latents_recur(self, lookup: LatentLookup, images: ImageSet, choices: int) -> bool:
-        visits = self._visits(lookup, images)
-        if choices <= 2:
-            return lookup.is_filled_ahead or visits > 1
-        return lookup.crops_come_alone and choices <= visits
-
-    def _shrunk(self, lookup: LatentLookup, data: bytes, name: str, view: View, layer: str) -> Image.Image:
-        """Decode and resize a large photo only once. For any other image, return the original."""
-        if not view.is_resized_whole or math.prod(view.original) < LEAST_SHRINKING_STORED * math.prod(view.cover):
-            return self._layer(data, name, layer)
-        cache, key = lookup.cache, cache_key("resized", lookup.key, data, view.cover, layer)
-        if found := cache.get(key):
-            return Image.fromarray(found[0].numpy())
-        before = global_random_state()
-        image = view.resize(self._layer(data, name, layer), self.options.image_interpolation_mode)
-        if global_random_state() == before:
-            cache.put(key, [torch.from_numpy(np.array(image))])
-        return image
-
-    def _layer(self, data: bytes, name: str, layer: str) -> Image.Image:
-        if layer == "hint":
-            return decode_hint(data, name)
-        is_mask = layer not in ("picture", "colours")
-        return decode_mask(data, name, layer) if is_mask else self._decode(data, name, layer == "picture")
-
-    def _decode(self, data: bytes, name: str, on_background: bool = True) -> Image.Image:
-        red, green, blue, *_ = ImageColor.getrgb(self.options.background_color)
-        return decode_image(data, name, (red, green, blue) if on_background else None, self.options.data_rules > 1)
 
 
 class EvaluationImages(TrainingImages):

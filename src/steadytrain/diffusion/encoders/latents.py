@@ -23,7 +23,8 @@ from steadytrain.core.options.shared import RunOptions
 from steadytrain.core.randomness import Draw, global_random_state, preserved_randomness
 from steadytrain.core.stages import stage
 from steadytrain.diffusion.data.batch import ImageBatch, pixel_checksum
-from steadytrain.diffusion.data.dataset import LatentLookup, TrainingImages
+from steadytrain.diffusion.data.dataset import TrainingImages
+from steadytrain.diffusion.data.reader import LatentLookup
 from steadytrain.diffusion.data.splits import ImageData
 from steadytrain.diffusion.encoders.identity import IMAGE_OPTIONS, encoder_key
 from steadytrain.diffusion.encoders.vae import decode_safely, encode_safely, has_tiled_for_memory, weights_cast_to
