@@ -249,12 +249,11 @@ def run_table(options: argparse.Namespace, work_dir: Path) -> None:
         if not checkout_and_python(peer.tool, options)[0]:
             continue
         theirs, ours = f"{key}, {peer.tool}", ours._replace(against=f"{key}, {peer.tool}")
-        runs = {f"{key} no_cpu_kernels": ours._replace(flags=[*ours.flags, "--no_cpu_kernels"])}
-        runs |= {key: ours} if row.meets_cpu_kernels else {}
+        runs = {f"{key} no_cpu_kernels": ours._replace(flags=[*ours.flags, "--no_cpu_kernels"]), key: ours}
         results |= measure_in_turn({theirs: peer} | runs, own, work_dir)
         compared |= runs
         cells = [ratios(results[name], results[theirs])[0] for name in runs]
-        speeds.append([row.title, peer.tool, *[*cells, "they do not apply"][:2]])
+        speeds.append([row.title, peer.tool, *cells])
     if not speeds:
         sys.exit("error: --table compares with peers. Name a checkout, as with --diffusers.")
     print_report(results, compared)

@@ -15,25 +15,23 @@ VARIANTS = (
 )
 # A run is planned as long as a real one, as that decides what it caches. The probe ends it.
 PLANNED_STEPS = 1000
-FEW_STEPS: dict[str, object] = {"untimed_steps": 5, "steps": 2}  # between the checksums of steps 4 and 8
-FLUX_ON_A_CPU = FEW_STEPS | {"size": "tenth", "precision": "bf16"}
+FEW_STEPS: dict[str, object] = {"untimed_steps": 2, "steps": 3}  # for steps that take a CPU up to a minute
+FLUX_ON_A_CPU = FEW_STEPS | {"size": "tenth"}
 
 
 class TableRow(NamedTuple):
     title: str
     contender: str
     settings: dict[str, object]  # they replace those of the command line
-    meets_cpu_kernels: bool = True  # in bf16 they serve only convolutions
 
 
 TABLE_ROWS = {
     "sd": TableRow("SD 1.5 LoRA, default settings", "sd random_crops", {}),
     "sd-center": TableRow("SD 1.5 LoRA, `--center_crop`", "sd", {}),
-    "sd-bf16": TableRow("SD 1.5 LoRA in bf16, default crops", "sd random_crops", {"precision": "bf16"}),
     "sd-wide": TableRow("SD 1.5 LoRA, the same layers, centre crops", "sd wide", {}),
     "sd3": TableRow("SD3 LoRA, centre crops", "sd3", FEW_STEPS),
-    "flux": TableRow("FLUX.1 LoRA in bf16", "flux", FLUX_ON_A_CPU, False),
-    "flux-48gb": TableRow("FLUX.1 LoRA in bf16, recomputing as for 48 GB", "flux fraction", FLUX_ON_A_CPU, False),
+    "flux": TableRow("FLUX.1 LoRA", "flux", FLUX_ON_A_CPU),
+    "flux-48gb": TableRow("FLUX.1 LoRA, recomputing as for 48 GB", "flux fraction", FLUX_ON_A_CPU),
     "parler": TableRow("Parler-TTS", "parler", {}),
 }
 

@@ -69,4 +69,4 @@ def test_the_table_sets_both_kinds_of_kernels_beside_the_same_run_of_the_peer(be
     assert "Parler" not in report
     assert flags["sd"] == flags["sd, diffusers"] == flags["sd-center"] - {"--center_crop"}
     assert flags["flux-48gb, diffusers"] - flags["flux-48gb no_cpu_kernels"] == {"--gradient_checkpointing"}
-    assert {"--gradient_checkpointing_fraction=0.25", "--mixed_precision=bf16"} < flags["flux-48gb no_cpu_kernels"]
+    assert {"--gradient_checkpointing_fraction=0.25", "--mixed_precision=no"} < flags["flux-48gb no_cpu_kernels"]
