@@ -71,6 +71,18 @@ def test_splits_masks_illustrations_and_the_runs_own_folders_need_no_flag(data, 
     assert captions(samples) == {"train/a.png": "x"}
 
 
+@pytest.mark.parametrize(("name", "is_large"), [("renamed.png", False), ("a.png", True)])
+def test_copies_of_training_images_are_not_held_out(tmp_path, monkeypatch, name, is_large):
+    monkeypatch.setattr(check, "MAX_IMAGES_CHECKED_AT_START", 1 if is_large else 10)
+    photos = write_folder(tmp_path / "photos", {"a.png": MASK, "b.png": MASK.rotate(90), "a.txt": "x", "b.txt": "y"})
+
+    def held_out_count(folder, image):
+        held = write_folder(tmp_path / folder, {name: image, name.replace("png", "txt"): "x"})
+        return opened(photos, eval_data_dir=held).evaluation.held_out_count()
+
+    assert (held_out_count("copies", MASK), held_out_count("others", MASK.rotate(180))) == (0, 1)
+
+
 @pytest.mark.parametrize(
     "side",
     [

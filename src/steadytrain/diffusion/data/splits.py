@@ -1,7 +1,7 @@
 """A run's images for training, and those set aside for evaluation."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from steadytrain.core.console import say, with_progress
 from steadytrain.core.data.held_out import choose_held_out
 from steadytrain.core.loop.run import Run
 from steadytrain.core.randomness import derive_seed
-from steadytrain.diffusion.data.check import check_images
+from steadytrain.diffusion.data import check
 from steadytrain.diffusion.data.crops import Size
 from steadytrain.diffusion.data.dataset import EvaluationImages, TrainingImages
 from steadytrain.diffusion.data.decode import BadImageError
@@ -64,7 +64,7 @@ def split_image_data(
     held_out, is_unseen = None, bool(options.eval_fraction)
     if options.eval_data_dir:
         held_out = open_image_folder(options.eval_data_dir, "--eval_data_dir", options, images.extra)
-        held_out = check_images(held_out, options)
+        held_out = check.check_images(held_out, options)
         if not (is_unseen := _count_shared(held_out, images) < len(held_out) / 2):
             say("Most images of --eval_data_dir are also trained on, so eval_loss will not show overfitting.")
     elif options.eval_fraction:
@@ -83,11 +83,13 @@ def split_image_data(
 
 
 def _count_shared(few: ImageSet, many: ImageSet) -> int:
-    """Count the images that both have. Only those with the same file name are read."""
-    by_name = {PurePath(few.name(index)).name: index for index in range(len(few))}
-    twins = ((by_name.get(PurePath(many.name(index)).name), index) for index in range(len(many)))
-    ours, theirs = unless_bad(few.identity), unless_bad(many.identity)
-    return len({one for one, other in twins if one is not None and ours(one) == theirs(other)})
+    """Count the images of `few` that `many` has too. Of a large set, only files with one of their names are read."""
+    rows: Iterable[int] = range(len(many))
+    if len(many) > check.MAX_IMAGES_CHECKED_AT_START:
+        names = {PurePath(few.name(index)).name for index in range(len(few))}
+        rows = (index for index in range(len(many)) if PurePath(many.name(index)).name in names)
+    trained = set(map(unless_bad(many.identity), rows)) - {None}
+    return sum(key in trained for key in map(unless_bad(few.identity), range(len(few))))
 
 
 def _held_out_rows(images: ImageSet, fraction: float, by_position: bool) -> np.ndarray:
