@@ -106,3 +106,13 @@ def test_resuming_from_the_users_own_checkpoint(check, step, expected):
         runpy.run_path(str(script))
     report = check(script, f"--resume_from_checkpoint=out/checkpoint-{step}", steps=3)
     assert expected in outcome(report, "resume_repeats_samples")
+
+
+@pytest.mark.slow_except("done")
+@pytest.mark.parametrize(
+    ("seed", "skipped", "expected"), [("step", "0", "again"), ("step", "done", "again"), ("1", "step", "passed")]
+)
+def test_a_large_set_is_judged_beyond_the_steps_that_are_run(check_text, seed, skipped, expected):
+    loader = f"DataLoader(torch.randn(10_000, 4), 2, shuffle=True, generator=torch.Generator().manual_seed({seed}))"
+    report = check_text(RESUME.format(batches=f"itertools.islice({loader}, {skipped}, None)"), steps=5)
+    assert expected in outcome(report, "resume_repeats_samples")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,6 +40,14 @@ class Epochs:
         intercept(_BaseDataLoaderIter, "_next_index", self._draw)
         intercept(_BaseDataLoaderIter, "__next__", self._fetch)
         intercept(_BaseDataLoaderIter, "_reset", self._restart)
+
+    def samples_to_the_end(self, epoch: Epoch) -> list[int]:
+        """Give those that were trained on, and those still to come, which are neither read nor used up."""
+        batches = epoch.drawn[max(epoch.used) + 1 :]
+        for iterator in [iterator for iterator, its_epoch in self._epochs.items() if its_epoch is epoch]:
+            iterator._sampler_iter, undrawn = itertools.tee(iterator._sampler_iter)
+            batches += undrawn
+        return epoch.samples() + [int(index) for batch in batches for index in batch]
 
     def _start_epoch(self, start: Any, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         if hasattr(loader.dataset, "__len__") and loader.batch_sampler is not None:

@@ -103,7 +103,8 @@ class ResumeWatcher(Watcher):
             return False
         if not epoch.is_plain:
             return len(earlier.samples) > 3 and epoch.samples()[: len(earlier.samples)] == earlier.samples
-        return not set(earlier.samples).isdisjoint(epoch.samples())
+        # Of a large set in a new order, the few steps that are run would hardly meet one again.
+        return not set(earlier.samples).isdisjoint(self._epochs.samples_to_the_end(epoch))
 
     def _starts_over(self) -> bool:
         """The checkpoint is the user's own, so only its step tells how far the epoch had come."""
