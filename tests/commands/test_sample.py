@@ -47,9 +47,7 @@ def with_adapter(base, folder, strength=1):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [name if name == "sd" else pytest.param(name, marks=pytest.mark.slow) for name in TRAINERS]
-)
+@pytest.mark.parametrize("name", TRAINERS)
 def test_a_run_and_its_export_give_the_stock_picture(name, train, models, sample):
     kind = {"train_text_encoder": True} if name in ("sdxl", "sd3", "flux") else {}
     rate = 0.3 if "klein" in name else 0.05

@@ -93,7 +93,7 @@ def test_long_captions_are_read_in_chunks_and_short_ones_as_ever(models, family,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trainer", ["lora", *slow("sdxl")])
+@pytest.mark.parametrize("trainer", ["lora", "sdxl"])
 def test_the_end_of_a_long_caption_counts_only_with_max_token_length(train, tmp_path, trainer):
     for ending in "xy":
         table = write_pictures(tmp_path / ending, 2) / "metadata.jsonl"
@@ -149,7 +149,7 @@ def test_prodigy_logs_the_rate_that_it_found(train):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trainer", ["lora", *slow("full", "sdxl", "controlnet", "flux")])
+@pytest.mark.parametrize("trainer", ["lora", "full", "sdxl", "controlnet", "flux"])
 def test_adafactor_takes_the_rate_and_all_the_settings_resume_exactly(train, trainer):
     run = {"optimizer": "Adafactor", "max_train_steps": 3, "min_timestep": 100, "max_timestep": 900}
     if trainer != "flux":
@@ -168,7 +168,7 @@ def test_adafactor_takes_the_rate_and_all_the_settings_resume_exactly(train, tra
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trainer", ["lora", *slow("sdxl", "sd3", *FLOW_TRAINERS)])
+@pytest.mark.parametrize("trainer", ["lora", "sdxl", "sd3", *FLOW_TRAINERS])
 def test_each_preset_adds_a_kind_of_layer_that_learns_and_loads(train, models, trainer):
     presets = ("attention", "all-linear", "all")
     outputs = [train(trainer, preset, lora_layers=preset, max_train_steps=1) for preset in presets]

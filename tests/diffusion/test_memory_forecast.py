@@ -69,7 +69,7 @@ def test_a_dry_run_forecasts_without_weights_and_leaves_only_its_sheet(options, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trainer", ["flux", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_TRAINERS)])
+@pytest.mark.parametrize("trainer", ["flux", *OTHER_TRAINERS])
 def test_each_trainer_is_simulated_from_its_encoders_to_its_samples(forecast, train, pairs, trainer, capsys):
     hint = {"validation_image": next(pairs.rglob("*.png"))} if trainer in ("controlnet", *EDITING_TRAINERS) else {}
 
