@@ -67,7 +67,8 @@ class ResumeWatcher(Watcher):
 
     def has_answer(self) -> bool:
         """A second run is for this question alone."""
-        is_over = not self._resumed_at or self._trained is not self._first or self._repeats()
+        is_foreseen = bool(self._first and self._first.is_plain)  # its whole order is known by the first step
+        is_over = not self._resumed_at or self._trained is not self._first or is_foreseen or self._repeats()
         return bool(self._earlier and self.training.steps and is_over)
 
     def second_run(self) -> Request | None:
