@@ -42,6 +42,13 @@ def drawn_captions(samples):
         ({"a.png": None, "new/a.png": "x", "metadata.csv": "file_name,text\na.png,x"}, "lora", r"a row.*: new/a\.png"),
         ({"train/a.png": "x", "bus/a.png": "x"}, "lora", r"train split.*: bus/a\.png"),
         ({"train/a.png": None, "b.png": None}, "sd3", r"train split.*: b\.png"),
+        ({"cat/a.png": "x", "test/a.png": "x"}, "lora", r"like a held-out split.*: test/a\.png"),
+        ({"pets/cat/a.png": None, "pets/Dev/1/a.png": None}, "sd3", r"like a held-out split.*: pets/Dev/1/a\.png"),
+        (
+            {"cat/a.png": None, "val/a.png": None, "metadata.csv": "file_name,text\ncat/a.png,x\nval/a.png,y"},
+            "lora",
+            r"like a held-out split.*: val/a\.png",
+        ),
         ({"a.png": None, "a.DNG": "", "b.DNG": ""}, "sd3", r"format that is not read.*\(1\): b\.DNG"),
     ],
 )
@@ -49,6 +56,11 @@ def test_images_are_left_out_only_by_leave(data, files, trainer, cause):
     with pytest.raises(InputError, match=f"{cause}\n.*--skip_bad_samples"):
         data(files, trainer)
     assert len(data(files, trainer, skip_bad_samples=True)) == len(data(files, trainer, data_rules=1)) == 1
+
+
+def test_a_held_out_folder_that_cannot_be_a_class_needs_no_flag(data, tmp_path):
+    assert len(data({"a/a.png": "x", "a/test/a.png": "x", "val/a.png": "x"}, eval_data_dir=tmp_path / "val")) == 1
+    assert len(data({"metadata.csv": "file_name,text\na/a.png,x"})) == 1
 
 
 def test_an_archive_whose_table_omits_an_image_stops_too(tmp_path):

@@ -88,6 +88,21 @@ def test_clips_outside_the_split_are_counted_and_stop_the_run_unless_they_are_an
         prepare(tmp_path / "clips")
 
 
+def test_a_speaker_with_the_name_of_a_split_is_left_out_only_if_the_run_asks_for_that_split(prepare, tmp_path):
+    folder = tmp_path / "clips"
+    for speaker in ("anna", "bob", "dev"):
+        write_clips(folder / speaker, count=1)
+    stop = r"(?s)named like a held-out split.*dev/clip00.*--skip_bad_samples"
+    for flags in ({}, {"eval_split_name": "dev"}):
+        with pytest.raises(InputError, match=stop):
+            prepare(folder, **flags)
+    with pytest.raises(InputError, match=stop):
+        prepare(write_clips(tmp_path / "other", count=1), "eval", eval_dataset_name=folder)
+    evaluating = {"do_train": True, "do_eval": True, "eval_split_name": "dev"}
+    assert len(prepare(folder, **evaluating)) == len(prepare(folder, data_rules=1)) == 2
+    assert len(prepare(folder, "eval", **evaluating)) == 1
+
+
 def test_formats_that_cannot_be_read_are_counted_unless_they_were_converted(prepare, tmp_path):
     folder = write_clips(tmp_path / "clips", count=1)
     for name in ("clip00.m4a", "phone.m4a"):

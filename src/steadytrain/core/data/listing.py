@@ -17,6 +17,7 @@ from steadytrain.core.data.walk import (
     file_suffix,
     fold_name,
     folders_in_split,
+    folders_like_classes,
     splits_named,
     splits_of_folders,
     usual_split_name,
@@ -100,6 +101,7 @@ class FolderListing:
         self.other_tables: list[str] = []  # of other splits, unless they lie in such a split's own folder
         self.passed_over: list[FolderTable] = []  # all those of other splits
         self.strays: set[str] = set()  # folders that are outside the train split, and yet in no other
+        self.like_classes: set[str] = set()  # folders that are taken for a held-out split, and may be none
         self.chosen = self._choose_split(self._find_tables())
         self._table_prefixes = {table.prefix for table in self.tables}
 
@@ -198,6 +200,7 @@ class FolderListing:
         places = self.media.keys() | {t.place for t in tables if words[t] and t.place not in above_media}
         named = splits_of_folders(places)
         chosen = folders_in_split(named, self.split, self.root)
+        self.like_classes = folders_like_classes(named) & self.media.keys()
         if usual_split_name(self.split) == "train":
             self.strays = {prefix for prefix in self.media.keys() - chosen if not named[prefix]}
         above_chosen, above_any = _with_ancestors(chosen), _with_ancestors(places)

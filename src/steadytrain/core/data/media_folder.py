@@ -41,6 +41,7 @@ class MediaFolder:
     overlooked: dict[str, list[str]]  # by reason, the files left out that are in no other split, column or table
     other_splits: list[str]  # folders and tables left out, as they are not part of the split
     outside_split: int  # how many files those folders hold
+    may_be_classes: bool  # whether a folder that is named like a held-out split may be one class among others
     other_files: list[str]  # every visible file that is no sample, table or text
     unread: dict[str, list[str]]  # tables and text files, by cause and remedy
     encoding: str | None
@@ -141,6 +142,7 @@ def open_media_folder(
         overlooked=overlooked,
         other_splits=sorted(pairing.other_splits) + listing.other_tables,
         outside_split=pairing.outside_split,
+        may_be_classes=bool(listing.like_classes),
         other_files=sorted(
             prefix + name
             for prefix, names in listing.others.items()

@@ -22,6 +22,7 @@ from steadytrain.core.errors import InputError
 from steadytrain.core.text import EncodingError
 
 JSON_FILES_TRIED = 10  # in each folder, to tell files with texts from those with a camera's or a scraper's records
+LIKE_A_CLASS = "in a folder named like a held-out split, though no train split is named (rename it, if it is none)"
 
 
 class PairedFiles(NamedTuple):
@@ -43,6 +44,7 @@ class Pairing:
         self.outside_split = 0
         self._strays: list[str] = []
         self._strays_with_rows: set[str] = set()
+        self._in_classes: list[str] = []
         self._other_json: set[str] = set()
         self._finder = FileFinder(listing.root, self.has_row, listing.media)
 
@@ -51,7 +53,7 @@ class Pairing:
         for table in self.listing.tables:
             path = self.listing.root / table.prefix / table.name
             elsewhere = set() if table.is_of_split else self.listing.media.keys() - self.listing.chosen
-            strays = elsewhere & self.listing.strays
+            strays = elsewhere & (self.listing.strays | self.listing.like_classes)
             for lines, cells in read_table_columns(path, self._columns_of(table), self.encoding):
                 names, exists, _, texts = self._find_files(table, lines, cells[0], cells[1:])
                 if unwanted or elsewhere or "" in names:
@@ -92,7 +94,7 @@ class Pairing:
             else:
                 cause = "without a text file or a row in a table"
             overlooked.setdefault(cause, []).append(name)
-        return overlooked
+        return overlooked | ({LIKE_A_CLASS: sorted(self._in_classes)} if self._in_classes else {})
 
     def _columns_of(self, table: FolderTable) -> list[Column]:
         titles = self.listing.sources.further_tables.get(table.name.lower(), {})
@@ -152,6 +154,9 @@ class Pairing:
                 self.outside_split += len(names)
                 self.other_splits += [prefix or "./"] * (len(names) == len(all_names))
                 self._strays += names if prefix in listing.strays else []
+                if prefix in listing.like_classes:  # a table that omits the folder shows that it is held out
+                    has_table = listing.is_under_table(prefix)
+                    self._in_classes += [name for name in names if not has_table or name in self._strays_with_rows]
             elif prefix not in listing.chosen or listing.is_under_table(prefix):
                 self.without_text += names
             else:

@@ -108,6 +108,21 @@ def splits_of_folders(prefixes: Collection[str]) -> dict[str, set[str]]:
     return named if "train" in found and len(found) > 1 else {prefix: splits_named(prefix, "/") for prefix in prefixes}
 
 
+def folders_like_classes(named: Mapping[str, set[str]]) -> set[str]:
+    """Find among `splits_of_folders` a `test` beside `cat` and `dog`, which only a train split shows to be held out."""
+    if any("train" in splits for splits in named.values()):
+        return set()
+    beside_classes = {
+        prefix[: part.start()] for prefix in named if not named[prefix] for part in re.finditer("[^/]+", prefix)
+    }
+    return {
+        prefix
+        for prefix in named
+        for part in re.finditer("[^/]+", prefix)
+        if part[0].lower() in _SPLIT_WORDS and prefix[: part.start()] in beside_classes
+    }
+
+
 def folders_in_split(named: Mapping[str, set[str]], split: str, root: Path) -> set[str]:
     """Choose among `splits_of_folders` those that make up a split. Without split folders, all is for training."""
     prefixes = named.keys()

@@ -22,8 +22,16 @@ from steadytrain.core.data.library import (
     split_name,
 )
 from steadytrain.core.data.listing import METADATA_NAMES, has_table_of_file_names
+from steadytrain.core.data.pairing import LIKE_A_CLASS
 from steadytrain.core.data.tables import TABLE_SUFFIXES, Column, cell_texts
-from steadytrain.core.data.walk import AbsentSplitError, file_suffix, walk_folder
+from steadytrain.core.data.walk import (
+    AbsentSplitError,
+    file_suffix,
+    folder_prefix,
+    splits_named,
+    usual_split_name,
+    walk_folder,
+)
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import stamp_of_files
 from steadytrain.parler.data.audio import AUDIO_SUFFIXES, UNSUPPORTED_AUDIO_SUFFIXES
@@ -103,6 +111,11 @@ class SourceReader:
     def is_shared(self, name: str) -> bool:
         return any(same_place(name, other) for other in self.other_role)
 
+    def evaluated_splits(self, root: Path) -> set[str]:
+        """Give the splits of a folder that the flags ask to hold out."""
+        sources = self.options.source_names("eval") if self.options.do_eval and not self.options.eval_fraction else []
+        return {usual_split_name(split_name(each.split)) for each in sources if same_place(each.name, str(root))}
+
     def text_columns(self, required: bool = False) -> list[Column]:
         options = self.options
         return transcript_columns(
@@ -120,14 +133,14 @@ class SourceReader:
                     *preferred, last = SPLITS_OF_A_HELD_OUT_FOLDER if any_split else (wanted.split,)
                     for split in preferred:
                         with suppress(AbsentSplitError):
-                            return self.read_folder(place, split, needs_texts)
+                            return self.read_folder(place, split, needs_texts, is_guess=True)
                     return self.read_folder(place, last, needs_texts)
             return self.read_dataset(flag, wanted, any_split)
         except AbsentSplitError as error:
             elsewhere = "" if self.role == "train" else f", or name other held-out data with {flag}"
             raise InputError(f"{error} Choose a split with --{self.role}_split_name{elsewhere}.") from error
 
-    def read_folder(self, root: Path, split: str, needs_texts: bool) -> ClipSource:
+    def read_folder(self, root: Path, split: str, needs_texts: bool, is_guess: bool = False) -> ClipSource:
         folder = SoundFolder(
             root,
             self.text_columns(required=needs_texts),
@@ -138,6 +151,8 @@ class SourceReader:
             reads_times=self.reads_times,
             plain_texts=self.options.data_rules == 1,
         )
+        if is_guess and folder.files.may_be_classes and self.options.data_rules > 1:
+            raise AbsentSplitError(f"{root} may have no split '{split}'.")
         if folder.files.other_splits:
             say(
                 f"The {self.role} data is the split '{split}' of {root}. That leaves out "
@@ -149,6 +164,11 @@ class SourceReader:
         texts = [[getattr(sound, role) or None for sound in sounds] for role in ("text", "description", "id")]
         prompts, descriptions, ids = (pyarrow.chunked_array([column], pyarrow.large_string()) for column in texts)
         left_out = folder.files.overlooked | {UNSUPPORTED_FORMAT: folder.unsupported()}
+        if self.role == "train" and (in_doubt := left_out.get(LIKE_A_CLASS)):
+            held_out = self.evaluated_splits(root)
+            left_out[LIKE_A_CLASS] = [
+                name for name in in_doubt if not splits_named(folder_prefix(name), "/") & held_out
+            ]
         facts: object = texts, stretches, left_out
         if self.options.data_rules == 1:  # such a run's table is stored under these very words
             unsupported = {"in a format that cannot be read (convert them to WAV or FLAC)": folder.unsupported()}
