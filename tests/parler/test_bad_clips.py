@@ -1,5 +1,6 @@
 """Clips that cannot be right stop the run, doubtful ones are named, and a share is held out."""
 
+import io
 import pickle
 import shutil
 
@@ -12,6 +13,8 @@ from steadytrain.parler.data.audio import Recording, read_channels
 from steadytrain.parler.data.faults import clip_faults
 from steadytrain.parler.data.held_out import hold_out_clips
 from steadytrain.parler.data.report import UNKNOWN_WORDS, ClipReport
+from steadytrain.parler.data.stretches import Stretch
+from steadytrain.parler.recordings.reading import LongRecording
 from tests.support.recordings import SOUNDS, needs_prompts, prompt_texts
 from tests.support.speech import GOLDEN, chirp, column_of, edit_json, texts, train_parler, wav_bytes, write_clips
 
@@ -90,6 +93,36 @@ def test_one_broken_clip_stops_the_run(fault, prepare, tmp_path):
         clip.unlink()
     with pytest.raises(InputError, match=r"(?s)clip01\.wav.*--skip_bad_samples"):
         prepare(folder)
+
+
+def mp3_bytes(samples, mode="VARIABLE", has_header=True):
+    soundfile.write(file := io.BytesIO(), samples, 16_000, format="MP3", bitrate_mode=mode, compression_level=0.5)
+    content = file.getvalue()
+    return content if has_header else content[content.index(content[:2], 4) :]  # the header fills the first frame
+
+
+@pytest.mark.parametrize("mode", ["CONSTANT", "VARIABLE"])
+def test_an_mp3_that_holds_less_than_it_promises_stops_the_run(mode, prepare, tmp_path):
+    folder, whole = write_clips(tmp_path / "clips", count=1), mp3_bytes(chirp(0, 1), mode)
+    (folder / "cut.mp3").write_bytes(whole[: len(whole) * 2 // 3])
+    (folder / "metadata.csv").write_text("clip00|one\ncut|two\n")
+    with pytest.raises(InputError, match=r"(?s)cut\.mp3.*cut short.*--skip_bad_samples"):
+        prepare(folder)
+    assert len(prepare(folder, data_rules=1)) == 2
+    with pytest.raises(ValueError, match="cut short"):
+        LongRecording(folder / "cut.mp3")
+
+
+@pytest.mark.parametrize("has_header", [True, False])
+@pytest.mark.parametrize("mode", ["CONSTANT", "VARIABLE"])
+@pytest.mark.parametrize("loud_part", [0, 1])
+def test_a_sound_mp3_is_read_to_its_end(loud_part, mode, has_header, tmp_path):
+    """Without a header, the first frame makes the length seem far too short or too long."""
+    parts = numpy.zeros((2, 16_000))
+    parts[loud_part] = 200 * HISS
+    (path := tmp_path / "a.mp3").write_bytes(mp3_bytes(parts.ravel(), mode, has_header))
+    assert 32_000 <= len(read_channels(str(path), 9)[0]) == LongRecording(path).length < 34_000
+    assert len(read_channels(path.read_bytes(), 9, Stretch(1.5, 2))[0]) == 8000
 
 
 def test_limits_stop_the_run_only_if_they_cost_most_of_the_speech(prepare, tmp_path):

@@ -1,5 +1,6 @@
 """Sound in whatever format, rate and channel count it was stored, as mono float32."""
 
+import bisect
 import contextlib
 import io
 import os
@@ -54,6 +55,63 @@ class _ForwardSoundFile(soundfile.SoundFile):
         return False
 
 
+class _OverstatedFile:
+    """Claims `extra` bytes beyond its size, from which the length of an MP3 without a Xing header is estimated."""
+
+    def __init__(self, file: io.BufferedIOBase, extra: int) -> None:
+        self._file, self.readinto, self._extra, self._is_asked_size = file, file.readinto, extra, False
+        file.seek(0)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._is_asked_size = (offset, whence) == (0, os.SEEK_END)
+        self._file.seek(offset, whence)
+        return self.tell()
+
+    def tell(self) -> int:
+        return self._file.tell() + self._extra * self._is_asked_size
+
+
+class _Mp3WithHeader(_ForwardSoundFile):
+    """Only reading shows that it holds less than its Xing header promises."""
+
+    def read(self, frames: int, *args: Any, **kwargs: Any) -> numpy.ndarray:
+        samples = super().read(frames, *args, **kwargs)
+        if len(samples) < frames and self.tell() + self.samplerate / 10 < self.frames:
+            raise ValueError("the file is cut short")
+        return samples
+
+
+class _MeasuredMp3(_ForwardSoundFile):
+    def __init__(self, file: _OverstatedFile, frames: int) -> None:
+        self._frames = frames
+        super().__init__(file)
+
+    @property
+    def frames(self) -> int:
+        return self._frames
+
+
+def _ends_by(sound: soundfile.SoundFile, sample: int) -> bool:
+    with contextlib.suppress(soundfile.LibsndfileError):
+        sound.seek(sample)
+        return not len(sound.read(1, "float32"))
+    return True
+
+
+def _open_whole_mp3(file: io.BufferedIOBase, reported: int) -> soundfile.SoundFile:
+    """libsndfile reads no further than the `reported` length, which as an estimate may be a fraction of the sound."""
+    with _ForwardSoundFile(_OverstatedFile(file, 8)) as probe:  # with many more, the decoder would print warnings
+        is_promised = probe.frames == reported
+    if not is_promised:
+        ample = 64 * file.seek(0, os.SEEK_END)  # no two bit rates differ by so much
+        with _ForwardSoundFile(_OverstatedFile(file, ample)) as probe:
+            if not _ends_by(probe, reported):
+                length = bisect.bisect(range(probe.frames), False, reported, key=lambda at: _ends_by(probe, at))
+                return _MeasuredMp3(_OverstatedFile(file, ample), length)
+    file.seek(0)
+    return _Mp3WithHeader(file) if is_promised else _ForwardSoundFile(file)
+
+
 def _is_torn_ogg(file: BinaryIO) -> bool:
     """libsndfile would read it in part, or as empty. The header of the last page tells how long that should be."""
     if file.read(4) != b"OggS":
@@ -76,7 +134,7 @@ def _require_possible_rate(rate: object) -> None:
 
 
 @contextlib.contextmanager
-def open_sound(stored: Path | bytes) -> Iterator[soundfile.SoundFile]:
+def open_sound(stored: Path | bytes, measures_mp3: bool = True) -> Iterator[soundfile.SoundFile]:
     """Open a file, or its content, to be read from start to end. Raises ValueError with the cause."""
     try:
         with io.BytesIO(stored) if isinstance(stored, bytes) else stored.open("rb") as file:
@@ -87,6 +145,11 @@ def open_sound(stored: Path | bytes) -> Iterator[soundfile.SoundFile]:
                 _require_possible_rate(sound.samplerate)
                 if _lacks_samples(sound):
                     raise ValueError("the file is cut short")
+                if sound.format != "MP3" or not measures_mp3:
+                    yield sound
+                    return
+                reported = sound.frames
+            with _open_whole_mp3(file, reported) as sound:
                 yield sound
     except soundfile.LibsndfileError as error:
         raise ValueError(error.error_string.rstrip(".") or "it cannot be decoded") from error
@@ -111,7 +174,9 @@ def require_sane_samples(samples: numpy.ndarray) -> None:
         raise ValueError("its samples are far beyond full scale")
 
 
-def read_channels(stored: Any, max_seconds: float, stretch: Stretch | None = None) -> tuple[numpy.ndarray, int, float]:
+def read_channels(
+    stored: Any, max_seconds: float, stretch: Stretch | None = None, measures_mp3: bool = True
+) -> tuple[numpy.ndarray, int, float]:
     """Decode a cell of an audio column, stopping just past `max_seconds`. Raises ValueError with the cause.
 
     The result is (sample, channel) sound, its rate, and how many seconds the whole of it has.
@@ -127,7 +192,8 @@ def read_channels(stored: Any, max_seconds: float, stretch: Stretch | None = Non
     elif stored.get("bytes") is None and not stored.get("path"):
         raise ValueError("the row has no audio")
     else:
-        with open_sound(Path(os.fsdecode(stored["path"])) if stored.get("bytes") is None else stored["bytes"]) as sound:
+        file = Path(os.fsdecode(stored["path"])) if stored.get("bytes") is None else stored["bytes"]
+        with open_sound(file, measures_mp3) as sound:
             wanted, rate = move_to_stretch(sound, stretch), sound.samplerate
             channels = sound.read(int(min(len(wanted), max_seconds * rate + 1)), "float32", always_2d=True)
     require_sane_samples(channels)

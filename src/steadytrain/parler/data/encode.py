@@ -123,7 +123,9 @@ class ClipEncoder:
     def load_audio(self, clip: SpeechClip, row: dict[str, Any]) -> PendingClip | DroppedClip:
         """Decode the clip and look for its codes, or give the reason to drop it. This runs in threads."""
         try:
-            channels, rate, seconds = read_channels(clip.audio, self.options.max_duration_in_seconds, clip.stretch)
+            channels, rate, seconds = read_channels(
+                clip.audio, self.options.max_duration_in_seconds, clip.stretch, measures_mp3=self.options.data_rules > 1
+            )
         except ValueError as error:
             return DroppedClip(UNREADABLE_CLIP, str(error))
         recording, codec = Recording(channels.mean(axis=1), rate), self.assets.codec
