@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 from diffusers.utils import load_image
 from PIL import Image
@@ -68,6 +69,32 @@ def test_an_archive_whose_table_omits_an_image_stops_too(tmp_path):
     shutil.make_archive(tmp_path / "set/all", "zip", write_folder(tmp_path / "files", files))
     with pytest.raises(InputError, match=r"without a row .*\(1\): b\.png\n.*--skip_bad_samples"):
         opened(None, dataset_name=tmp_path / "set", cache_dir=tmp_path / "cache")
+
+
+def test_side_images_are_left_out_of_an_archive(tmp_path, capsys):
+    files = dict.fromkeys(["a.png", "face_mask.png", "a-masklabel.png", "_controls/a.png", "masks/a.png"])
+    shutil.make_archive(tmp_path / "set/all", "zip", write_folder(tmp_path / "files", files))
+    flags = {"trainer": "sd3", "dataset_name": tmp_path / "set", "cache_dir": tmp_path / "_controls/cache"}
+    assert len(opened(None, **flags).training) == 2
+    assert "left out, masks and hints (1): masks/a.png" in capsys.readouterr().out
+    assert len(opened(None, **flags, data_rules=1).training) == 5
+
+
+@pytest.mark.parametrize(
+    ("rows", "kept"),
+    [
+        ({"a.png": "a", "a_mask.png": "", "b.png": "b", "b_mask.png": "c", "b-condlabel.png": "b"}, ["a", "b", "c"]),
+        ({None: "a", "a-masklabel.png": "b"}, ["a"]),
+        ({"a-masklabel.png": "a"}, ["a"]),
+    ],
+)
+def test_side_images_are_left_out_of_a_parquet_file(tmp_path, rows, kept):
+    content = (write_folder(tmp_path, {"a.png": None}) / "a.png").read_bytes()
+    table = [{"image": {"bytes": content, "path": name}, "text": text} for name, text in rows.items()]
+    (tmp_path / "set").mkdir()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(table), tmp_path / "set/train.parquet")
+    samples = opened(None, dataset_name=tmp_path / "set", cache_dir=tmp_path / "cache").training
+    assert list(captions(samples).values()) == kept
 
 
 def test_the_hint_for_samples_may_lie_among_the_data(data, tmp_path):

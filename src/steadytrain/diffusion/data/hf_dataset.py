@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+import numpy
 import pyarrow
 import pyarrow.compute
 
@@ -20,13 +21,13 @@ from steadytrain.core.data.library import (
 )
 from steadytrain.core.data.listing import has_table_of_file_names
 from steadytrain.core.data.tables import Column, cell_texts
-from steadytrain.core.data.walk import file_suffix, walk_folder
+from steadytrain.core.data.walk import file_suffix, folder_prefix, walk_folder
 from steadytrain.core.errors import InputError
 from steadytrain.core.files import existing_folder, stamp_of_files
 from steadytrain.diffusion.data.columns import ExtraColumns, PairedImage
 from steadytrain.diffusion.data.decode import IMAGE_SUFFIXES, BadImageError, image_size, image_size_in_file
 from steadytrain.diffusion.data.folders import USUAL_CAPTIONS
-from steadytrain.diffusion.data.side_images import ANY_SIDE_IMAGE
+from steadytrain.diffusion.data.side_images import ANY_SIDE_IMAGE, find_side_images
 from steadytrain.diffusion.data.sources import ImageSet, ImageSurvey
 
 if TYPE_CHECKING:  # a spawned worker reads a set without importing torch
@@ -168,12 +169,15 @@ def open_image_dataset(
         captions = _column_title(dataset, Column(options.caption_column, "--caption_column"), name)
     elif options.reads_caption_files and (usual := USUAL_CAPTIONS.find(texts, name)) is not None:
         captions = texts[usual]
+    side_rows, left_out = _side_images(dataset.data, images, captions) if options.data_rules > 1 else ([], {})
     survey = ImageSurvey(
+        left_out=left_out,
         overlooked={"without a row in the table (add them to it)": _without_rows(dataset, images)},
         unread={} if captions else {"columns of text (name one with --caption_column)": texts},
         default_caption=options.subject_prompt or "",
     )
-    return _DatasetImages(dataset, name, dataset_home(name, data_dir), images, captions, survey, extra)
+    rows = _DatasetImages(dataset, name, dataset_home(name, data_dir), images, captions, survey, extra)
+    return rows.select(numpy.delete(numpy.arange(len(rows)), side_rows)) if side_rows else rows
 
 
 def plain_image_folder(name: str, data_dir: str | None) -> str | None:
@@ -222,6 +226,37 @@ def _without_rows(dataset: Any, image_column: str) -> list[str]:
     named = {xbasename(cell) for cell in cells if cell}
     images = (name for name in files if file_suffix(name) in IMAGE_SUFFIXES and not name.startswith("."))
     return sorted(name for name in images if name not in named and not re.search(ANY_SIDE_IMAGE, name))
+
+
+def _side_images(table: Any, image_column: str, caption_column: str | None) -> tuple[list[int], dict[str, list[str]]]:
+    """Give the rows that hold side images, and their names by kind."""
+    paths = table.column(image_column)
+    if pyarrow.types.is_struct(paths.type) and "path" in paths.type.names:
+        paths = pyarrow.compute.struct_field(paths, "path")
+    if not is_text_type(paths.type):
+        return [], {}
+    # An archive counts as a folder: `zip://a.png::/set/masks.zip` becomes `/set/masks/a.png`.
+    paths = pyarrow.compute.replace_substring_regex(paths.fill_null(""), r"^\w+://(.*?)::(.*)\.\w+$", r"\2/\1")
+    paths = pyarrow.compute.replace_substring(paths, "\\", "/")
+    # The folders above the data, such as the cache's, tell nothing.
+    first, last = pyarrow.compute.min_max(paths).as_py().values()
+    root = folder_prefix(os.path.commonprefix([first, last]))  # noqa: RUF071 - it is then cut to whole folders
+    names = pyarrow.compute.utf8_slice_codeunits(paths, len(root))
+    is_suspect = pyarrow.compute.match_substring_regex(names, ANY_SIDE_IMAGE).combine_chunks()
+    suspects = {row: names[row].as_py() for row in pyarrow.compute.indices_nonzero(is_suspect).to_pylist()}
+    bare = set(_empty_cells(table.column(caption_column)) if caption_column and suspects else suspects)
+    kinds = find_side_images(
+        [name for row, name in suspects.items() if row in bare],
+        [name for row, name in suspects.items() if row not in bare],
+        (),
+        names.to_pylist,
+        (),
+    )
+    rows = [row for row, name in suspects.items() if name in kinds]
+    left_out: dict[str, list[str]] = {}
+    for row in rows:
+        left_out.setdefault(kinds[suspects[row]], []).append(suspects[row])
+    return (rows, left_out) if len(rows) < len(names) else ([], {})  # with no others, these are what the user means
 
 
 def _holds_images(dataset: Any, column: pyarrow.Field) -> bool:
