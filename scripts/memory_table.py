@@ -11,6 +11,7 @@ import importlib
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from benchmark import print_markdown
 from memory_models import CAPTION, write_configs, write_squares
@@ -52,7 +53,7 @@ def table_cell(advice: Advice | None) -> str:
     return f"{', '.join(names)} ({advice.peak / 1e9:.1f})" if names else "yes"
 
 
-def table_row(title: str, folder: Path) -> list[str]:
+def script_and_options(title: str, folder: Path, *changes: str) -> tuple[Any, Any]:
     model, trainer, side = TABLE_ROWS[title]
     script, pictures = importlib.import_module(f"steadytrain.examples.{trainer}"), write_squares(folder / "pictures")
     flags = [f"--pretrained_model_name_or_path={write_configs(model, folder / 'model')}", f"--resolution={side}"]
@@ -61,10 +62,15 @@ def table_row(title: str, folder: Path) -> list[str]:
         flags += [f"--instance_data_dir={pictures}", f"--instance_prompt={CAPTION}"]
     else:
         flags += [f"--train_data_dir={pictures}"]
-    with simulations(script.main, parse_options(script.Options, flags)) as forecaster:
+    return script, parse_options(script.Options, [*flags, *changes])
+
+
+def table_row(title: str, folder: Path) -> list[str]:
+    script, options = script_and_options(title, folder)
+    with simulations(script.main, options) as forecaster:
         peak = forecaster.given().peak
         cells = [table_cell(forecaster.least_costly(room_on(size * 2**30))) for size in CARD_SIZES]
-    return [title, str(side), f"{peak / 1e9:.1f}", *cells]
+    return [title, str(options.resolution), f"{peak / 1e9:.1f}", *cells]
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig
 from peft.tuners.tuners_utils import BaseTunerLayer
+from torch.autograd import forward_ad
 
 from steadytrain.core.loop.run import Run
 from steadytrain.core.lora.forward import fold_adapters
@@ -87,6 +88,25 @@ def after_a_failed_call(unet):
     return first_layer(unet)(torch.ones(3, first_layer(unet).in_features))
 
 
+def one_layer(use):
+    """Attention has neither a second nor a forward-mode derivative."""
+    return lambda unet: use(first_layer(unet), torch.randn(2, 3, first_layer(unet).in_features, device=unet.device))
+
+
+def input_gradient(layer, x):
+    return torch.autograd.grad(layer(x.requires_grad_()).sin().sum(), x, create_graph=True)[0]
+
+
+def weight_gradient(layer, x):
+    weight = layer.lora_B["default"].weight
+    return torch.autograd.grad(layer(x).sum(), weight, create_graph=True)[0] * weight
+
+
+def forward_derivative(layer, x):
+    with forward_ad.dual_level():
+        return sum(forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x.cos()))))
+
+
 def changed(change):
     def use(unet):
         change(unet)
@@ -120,6 +140,19 @@ USES = {
     "a hooked half": changed(
         lambda unet: first_layer(unet).lora_A["default"].register_forward_hook(lambda _, __, inner: inner.relu())
     ),
+    "a hooked base": changed(
+        lambda unet: first_layer(unet).base_layer.register_forward_hook(lambda _, __, output: output.relu())
+    ),
+    "a trained base": changed(lambda unet: first_layer(unet).base_layer.requires_grad_()),
+    "a trained bias": changed(
+        lambda unet: unet.mid_block.attentions[0].transformer_blocks[0].attn1.to_out[0].bias.requires_grad_()
+    ),
+    "changed in place": one_layer(lambda layer, x: layer(x).relu_()),
+    "a penalty on the input's gradient": one_layer(input_gradient),
+    "a penalty on a weight's gradient": one_layer(weight_gradient),
+    "in forward mode": one_layer(forward_derivative),
+    "under torch.func.jvp": one_layer(lambda layer, x: sum(torch.func.jvp(layer, (x,), (x.cos(),)))),
+    "under torch.func.vmap": one_layer(lambda layer, x: torch.func.vmap(layer)(x)),
     "another adapter": changed(lambda unet: second_adapter(unet, "other")),
     "two adapters": changed(lambda unet: second_adapter(unet, ["default", "other"])),
 }
@@ -131,9 +164,9 @@ def assert_near(found, expected, tolerance):
         assert (ours - theirs).norm() <= tolerance * theirs.norm()
 
 
-@pytest.mark.parametrize("use", USES)
-def test_outputs_and_gradients_are_pefts(use):
-    stock, ours = pefts_and_ours(lora_alpha=6, lora_dropout=0.2)
+@pytest.mark.parametrize(("use", "dropout"), [*((use, 0) for use in USES), ("plainly", 0.2), ("recomputed", 0.2)])
+def test_outputs_and_gradients_are_pefts(use, dropout):
+    stock, ours = pefts_and_ours(lora_alpha=6, lora_dropout=dropout)
     assert_near(output_and_gradients(ours, USES[use]), output_and_gradients(stock, USES[use]), 1e-4)
 
 
@@ -154,9 +187,19 @@ def test_half_precision_gives_float32_gradients_whether_or_not_blocks_are_recomp
     assert_near(output_and_gradients(ours, USES["recomputed"], dtype), found, 0)
 
 
+def test_a_layer_that_computes_in_float32_can_be_derived_under_autocast():
+    def use(layer, x):
+        with torch.autocast("cpu", enabled=False):
+            output = layer(x.requires_grad_())
+        return output * torch.autograd.grad(output.sum(), x, retain_graph=True)[0]
+
+    found, expected = (output_and_gradients(unet, one_layer(use), torch.bfloat16) for unet in pefts_and_ours())
+    assert_near(found, expected, 0.02)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["lora", "sd3"])
-def test_a_layer_costs_a_run_seven_operators_and_no_cast(train, monkeypatch, trainer):
+def test_a_layer_costs_a_run_six_operators_and_no_cast(train, monkeypatch, trainer):
     passes, layers, backward = [], [], Run.backward
 
     def counted(run, *arguments):
@@ -170,7 +213,7 @@ def test_a_layer_costs_a_run_seven_operators_and_no_cast(train, monkeypatch, tra
 
     few, many = passes
     del few["clone"], many["clone"]  # of slices, which SD3 has in some of these layers
-    assert many.total() - few.total() <= 7 * (layers[1] - layers[0])
+    assert many.total() - few.total() <= 6 * (layers[1] - layers[0])
     assert many["_to_copy"] == few["_to_copy"]
     assert many["div"] <= 4  # of the loss and the timesteps' embedding
 

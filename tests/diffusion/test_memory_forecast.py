@@ -315,6 +315,13 @@ def test_the_forecast_is_near_a_real_run(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_pass_of_sd_in_fp16_takes_few_operators():
+    printed = run_command([sys.executable, ROOT / "scripts" / "count_operators.py", "--rows", "SD 1.5 LoRA"]).stdout
+
+    assert 2000 < int(re.search(r"SD 1.5 LoRA: (\d+) operators", printed)[1]) <= 2500
+
+
+@pytest.mark.slow
 def test_a_model_on_the_hub_is_forecast_without_its_weights(options, hub, models, tmp_path, capsys):
     hub.host("me/base", models["full"])
     base = {"pretrained_model_name_or_path": "me/base", "cache_dir": tmp_path / "cache"}

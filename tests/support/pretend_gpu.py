@@ -129,5 +129,6 @@ def pretend_gpu(monkeypatch):
         patches.setattr(torch, "Generator", CpuGenerator)
         on_the_cpu(torch.autocast, "__init__", place=1)
         on_the_cpu(torch, "is_autocast_enabled")
+        on_the_cpu(torch, "set_autocast_enabled")
         on_the_cpu(torch, "get_autocast_dtype")
         yield gpu

@@ -14,11 +14,21 @@ from torch import Tensor, nn
 class KeepsHalf(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         inputs = args[0] if args else next(iter(kwargs.values()))
+        dtype, device = inputs.dtype, inputs.device.type
+        # At small batches the host sets the pace, and `parameters()` and `torch.autocast` each cost it a cast's time.
+        weights = self.parameters() if self._modules else self._parameters.values()
         # A weight of another type, such as one that a script trains, needs autocast.
-        if inputs.dtype == torch.float32 or any(weight.dtype != inputs.dtype for weight in self.parameters()):
+        if dtype == torch.float32 or any(weight is not None and weight.dtype != dtype for weight in weights):
             return super().forward(*args, **kwargs)
-        with torch.autocast(inputs.device.type, enabled=False):
+        if torch.compiler.is_compiling():
+            with torch.autocast(device, enabled=False):
+                return super().forward(*args, **kwargs)
+        was_enabled = torch.is_autocast_enabled(device)
+        torch.set_autocast_enabled(device, False)
+        try:
             return super().forward(*args, **kwargs)
+        finally:
+            torch.set_autocast_enabled(device, was_enabled)
 
 
 class HalfGroupNorm(KeepsHalf, nn.GroupNorm): ...
