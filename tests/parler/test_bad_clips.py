@@ -113,6 +113,17 @@ def test_an_mp3_that_holds_less_than_it_promises_stops_the_run(mode, prepare, tm
         LongRecording(folder / "cut.mp3")
 
 
+@pytest.mark.parametrize("tag", [b"", b"TAG" + bytes(125)], ids=["bare", "tagged"])
+def test_mp3_files_that_were_joined_end_to_end_are_not_taken_for_the_first(tag, tmp_path):
+    part = mp3_bytes(chirp(0, 1)) + tag
+    (path := tmp_path / "a.mp3").write_bytes(2 * part)
+
+    assert read_channels(part, 9)[2] == 1
+    for read in (lambda: read_channels(str(path), 9), lambda: LongRecording(path)):
+        with pytest.raises(ValueError, match="joined end to end"):
+            read()
+
+
 @pytest.mark.parametrize("has_header", [True, False])
 @pytest.mark.parametrize("mode", ["CONSTANT", "VARIABLE"])
 @pytest.mark.parametrize("loud_part", [0, 1])

@@ -1,6 +1,5 @@
 """Sound in whatever format, rate and channel count it was stored, as mono float32."""
 
-import bisect
 import contextlib
 import io
 import os
@@ -14,6 +13,7 @@ import soundfile
 import soxr
 import xxhash
 
+from steadytrain.parler.data.mp3 import ForwardSoundFile, open_whole_mp3
 from steadytrain.parler.data.stretches import Stretch
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aiff", ".aif", ".au", ".caf", ".sph", ".w64")
@@ -48,70 +48,6 @@ class Recording(NamedTuple):
         return f"{xxhash.xxh3_128_hexdigest(self.samples.tobytes())}@{self.rate}"
 
 
-class _ForwardSoundFile(soundfile.SoundFile):
-    """soundfile seeks after each read, which fails in a FLAC file that was piped and so has no length in its header."""
-
-    def seekable(self) -> bool:
-        return False
-
-
-class _OverstatedFile:
-    """Claims `extra` bytes beyond its size, from which the length of an MP3 without a Xing header is estimated."""
-
-    def __init__(self, file: io.BufferedIOBase, extra: int) -> None:
-        self._file, self.readinto, self._extra, self._is_asked_size = file, file.readinto, extra, False
-        file.seek(0)
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._is_asked_size = (offset, whence) == (0, os.SEEK_END)
-        self._file.seek(offset, whence)
-        return self.tell()
-
-    def tell(self) -> int:
-        return self._file.tell() + self._extra * self._is_asked_size
-
-
-class _Mp3WithHeader(_ForwardSoundFile):
-    """Only reading shows that it holds less than its Xing header promises."""
-
-    def read(self, frames: int, *args: Any, **kwargs: Any) -> numpy.ndarray:
-        samples = super().read(frames, *args, **kwargs)
-        if len(samples) < frames and self.tell() + self.samplerate / 10 < self.frames:
-            raise ValueError("the file is cut short")
-        return samples
-
-
-class _MeasuredMp3(_ForwardSoundFile):
-    def __init__(self, file: _OverstatedFile, frames: int) -> None:
-        self._frames = frames
-        super().__init__(file)
-
-    @property
-    def frames(self) -> int:
-        return self._frames
-
-
-def _ends_by(sound: soundfile.SoundFile, sample: int) -> bool:
-    with contextlib.suppress(soundfile.LibsndfileError):
-        sound.seek(sample)
-        return not len(sound.read(1, "float32"))
-    return True
-
-
-def _open_whole_mp3(file: io.BufferedIOBase, reported: int) -> soundfile.SoundFile:
-    """libsndfile reads no further than the `reported` length, which as an estimate may be a fraction of the sound."""
-    with _ForwardSoundFile(_OverstatedFile(file, 8)) as probe:  # with many more, the decoder would print warnings
-        is_promised = probe.frames == reported
-    if not is_promised:
-        ample = 64 * file.seek(0, os.SEEK_END)  # no two bit rates differ by so much
-        with _ForwardSoundFile(_OverstatedFile(file, ample)) as probe:
-            if not _ends_by(probe, reported):
-                length = bisect.bisect(range(probe.frames), False, reported, key=lambda at: _ends_by(probe, at))
-                return _MeasuredMp3(_OverstatedFile(file, ample), length)
-    file.seek(0)
-    return _Mp3WithHeader(file) if is_promised else _ForwardSoundFile(file)
-
-
 def _is_torn_ogg(file: BinaryIO) -> bool:
     """libsndfile would read it in part, or as empty. The header of the last page tells how long that should be."""
     if file.read(4) != b"OggS":
@@ -141,7 +77,7 @@ def open_sound(stored: Path | bytes, measures_mp3: bool = True) -> Iterator[soun
             if _is_torn_ogg(file):
                 raise ValueError("the file is cut short")
             file.seek(0)
-            with _ForwardSoundFile(file) as sound:
+            with ForwardSoundFile(file) as sound:
                 _require_possible_rate(sound.samplerate)
                 if _lacks_samples(sound):
                     raise ValueError("the file is cut short")
@@ -149,7 +85,7 @@ def open_sound(stored: Path | bytes, measures_mp3: bool = True) -> Iterator[soun
                     yield sound
                     return
                 reported = sound.frames
-            with _open_whole_mp3(file, reported) as sound:
+            with open_whole_mp3(file, reported) as sound:
                 yield sound
     except soundfile.LibsndfileError as error:
         raise ValueError(error.error_string.rstrip(".") or "it cannot be decoded") from error
