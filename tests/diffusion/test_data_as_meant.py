@@ -64,6 +64,10 @@ def test_a_held_out_folder_that_cannot_be_a_class_needs_no_flag(data, tmp_path):
     assert len(data({"metadata.csv": "file_name,text\na/a.png,x"})) == 1
 
 
+def test_nobody_calls_a_class_validation(data):
+    assert len(data({"photos/a.png": "x", "validation/a.png": "x"})) == 1
+
+
 def test_an_archive_whose_table_omits_an_image_stops_too(tmp_path):
     files = dict.fromkeys(["a.png", "b.png", "hint.png", "cover.png"]) | {"metadata.csv": PAIR_TABLE}
     shutil.make_archive(tmp_path / "set/all", "zip", write_folder(tmp_path / "files", files))

@@ -20,6 +20,7 @@ _SPLIT_WORDS = {
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
+_POSSIBLE_CLASSES = {"valid", "val", "dev", "test", "testing"}  # the other words name no person or subject
 _MOST_WAYS_TO_A_FOLDER = 100
 
 
@@ -119,7 +120,7 @@ def folders_like_classes(named: Mapping[str, set[str]]) -> set[str]:
         prefix
         for prefix in named
         for part in re.finditer("[^/]+", prefix)
-        if part[0].lower() in _SPLIT_WORDS and prefix[: part.start()] in beside_classes
+        if part[0].lower() in _POSSIBLE_CLASSES and prefix[: part.start()] in beside_classes
     }
 
 
