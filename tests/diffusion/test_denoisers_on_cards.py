@@ -44,6 +44,24 @@ def test_z_image_gives_float32s_gradients_in_fp16(models, tmp_path, loud):
     assert (found - expected).norm() < 0.02 * expected.norm()
 
 
+@pytest.mark.parametrize(("name", "place"), [("attention", "to_v"), ("feed_forward", "w3")])
+def test_z_image_in_fp16_has_the_same_outliers_for_int8(models, name, place):
+    pytest.importorskip("bitsandbytes")
+
+    def outliers(precision):
+        block = opened(ZImage, models["z_image"], precision).load_denoiser(quantize="int8").layers[0]
+        part, found = block.get_submodule(name), []
+        states = torch.ones(1, 4, block.dim, dtype=block.ffn_norm2.weight.dtype)
+        states[..., 3] = 30
+        part.get_submodule(place).register_forward_pre_hook(
+            lambda layer, given: found.extend((given[0][0, 0] >= layer.state.threshold).nonzero().tolist())
+        )
+        part(states)
+        return found
+
+    assert outliers("fp16") == outliers("no") == [[3]]
+
+
 def test_class_images_that_overflow_fp16_are_drawn_in_float32(train, tmp_path, monkeypatch, capsys):
     generate_with, types = Family.generate_with, []
 

@@ -37,6 +37,14 @@ def quantize_blocks(
         vars(model)["is_loaded_in_8bit" if settings.kind == "int8" else "is_loaded_in_4bit"] = True
 
 
+def shrink_outlier_threshold(part: torch.nn.Module, factor: float) -> None:
+    """int8 knows an outlier by its size. If a part's inputs are scaled down, its layers must expect smaller ones."""
+    layer: Any
+    for layer in part.modules():
+        if type(layer).__name__ == "Linear8bitLt":
+            layer.state.threshold /= factor
+
+
 def _quantized_linear(dense: Any, settings: Quantization, device: torch.device) -> torch.nn.Module:
     weight, sizes = dense.weight.data, (dense.in_features, dense.out_features, dense.bias is not None)
     if settings.kind == "fp8":

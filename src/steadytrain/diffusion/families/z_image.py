@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steadytrain.core.models.quantize import shrink_outlier_threshold
 from steadytrain.diffusion.data.batch import ImageBatch
 from steadytrain.diffusion.encoders.chat import ChatTextEncoder
 from steadytrain.diffusion.encoders.latents import LatentSpace
@@ -54,8 +55,11 @@ class ZImage(FlowFamily):
         for block in (*denoiser.noise_refiner, *denoiser.context_refiner, *denoiser.layers):
             block.feed_forward.forward = functools.partial(_shrunk_feed_forward, block.feed_forward)
             block.ffn_norm2.eps /= FEED_FORWARD_SHRINKING**2
+            for layer in (block.feed_forward.w3, block.feed_forward.w2):
+                shrink_outlier_threshold(layer, FEED_FORWARD_SHRINKING)
             if block.attention.norm_q is not None:  # queries and keys are normed too, so only the values shrink
                 block.attention.register_forward_pre_hook(_shrink_attention_input)
+                shrink_outlier_threshold(block.attention, ATTENTION_SHRINKING)
                 for norm in (block.attention.norm_q, block.attention.norm_k, block.attention_norm2):
                     norm.eps /= ATTENTION_SHRINKING**2
 
