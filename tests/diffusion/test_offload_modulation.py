@@ -1,18 +1,22 @@
 """`--offload_modulation` leaves the modulation layers on the host, and the result as it is."""
 
+import os
 import threading
 
 import pytest
 import torch
 from diffusers import FluxTransformer2DModel
 
-from steadytrain.api import InputError
+from steadytrain.api import InputError, Runtime
+from steadytrain.core.engine.limits import refuse_what_cannot_run
 from steadytrain.core.loop.run import Run
+from steadytrain.core.models.compile import CompileSettings
 from steadytrain.core.models.fp8 import Fp8Linear
+from steadytrain.core.options.parser import parse_options
 from steadytrain.diffusion.pretrained import modulation
 from tests.core.test_placement import SAMPLES, waits_by_pass
 from tests.support.pretend_gpu import is_on_gpu, pretend_gpu
-from tests.support.training import assert_alike, assert_identical, metrics
+from tests.support.training import assert_alike, assert_identical, metrics, script_module
 
 OFFLOAD = {"offload_modulation": True}
 
@@ -58,6 +62,15 @@ def test_they_stay_on_the_host_are_computed_once_a_pass_and_change_nothing(
     assert_alike(plain, offloaded, 1e-6)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_real_card_gives_the_same_with_them_on_the_host(device, train, denoisers):
+    run = {"gradient_checkpointing": True, "adam_epsilon": 1e-4}
+
+    assert_alike(train("flux", "plain", **run), train("flux", **run, **OFFLOAD))
+    assert {item.device.type for item in denoisers[1].parameters()} == {"cpu", "cuda"}
+
+
 def test_the_first_block_does_not_wait_for_the_later_ones(flux, monkeypatch):
     first_block_is_done, linear = threading.Event(), modulation.linear
     last, overlapped = flux.single_transformer_blocks[0].norm.linear, []
@@ -74,6 +87,24 @@ def test_the_first_block_does_not_wait_for_the_later_ones(flux, monkeypatch):
     call(flux)
 
     assert overlapped == [True]
+
+
+def test_the_host_uses_several_cores_though_the_launcher_gives_torch_one(flux, monkeypatch):
+    all_at_once, linear = threading.Barrier(3, timeout=10), modulation.linear
+    monkeypatch.setattr(modulation, "linear", lambda *args: (all_at_once.wait(), linear(*args))[1])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+
+    assert call(flux).isfinite().all()
+
+
+def test_cuda_graphs_around_the_whole_model_are_refused_as_they_would_replay_an_old_timestep(flags):
+    options = parse_options(script_module("flux").Options, flags("flux", **OFFLOAD))
+    runtime, graphs = Runtime.local("no", "cpu"), {"mode": "reduce-overhead"}
+
+    refuse_what_cannot_run(options, runtime, CompileSettings(True, graphs))
+    with pytest.raises(InputError, match="--compile"):
+        refuse_what_cannot_run(options, runtime, CompileSettings(False, graphs))
 
 
 def test_an_edit_that_trains_them_or_their_input_is_refused(flux):

@@ -38,6 +38,11 @@ def _check_offloading(runtime: Runtime, compiling: CompileSettings | None) -> No
         raise InputError("--offload_modulation does not work under FSDP2 or DeepSpeed, which place all weights.")
     if compiling and compiling.arguments.get("fullgraph"):
         raise InputError("--offload_modulation does not work with dynamo_use_fullgraph, as it leaves the graph.")
+    if compiling and compiling.uses_cuda_graphs and not compiling.by_block:
+        raise InputError(
+            "--offload_modulation does not work with CUDA graphs around the whole model, whose replays would hide "
+            "from the host that the timestep has changed. Add --compile, which captures each block."
+        )
     if runtime.device.type in ("cpu", "mps"):
         say("--offload_modulation saves nothing here, as the device has no memory of its own.")
 

@@ -1,9 +1,10 @@
 """`--offload_modulation`: keep on the host the frozen layers that turn the timestep into scales and shifts.
 
-They see one row a sample, and all the same one. When the first is called, a thread sets out to compute them all in
-order, and so works on later blocks while the GPU is busy with earlier ones.
+They see one row a sample, and all the same one. When the first is called, threads set out to compute them all in
+order, and so work on later blocks while the GPU is busy with earlier ones.
 """
 
+import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from torch.nn.functional import linear, silu
 
 from steadytrain.core.console import first_few
 from steadytrain.core.errors import InputError
+from steadytrain.core.launcher import local_process_count
 from steadytrain.core.lora.adapters import Adapters, split_commas
 from steadytrain.core.lora.layers import adaptable_layers, expand_layer_presets, layers_ending_in, lies_in
 from steadytrain.core.models.compile import repeated_blocks
@@ -24,6 +26,7 @@ from steadytrain.core.options.fields import BaseOptions, option
 ADAPTIVE_NORMS = ("AdaLayerNormZero", "AdaLayerNormZeroSingle", "SD35AdaLayerNormZeroX")
 EMBEDDER = "time_text_embed"  # of the row that they see
 ONLY_FROZEN = "--offload_modulation computes the modulation layers on the host, where no gradient passes"
+MOST_THREADS = 8  # by then, memory sets the pace
 Derived = TypeVar("Derived")
 
 
@@ -100,10 +103,16 @@ class HostLinear(nn.Linear):
         return to_device(result.pin_memory() if rows.is_cuda else result, rows.device)
 
     def _start_group(self, rows: Tensor) -> dict["HostLinear", Future[Tensor]]:
-        on_host, thread = rows.to("cpu", self.weight.dtype), ThreadPoolExecutor(1)
-        results = {layer: thread.submit(linear, on_host, layer.weight, layer.bias) for layer in self.group}
-        thread.shutdown(wait=False)
+        on_host, threads = rows.to("cpu", self.weight.dtype), ThreadPoolExecutor(_thread_count())
+        results = {layer: threads.submit(linear, on_host, layer.weight, layer.bias) for layer in self.group}
+        threads.shutdown(wait=False)
         return results
+
+
+def _thread_count() -> int:
+    """The launchers limit each of torch's operators to one core. One more is left for feeding the GPU."""
+    spare_cores = (os.cpu_count() or 1) // local_process_count() - 1
+    return max(1, min(MOST_THREADS, spare_cores // torch.get_num_threads()))
 
 
 def _once_for(tensor: Tensor, purpose: object, make: Callable[[], Derived]) -> Derived:
