@@ -274,6 +274,25 @@ def test_a_long_validation_does_not_trip_the_collective_time_limit(start, flags,
     assert (tmp_path / "out" / "samples" / "step-000002.png").exists()
 
 
+def make_one_download_outlast_the_time_limit():
+    load = PretrainedPipeline.load
+
+    def slowly(pipeline, role, *arguments, **named):
+        if role == pipeline.denoiser:
+            torch.distributed.group.WORLD.set_timeout(datetime.timedelta(seconds=5))
+            time.sleep(8 * torch.distributed.get_rank())
+        return load(pipeline, role, *arguments, **named)
+
+    PretrainedPipeline.load = slowly
+
+
+@pytest.mark.slow
+def test_a_rank_that_loads_slowly_does_not_trip_the_collective_time_limit(start, flags, tmp_path):
+    start("lora", flags(train_batch_size=1), ranks=2, prelude=make_one_download_outlast_the_time_limit).succeed()
+
+    assert list(metrics(tmp_path / "out")) == [1, 2]
+
+
 @pytest.mark.slow
 def test_class_images_are_shared_among_the_ranks(start, flags, train, tmp_path):
     prior = {"with_prior_preservation": True, "class_prompt": "a thing", "num_class_images": 3, "sample_batch_size": 1}

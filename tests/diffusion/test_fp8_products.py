@@ -7,6 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from steadytrain.api import InputError
+from steadytrain.core.gpu import CARDS_WITH_FP8, FIRST_WITH_FP8, is_older_than
 from steadytrain.core.models.fp8_products import Fp8ProductLinear, import_float8, multiply_in_fp8
 from tests.support.training import assert_identical, differ, metrics
 
@@ -44,7 +45,9 @@ def test_a_frozen_layer_gives_what_torchao_gives_with_two_products_for_three():
 
 
 @pytest.mark.parametrize("trainer", ["flux", pytest.param("z_image", marks=pytest.mark.slow)])
-def test_a_run_learns_nearly_the_same_and_resumes_exactly(train, trainer):
+def test_a_run_learns_nearly_the_same_and_resumes_exactly(device, train, trainer):
+    if is_older_than(FIRST_WITH_FP8, torch.device(device)):
+        pytest.skip(f"needs {CARDS_WITH_FP8}")
     run = {"mixed_precision": "bf16", "checkpointing_steps": 1}
     plain, whole = train(trainer, "plain", **run), train(trainer, "whole", **run, **FP8)
     resumed = train(trainer, "resumed", resume_from_checkpoint=whole / "checkpoint-1", gradient_checkpointing=True)
