@@ -126,6 +126,8 @@ def measure(name: str, contender: Contender, options: argparse.Namespace, work_d
         report = scratch / "report.json"
         environment = {name: str(scratch / name) for name in ("HF_HOME", "HF_ASSETS_CACHE", "HF_DATASETS_CACHE")}
         environment["ACCELERATE_USE_CPU"] = str(options.device == "cpu").lower()
+        if contender.variant == "cuda_graphs":
+            environment["ACCELERATE_DYNAMO_MODE"] = "reduce-overhead"
         if contender.tool == "parler-tts":  # its trainer imports its own folder as a package
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
         probe = [python, SCRIPTS / "benchmark_probe.py", report, options.untimed_steps + options.steps]

@@ -10,8 +10,9 @@ PEERS = ("diffusers", "sd-scripts", "parler-tts")
 SD_SCRIPTS_LAYERS = "to_q,to_k,to_v,to_out.0,proj_in,proj_out,ff.net.0.proj,ff.net.2"
 PARLER_DTYPES = {"no": "float32", "bf16": "bfloat16", "fp16": "float16"}
 VARIANTS = (
-    *("plain", "no_cpu_kernels", "no_cache", "compile", "nf4", "fp8"),
-    *("wide", "random_crops", "phone_photos", "validation", "class_images", "fraction", "varied_clips"),
+    *("plain", "no_cpu_kernels", "no_cache", "compile", "cuda_graphs", "nf4", "fp8", "fp8_products"),
+    *("wide", "random_crops", "phone_photos", "validation", "class_images", "varied_clips"),
+    *("fraction", "auto", "offload"),
 )
 # A run is planned as long as a real one, as that decides what it caches. The probe ends it.
 PLANNED_STEPS = 1000
@@ -123,7 +124,7 @@ def contenders(options: Namespace, folders: dict[str, Path]) -> dict[str, Conten
         against = f"{workload}, {peer}"
         everyone[workload] = Contender(OURS, workload, script, flags, "plain", against)
         everyone[against] = Contender(peer, workload, peers_script, flags)
-        extras = {"no_cpu_kernels": "--no_cpu_kernels", "compile": "--compile"}
+        extras = {"no_cpu_kernels": "--no_cpu_kernels", "compile": "--compile", "cuda_graphs": "--compile"}
         if workload != "parler":
             extras |= {"no_cache": "--no_cache", "nf4": "--quantize_base=nf4", "fp8": "--quantize_base=fp8"}
         for variant, flag in extras.items():
@@ -131,11 +132,18 @@ def contenders(options: Namespace, folders: dict[str, Path]) -> dict[str, Conten
     wide = [*sd, f"--lora_layers={SD_SCRIPTS_LAYERS}"]
     samples = as_flags(validation_prompt="a", validation_steps=3, num_validation_images=1, validation_inference_steps=2)
     prior = as_flags(with_prior_preservation=True, class_prompt="a", class_data_dir="class", num_class_images=1)
-    fraction = [*flux, f"--gradient_checkpointing_fraction={options.fraction}"]
     recomputing = [*flux, "--gradient_checkpointing"]
+    for variant, flags in {
+        "fraction": [*flux, f"--gradient_checkpointing_fraction={options.fraction}"],
+        "auto": [*flux, "--gradient_checkpointing_fraction=auto"],
+        "offload": [*recomputing, "--offload_modulation"],
+    }.items():
+        against = "flux recomputing, diffusers"
+        everyone[f"flux {variant}"] = Contender(OURS, "flux", flux_script, flags, variant, against)
+    fp8 = [*flux, "--compile", "--do_fp8_training"]
     varied = [*parler, f"--save_to_disk={folders['parler'] / 'varied_clips'}"]
     return everyone | {
-        "flux fraction": Contender(OURS, "flux", flux_script, fraction, "fraction", "flux recomputing, diffusers"),
+        "flux fp8_products": Contender(OURS, "flux", flux_script, fp8, "fp8_products", "flux compile"),
         "flux recomputing, diffusers": Contender("diffusers", "flux", flux_script, recomputing),
         "parler varied": Contender(OURS, "parler", parler_script, varied, "varied_clips", "parler varied, parler-tts"),
         "parler varied, parler-tts": everyone["parler, parler-tts"]._replace(flags=varied),

@@ -19,8 +19,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from benchmark import ALL_WORKLOADS, OFFLINE, SCRIPTS, existing_path
 from gpu_report_results import SETTLED, Results, describe_machine, markdown_report
@@ -34,12 +36,13 @@ TEST_PARTS = {
 }
 # A job on two ranks takes half a minute, so each engine and each kind of model is tried once.
 RANKS_TESTS = "cuda-lora-ddp or cuda-flux-deepspeed or cuda-ddp-whole or in_fp16 or fsdp"
-# One test for each reported failure. The part `failures` has the others.
+# One test from each file of reported failures. The part `failures` has the others.
 FIRST_TESTS = "reporters_command or reporter_stops or resumes_with_that_vae or (reported_command and aot_eager)"
 FIRST_MINUTES = 5
 FIRST_SIZES = {"sd": "full", "flux": "tenth", "parler": "quarter"}  # built in under a minute
 BENCHMARK_PARTS = [f"{workload}-{variant}" for workload in ALL_WORKLOADS for variant in ("plain", "compile", "nf4")]
-BENCHMARK_PARTS += ["sd-fp16", "flux-fraction", "parler-varied_clips"]
+BENCHMARK_PARTS += ["sd-fp16", "sd-cuda_graphs", "parler-varied_clips"]
+BENCHMARK_PARTS += ["flux-fraction", "flux-auto", "flux-offload", "flux-fp8_products"]
 MEMORY_PARTS = ["sd-memory", "sd3-memory", "flux-memory"]
 PARTS = ["first", *TEST_PARTS, *BENCHMARK_PARTS, *MEMORY_PARTS]
 UNCHUNKED_BATCH = "the SIGSEGV report's batch, unchunked"
@@ -47,6 +50,7 @@ BENCHMARK_SIZES = {
     "full": ["--sd_resolution=512", "--sd3_resolution=1024", "--flux_resolution=1024", "--steps=20"],
     "toy": ["--sd_resolution=128", "--sd3_resolution=32", "--flux_resolution=32", "--steps=1"],
 }
+LIBRARIES = ("torch", "accelerate", "transformers", "diffusers", "peft", "datasets", "soundfile", "soxr")
 LAST_START = 0.65  # the share of a part's time after which it begins nothing new
 
 
@@ -68,7 +72,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--device cpu needs --size toy: the full size would exhaust its memory.")
     if options.diffusers and not (options.diffusers / "examples" / "text_to_image").is_dir():
         parser.error(f"--diffusers: {options.diffusers} holds no examples/text_to_image.")
-    for library in ("torch", "pytest", "hypothesis") if {"first", *TEST_PARTS} & {*options.parts} else ("torch",):
+    for library in (*LIBRARIES, "pytest", "hypothesis") if {"first", *TEST_PARTS} & {*options.parts} else LIBRARIES:
         if not importlib.util.find_spec(library):
             parser.error(f"{sys.executable} has no {library}. `make setup` creates a .venv with all that is needed.")
     if options.device == "cuda" and not importlib.import_module("torch").cuda.is_available():
@@ -95,28 +99,30 @@ class Part:
         if self.name == "first":
             self.run_first()
         elif self.name in TEST_PARTS:
-            self.run_tests(self.name, RANKS_TESTS if self.name == "ranks" else "")
+            others = [path for name in TEST_PARTS if name not in ("tests", self.name) for path in TEST_PARTS[name]]
+            self.run_tests(TEST_PARTS[self.name], RANKS_TESTS if self.name == "ranks" else "", others)
         elif self.name in MEMORY_PARTS:
             self.compare_memory()
         else:
             self.run_benchmarks()
 
     def run_first(self) -> None:
-        """The five failures, while the host builds the models. Then a few timed steps of each, beside its peer."""
+        """The five failures side by side, while the host builds the models. Then a few timed steps of each."""
         commands = {workload: self.benchmark(workload, size) for workload, size in FIRST_SIZES.items()}
-        with ThreadPoolExecutor() as pool:
-            pool.map(self.child, ([*command, "--build_only"] for command in commands.values()))
-            self.last_start = self.deadline - self.seconds * LAST_START
-            self.run_tests("failures", FIRST_TESTS)
+        files = [path.relative_to(ROOT).as_posix() for path in sorted(ROOT.glob("tests/regressions/test_*.py"))]
         self.last_start = self.deadline
+        with ThreadPoolExecutor(len(files) + len(commands)) as pool:
+            jobs: list[Future[Any]] = [pool.submit(self.run_tests, [file], FIRST_TESTS) for file in files]
+            jobs += [pool.submit(self.child, [*command, "--build_only"]) for command in commands.values()]
+        for job in jobs:
+            job.result()
         for workload, command in commands.items():
             self.check(f"{workload} in {self.options.precision}", [*command, "--untimed_steps=4", "--steps=2"])
 
-    def run_tests(self, source: str, chosen: str) -> None:
-        """Run the tests of the part `source` that match `chosen`, unless -k chooses others."""
-        paths, keywords = TEST_PARTS[source], self.options.keywords or chosen
-        others = [path for name in TEST_PARTS if name != "tests" for path in TEST_PARTS[name] if path not in paths]
-        command = ["-m", "pytest", *paths, *(f"--ignore={path}" for path in others), "-k", keywords]
+    def run_tests(self, paths: list[str], chosen: str, ignored: Sequence[str] = ()) -> None:
+        """Run the tests that match `chosen`, unless -k chooses others."""
+        keywords, whole = self.options.keywords or chosen, f"pytest {' '.join(paths)}"
+        command = ["-m", "pytest", *paths, *(f"--ignore={path}" for path in ignored), "-k", keywords]
         command += ["-p", "gpu_report_plugin", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
         plan = {"results": str(self.results.path), "part": self.name, "device": self.options.device}
         crashed: list[str] = []
@@ -124,7 +130,8 @@ class Part:
             settings = json.dumps(plan | {"last_start": self.last_start, "leave_out": crashed})
             code, _, errors = self.child([*command, f"--gpu-report={settings}"])
             outcomes = self.results.outcomes(self.name)
-            if not (running := [name for name in outcomes if outcomes[name] == "running"]):
+            running = [name for name in outcomes if outcomes[name] == "running" and name.startswith(tuple(paths))]
+            if not running:
                 break
             for name in running:
                 self.results.record(self.name, name, "timed out" if code is None else "crashed", ending(code, errors))
@@ -132,9 +139,9 @@ class Part:
                 return
             crashed += running
         if code not in (0, 1, 5):  # 1 is for failed tests, and 5 for none
-            self.results.record(self.name, "pytest", "failed", ending(code, errors))
-        elif "pytest" in outcomes:
-            self.results.record(self.name, "pytest", "passed")
+            self.results.record(self.name, whole, "failed", ending(code, errors))
+        elif whole in outcomes:
+            self.results.record(self.name, whole, "passed")
 
     def benchmark(self, workload: str, size: str) -> list[object]:
         options = self.options

@@ -88,6 +88,7 @@ def test_the_first_part_tries_each_failure_and_times_three_models_beside_their_p
     assert all({f"--diffusers={ROOT}", f"--parler_tts={ROOT}"} < set(command) for command in commands[-3:])
     chosen = Expression.compile(next(command[command.index("-k") + 1] for command in commands if "-k" in command))
     for path in (ROOT / "tests" / "regressions").glob("test_*.py"):
+        assert [command for command in commands if f"tests/regressions/{path.name}" in command]
         names = re.findall(r"def (test_\w+)", path.read_text(encoding="utf-8"))
         assert any(chosen.evaluate(f"{name}[cuda-aot_eager]".__contains__) for name in names), path.name
 
