@@ -12,6 +12,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
 from steadytrain.core.engine import accelerator as devices
 
@@ -127,6 +128,8 @@ def pretend_gpu(monkeypatch):
         patches.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
         patches.setattr(torch.cuda, "get_device_name", lambda device: "a pretended GPU")
         patches.setattr(torch, "Generator", CpuGenerator)
+        # The stand-in sees nothing of a backward pass, so what is recomputed there would seem to have changed device.
+        patches.setitem(checkpoint._allowed_determinism_checks_to_fns, "default", lambda x: (x.shape, x.dtype))
         on_the_cpu(torch.autocast, "__init__", place=1)
         on_the_cpu(torch, "is_autocast_enabled")
         on_the_cpu(torch, "set_autocast_enabled")
