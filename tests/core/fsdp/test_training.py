@@ -132,7 +132,8 @@ def test_whole_models_and_adapters_match_one_process_survive_a_kill_and_move_to_
         ddp=run("full", "ddp", {}),
         to_ddp=run("full", "to-ddp", {}, **since("full", "fsdp")),
         from_ddp=run("full", "from-ddp", **since("full", "ddp")),
-        **{trainer: run(trainer, "resumed", **since(trainer, "fsdp")) for trainer in trainers[1:]},
+        # With the same hooks, as an adapter rounds otherwise around a layer that has one.
+        **{name: run(name, "resumed", prelude=demand_shards, **since(name, "fsdp")) for name in trainers[1:]},
     )
 
     assert_success(first | second)
