@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from benchmark_probe import OperatorCount
 from memory_table import script_and_options
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from steadytrain.api import Run
 from steadytrain.core.loop.unkept import UnkeptWatch
@@ -24,17 +24,9 @@ from steadytrain.diffusion.forecast.simulation import Machine, simulate
 ROWS = {"SD 1.5 LoRA": ["--mixed_precision=fp16", "--train_batch_size=4"], "FLUX.1 LoRA": []}
 
 
-class Counting(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += not func.is_view and "_unsafe_view" not in str(func)
-        return func(*args, **kwargs or {})
-
-
 def count_operators(title: str, folder: Path) -> int:
     script, options = script_and_options(title, folder, *ROWS[title])
-    counting, backward = Counting(), Run.backward
+    counting, backward = OperatorCount(), Run.backward
 
     def counted(*arguments: Any) -> None:
         with counting:
@@ -43,7 +35,7 @@ def count_operators(title: str, folder: Path) -> int:
     # The first step takes checksums of the models, which few others do.
     with patch.object(Run, "backward", counted), patch.object(UnkeptWatch, "_on_call", lambda *_: None):
         simulate(script.main, options, Machine())
-    return counting.count
+    return counting.total
 
 
 def main() -> None:
